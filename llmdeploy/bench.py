@@ -1,0 +1,135 @@
+"""Times the program that `apply` would run, through its scheduler and sampling."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from llmdeploy.engine.scheduler import Request
+from llmdeploy.errors import InputError
+from llmdeploy.planner.plan import Plan
+from llmdeploy.planner.planner import make_plan
+from llmdeploy.planner.speed import Work, peak_rates
+from llmdeploy.spec.loading import Loaded
+from llmdeploy.spec.recipe import MAX_PARALLEL
+from pallas_kernels.heads import PAGE
+
+if TYPE_CHECKING:
+    from llmdeploy.llm import LLM
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: int
+    gen: int
+    depth: int
+    streams: int
+
+    @property
+    def context(self) -> int:
+        return self.depth + self.prompt + self.gen + 1
+
+
+@dataclass(frozen=True)
+class Row(Case):
+    """Speeds are medians, over all streams together. A spread is the standard deviation."""
+
+    prefill_tps: float
+    prefill_spread: float
+    decode_tps: float
+    decode_spread: float
+    decode_gbps: float
+    prefill_roofline: float  # the share reached of what the profile's figures allow
+    decode_roofline: float
+
+
+def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
+    """The recipe's plan. What the recipe leaves unstated is sized for the largest case."""
+    serving = loaded.recipe.serving
+    context = serving.context or max(case.context for case in cases)
+    parallel = serving.parallel or max(case.streams for case in cases)
+    if parallel > MAX_PARALLEL:
+        raise InputError(f"--streams is limited to {MAX_PARALLEL}")
+    pages = [case.streams * -(-case.context // PAGE) for case in cases]
+    cache_tokens = serving.cache_tokens or (None if serving.context else max(pages) * PAGE)
+    sizes = {"context": context, "parallel": parallel, "cache_tokens": cache_tokens}
+    recipe = loaded.recipe.model_copy(update={"serving": serving.model_copy(update=sizes)})
+    plan = make_plan(replace(loaded, recipe=recipe))
+    for case, needed in zip(cases, pages, strict=True):
+        if case.context > context or case.streams > parallel or needed > plan.capacity.pool_pages:
+            raise InputError(
+                f"{case.streams} streams of {case.context} tokens do not fit the recipe's context "
+                f"({context}), parallel ({parallel}) and cache_tokens ({plan.capacity.cache_tokens}); "
+                "raise them with --set"
+            )
+    return plan
+
+
+def measure(llm: LLM, case: Case, repeat: int) -> Row:
+    plan, rng = llm.plan, random.Random(0)
+    prefill, decode = zip(*(_run_once(llm, case, rng) for _ in range(repeat)), strict=True)
+    prefill_tps, decode_tps = statistics.median(prefill), statistics.median(decode)
+    work = Work(plan.model, plan.tensors, plan.capacity.cache_type)
+    bandwidth, *rates = peak_rates(plan.kernels, plan.profile)
+
+    def best_tps(tokens: int, sequences: int, depth: float) -> float:
+        counts = work.operations(tokens, sequences, depth)
+        computing = sum(count / rate for count, rate in zip(counts, rates, strict=True))
+        return tokens / max(computing, work.bytes_read(tokens, sequences, depth) / bandwidth)
+
+    decoding = (case.streams, case.streams, case.depth + case.prompt + case.gen / 2)
+    chunk = min(case.prompt * case.streams, plan.capacity.steps[-1].tokens)
+    return Row(
+        **vars(case),
+        prefill_tps=prefill_tps,
+        prefill_spread=statistics.pstdev(prefill),
+        decode_tps=decode_tps,
+        decode_spread=statistics.pstdev(decode),
+        decode_gbps=work.bytes_read(*decoding) * decode_tps / case.streams / 1e9,
+        prefill_roofline=prefill_tps / best_tps(chunk, 1, case.depth + case.prompt / 2),
+        decode_roofline=decode_tps / best_tps(*decoding),
+    )
+
+
+def _run_once(llm: LLM, case: Case, rng: random.Random) -> tuple[float, float]:
+    """All streams reach the depth, then all prefill, then all decode: phases never overlap."""
+    plan, engine = llm.plan, llm.engine
+    failures: list[Exception] = []
+
+    def deliver(event: int | Exception) -> bool:
+        if isinstance(event, Exception):
+            failures.append(event)
+        return True
+
+    requests = [
+        Request(
+            rng.choices(range(plan.model.vocabulary), k=case.depth + case.prompt),
+            case.gen + 1,
+            plan.serving.sampling,
+            rng,
+            deliver,
+            pause_at=0,
+        )
+        for _ in range(case.streams)
+    ]
+    times = []
+    try:
+        for request in requests:
+            engine.submit(request)
+        for goal in (case.depth, case.depth + case.prompt, case.context - 1):
+            engine.run_until(requests, goal)
+            times.append(time.perf_counter())
+    finally:
+        for request in requests:
+            request.ended = True
+    if failures:
+        raise failures[0]
+    reached, prefilled, decoded = times
+    return (
+        case.streams * case.prompt / (prefilled - reached),
+        case.streams * case.gen / (decoded - prefilled),
+    )

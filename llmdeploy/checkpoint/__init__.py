@@ -1,0 +1,1 @@
+"""Model files: GGUF and safetensors headers and data, the hub, quantizing."""

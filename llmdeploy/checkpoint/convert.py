@@ -1,0 +1,146 @@
+"""Makes the GGUF file that a Plan runs, a few rows at a time, and keeps it in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from filelock import FileLock
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
+
+from llmdeploy.checkpoint.folders import Folder, LocalFolder
+from llmdeploy.checkpoint.gguf_header import read_gguf
+from llmdeploy.checkpoint.header import Header, TensorInfo
+from llmdeploy.checkpoint.hub_vocabulary import add_vocabulary
+from llmdeploy.checkpoint.safetensors_header import ROPE_DIVISORS, read_config
+from llmdeploy.checkpoint.source import Source
+from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
+from llmdeploy.errors import InputError
+from llmdeploy.models.description import EMBEDDING
+from llmdeploy.progress import stage
+from llmdeploy.storage import cache_dir, replacing
+
+_RECIPE_VERSION = 1  # raise it when the same inputs should give another file
+_WEIGHTS_AT_ONCE = 1 << 18
+
+
+def runnable(source: Source, types: Mapping[str, str], threads: int) -> tuple[Folder, Header]:
+    """The GGUF file to load, with `types` for its tensors. It is made now if it has to be."""
+    folder = source.folder()
+    if not source.convert:
+        return folder, source.header()
+    inputs = (_RECIPE_VERSION, source, folder.fingerprint(), sorted(types.items()))
+    stem = Path(source.file).stem if source.file else Path(source.location).name
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+    path = cache_dir("models") / f"{stem}-{_commonest(types)}-{digest}.gguf"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            for abandoned in path.parent.glob(f"*{digest}*.partial"):
+                abandoned.unlink()
+            with replacing(path) as unfinished:
+                _write(source, types, unfinished, threads)
+    cached = LocalFolder(path.parent)
+    return cached, read_gguf(cached, path.name)
+
+
+def _commonest(types: Mapping[str, str]) -> str:
+    kinds = [kind for name, kind in types.items() if "norm" not in name and "bias" not in name]
+    return max(sorted(set(kinds)), key=kinds.count)
+
+
+def _write(source: Source, types: Mapping[str, str], out: Path, threads: int) -> None:
+    folder, header, label = source.folder(), source.header(), _commonest(types)
+    writer = GGUFWriter(out, header.architecture)
+    for key, value in header.metadata.items():
+        if key not in _REWRITTEN and not key.startswith("split."):
+            _add_setting(writer, key, value)
+    writer.add_file_type(LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    if not source.file:
+        writer.add_name(Path(source.location).name)
+        add_vocabulary(writer, folder, header.tensors[EMBEDDING].shape[0])
+    for name, info in header.tensors.items():
+        nbytes, kind = replace(info, type=types[name]).nbytes, GGMLQuantizationType[types[name]]
+        writer.add_tensor_info(name, info.shape, np.dtype(np.float32), nbytes, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+
+    config = None if source.file else read_config(folder)
+    total = sum(info.nbytes for info in header.tensors.values())
+    with (
+        TensorReader(folder, header) as reader,
+        out.open("r+b") as file,
+        ThreadPoolExecutor(threads) as pool,
+        stage(f"Quantizing to {label}", total) as advance,
+    ):
+        for name, info in header.tensors.items():
+            start = file.truncate(writer.ggml_pad(file.seek(0, 2), writer.data_alignment))
+            made = replace(info, type=types[name], offset=start)
+            if config and name == ROPE_DIVISORS:
+                os.pwrite(file.fileno(), config.rope_divisors().tobytes(), start)
+                continue
+            turned = (
+                config.head_size if config and name.split(".")[-2] in ("attn_q", "attn_k") else 0
+            )
+            step = max(1, _WEIGHTS_AT_ONCE // info.shape[-1] // (turned or 1)) * (turned or 1)
+            convert = partial(_convert_rows, reader, name, info, made, turned, step, file.fileno())
+            for _ in pool.map(convert, range(0, info.rows, step)):
+                pass
+            advance(info.nbytes)
+        file.truncate(writer.ggml_pad(file.seek(0, 2), writer.data_alignment))
+
+
+_REWRITTEN = (
+    "general.architecture",
+    "general.alignment",
+    "general.file_type",
+    "general.quantization_version",
+)
+
+
+def _convert_rows(
+    reader: TensorReader,
+    name: str,
+    info: TensorInfo,
+    made: TensorInfo,
+    head_size: int,
+    count: int,
+    descriptor: int,
+    first: int,
+) -> None:
+    data = reader.rows(info, first, count)
+    if made.type != info.type or head_size:
+        values = to_floats(data, info.type)
+        if not np.isfinite(values).all():
+            raise InputError(f"the tensor {name} holds NaN or infinite values")
+        if head_size:  # the hub's RoPE turns the halves of a head; GGUF's llama turns neighbours
+            columns = values.shape[-1] if len(info.shape) > 1 else 1
+            values = (
+                values.reshape(-1, 2, head_size // 2, columns).swapaxes(1, 2).reshape(values.shape)
+            )
+        data = gguf.quantize(values, GGMLQuantizationType[made.type])
+    rest, at = memoryview(data.tobytes()), made.offset + first * made.row_bytes
+    while rest:  # a full disk first shows as a short write
+        written = os.pwrite(descriptor, rest, at)
+        rest, at = rest[written:], at + written
+
+
+def _add_setting(writer: GGUFWriter, key: str, value: Any) -> None:
+    if isinstance(value, np.ndarray):
+        element = GGUFValueType["BOOL" if value.dtype == bool else value.dtype.name.upper()]
+        if len(value):
+            writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, element)
+    elif type(value) is int:  # llama.cpp insists on unsigned counts
+        writer.add_key_value(key, value, GGUFValueType["UINT32" if 0 <= value < 2**32 else "INT64"])
+    elif value != []:
+        writer.add_key_value(key, value, GGUFValueType.get_type(value))

@@ -1,0 +1,34 @@
+"""Reads tensors in pieces, so that memory never holds a second copy of the model."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+
+import gguf
+import numpy as np
+
+from llmdeploy.checkpoint.folders import Folder
+from llmdeploy.checkpoint.header import Header, TensorInfo
+from llmdeploy.errors import InputError
+
+
+class TensorReader(ExitStack):
+    """Downloads the files if it has to. Any number of threads may read at once."""
+
+    def __init__(self, folder: Folder, header: Header) -> None:
+        super().__init__()
+        names = sorted({info.file for info in header.tensors.values()})
+        self._files = {name: self.enter_context(folder.fetch(name).open("rb")) for name in names}
+
+    def rows(self, info: TensorInfo, first: int, count: int) -> np.ndarray:
+        """uint8 [up to count, row bytes]."""
+        data = np.empty((min(count, info.rows - first), info.row_bytes), np.uint8)
+        file = self._files[info.file]
+        if os.preadv(file.fileno(), [data.data], info.offset + first * info.row_bytes) < data.size:
+            raise InputError(f"{file.name} is truncated")
+        return data
+
+
+def to_floats(data: np.ndarray, type_name: str) -> np.ndarray:
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])

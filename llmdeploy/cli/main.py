@@ -1,0 +1,155 @@
+"""The `llmdeploy` command. Results go to standard output, all else to standard error."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import sys
+from dataclasses import asdict
+from itertools import product
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+import llmdeploy
+from llmdeploy.cli import render
+from llmdeploy.errors import InputError, LlmdeployError, MachineError
+from llmdeploy.planner.plan import Plan
+from llmdeploy.progress import log
+from llmdeploy.spec.loading import builtin_names, load_profile, load_recipe
+from llmdeploy.spec.recipe import json_schema
+from llmdeploy.spec.values import parse_tokens
+
+app = typer.Typer(
+    help="Plan and serve quantized GGUF models from a recipe.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+profiles = typer.Typer(help="Hardware profiles.", no_args_is_help=True)
+app.add_typer(profiles, name="profile")
+
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in name.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _counts(description: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="N,..", help=description)
+
+
+@app.command()
+def plan(recipe: RecipeName, settings: Settings = None, as_json: AsJson = False) -> None:
+    """Show what will fit and how fast it will run. Reads headers only, and starts nothing."""
+    made = llmdeploy.plan(recipe, settings or ())
+    if as_json:
+        print(made.model_dump_json(indent=1))
+    else:
+        render.show_plan(made)
+    for notice in made.notices:
+        log.warning(notice)
+    if not made.fits:
+        raise MachineError(f"{made.name} does not fit: {made.shortfall()}")
+
+
+@app.command()
+def apply(recipe: RecipeName, settings: Settings = None) -> None:
+    """Load and compile the plan, then serve it in the recipe's mode."""
+    made = _for_this_process(llmdeploy.plan(recipe, settings or ()))
+    if made.serving.mode == "server":
+        from llmdeploy.serve.server import serve as run
+    elif made.serving.mode == "chat":
+        from llmdeploy.serve.chat import run_chat as run
+    else:
+        from llmdeploy.serve.batch import run_batch as run
+    run(made)
+
+
+@app.command()
+def bench(
+    recipe: RecipeName,
+    settings: Settings = None,
+    prompt: Annotated[str, _counts("Prompt tokens of each stream.")] = "512",
+    gen: Annotated[int, typer.Option(min=1, help="Tokens that each stream generates.")] = 64,
+    depth: Annotated[str, _counts("Tokens already held before the prompt.")] = "0",
+    streams: Annotated[str, _counts("Requests run at once.")] = "1",
+    repeat: Annotated[int, typer.Option(min=1, help="Runs of each case.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Time the program that `apply` would run."""
+    from llmdeploy.bench import Case, measure, sized_for
+
+    sweep = product(
+        _parse("prompt", prompt, 1), _parse("depth", depth, 0), _parse("streams", streams, 1)
+    )
+    cases = [Case(p, gen, d, s) for p, d, s in sweep]
+    made = _for_this_process(sized_for(load_recipe(recipe, settings or ()), cases))
+    with llmdeploy.load(made) as llm:
+        log.info("Timing %s on %s", made.name, llm.backend)
+        rows = [measure(llm, case, repeat) for case in cases]
+    if as_json:
+        print(json.dumps([asdict(row) for row in rows], indent=1))
+    else:
+        render.show_bench(rows)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    print(json.dumps(json_schema(), indent=1))
+
+
+@profiles.command("list")
+def list_profiles() -> None:
+    """List the built-in profiles."""
+    render.show_profiles([load_profile(name)[0] for name in builtin_names("profiles")])
+
+
+@profiles.command("show")
+def show_profile(
+    name: Annotated[str, typer.Argument(help="A name, or a .toml path.")] = "auto",
+) -> None:
+    """Print a profile as TOML, with everything that it extends filled in."""
+    print(load_profile(name)[0].to_toml(), end="")
+
+
+def _parse(option: str, text: str, least: int) -> list[int]:
+    try:
+        counts = [parse_tokens(part) for part in text.split(",")]
+    except ValueError as error:
+        raise InputError(f"--{option}: {error}") from None
+    if min(counts) < least:
+        raise InputError(f"--{option} must be at least {least}")
+    return counts
+
+
+def _for_this_process(made: Plan) -> Plan:
+    """Keeps JAX from starting any backend but the Plan's. Call it before JAX is imported."""
+    os.environ["JAX_PLATFORMS"] = made.kernels.backend
+    return made
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        render.show_message(record.getMessage(), prominent=record.levelno >= logging.WARNING)
+
+
+def main() -> None:
+    log.addHandler(_Stderr())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # An exception, so that a half-written file is removed on the way out.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app()
+    except (LlmdeployError, OSError) as error:
+        Console(stderr=True).print(f"error: {error}", markup=False, highlight=False, soft_wrap=True)
+        sys.exit(error.status if isinstance(error, LlmdeployError) else 1)

@@ -1,0 +1,1 @@
+"""Runs a Plan: loading, compiled steps, the paged cache, sampling and scheduling."""

@@ -1,0 +1,32 @@
+"""Failures that a user can act on. The command line prints their text and exits with `status`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class LlmdeployError(Exception):
+    """Failed while running."""
+
+    status = 1
+
+
+class InputError(LlmdeployError, ValueError):
+    """A recipe, profile, model file or request is wrong, or asks for what is not supported."""
+
+    status = 2
+
+
+class MachineError(LlmdeployError):
+    """The model does not fit, or this machine is not the profile's."""
+
+    status = 3
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """The end of a message: the nearest valid spelling, or else all of them."""
+    spellings = {name.lower(): name for name in valid}
+    if nearest := difflib.get_close_matches(wrong.lower(), spellings, n=1):
+        return f"did you mean '{spellings[nearest[0]]}'?"
+    return f"expected one of: {', '.join(spellings.values())}"

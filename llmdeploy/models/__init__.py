@@ -1,0 +1,1 @@
+"""Each architecture as a description, and the blocks that run it."""

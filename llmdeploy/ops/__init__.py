@@ -1,0 +1,1 @@
+"""The operations that models are made of: plain XLA, CPU kernels and Pallas kernels."""

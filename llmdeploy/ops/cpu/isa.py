@@ -1,0 +1,120 @@
+"""All that differs between processors: vector width, the int8 dot product and table look-up."""
+
+from __future__ import annotations
+
+from functools import cache, reduce
+
+import llvmlite.binding as llvm
+
+from llmdeploy.ops.cpu.code import I8, I16, I32, VOID, Function, Value, vector
+
+
+class Dot:
+    """Sums products of weight bytes and signed activation bytes, four at a time in each lane."""
+
+    def __init__(self, start: Value, largest: int, signed: bool) -> None:
+        self.sum, self.largest, self.signed = start, largest, signed
+
+    def add(self, weights: Value, activations: Value) -> None:
+        w, x = weights.view(I16), activations.view(I16)
+        low, high = ((w << 8) >> 8) * (x << 8).signed_shift(8), (w >> 8) * x.signed_shift(8)
+        for pair in (low.view(I32), high.view(I32)):
+            self.sum = self.sum + (pair << 16).signed_shift(16) + pair.signed_shift(16)
+
+    def total(self) -> Value:
+        return self.sum
+
+
+class VnniDot(Dot):
+    def add(self, weights: Value, activations: Value) -> None:
+        operands = (self.sum, weights.view(I8), activations.view(I8))
+        self.sum = weights.f.call("llvm.x86.avx512.vpdpbusd.512", *operands, returns=self.sum.type)
+
+
+class Avx2Dot(Dot):
+    """Stays in 16-bit lanes for as many steps as cannot overflow."""
+
+    pending: tuple[Value, ...] = ()
+
+    def add(self, weights: Value, activations: Value) -> None:
+        f, w, x = weights.f, weights.view(I8), activations.view(I8)
+        if self.signed:
+            w, x = (f.call("llvm.x86.avx2.psign.b", v, w, returns=w.type) for v in (w, x))
+        self.pending += (f.call("llvm.x86.avx2.pmadd.ub.sw", w, x, returns=vector(I16, 16)),)
+        if (len(self.pending) + 1) * 2 * 127 * self.largest > 32767:
+            self.total()
+
+    def total(self) -> Value:
+        if self.pending:
+            pairs, f = reduce(Value.__add__, self.pending), self.sum.f
+            ones = f.constant(pairs.type, 1)
+            self.sum += f.call("llvm.x86.avx2.pmadd.wd", pairs, ones, returns=self.sum.type)
+            self.pending = ()
+        return self.sum
+
+
+class InstructionSet:
+    """The portable version: plain vector code, which LLVM lowers for whatever this machine is."""
+
+    name = "portable"
+    lanes = 8
+    accumulators = 4  # vectors of sums that a kernel keeps in registers
+    largest_unsigned = 255  # larger weight levels are given to `dot` as signed bytes
+    dot: type[Dot] = Dot
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def target(self) -> tuple[str, str]:
+        return _host()
+
+    def look_up(self, table: list[int], indices: Value) -> Value:
+        """table[index] for every byte, from a table of 16."""
+        f, indices = indices.f, indices.view(I8)
+        choices = [f.constant(indices.type, entry) for entry in table]
+        for bit in range(4):
+            odd = (indices & 1 << bit).differs(0)
+            choices = [odd.choose(b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)]
+        return choices[0].view(I32)
+
+    def pause(self, f: Function) -> None:
+        """Tells the processor that a loop only waits."""
+
+
+class Avx2(InstructionSet):
+    name = "avx2"
+    accumulators = 8
+    largest_unsigned = 127
+    dot: type[Dot] = Avx2Dot
+    shuffle = "llvm.x86.avx2.pshuf.b"
+
+    def target(self) -> tuple[str, str]:
+        return "x86-64-v3", ""
+
+    def look_up(self, table: list[int], indices: Value) -> Value:
+        f, indices = indices.f, indices.view(I8)
+        entries = f.constant(indices.type, table * (self.lanes // 4))
+        return f.call(self.shuffle, entries, indices, returns=indices.type).view(I32)
+
+    def pause(self, f: Function) -> None:
+        f.call("llvm.x86.sse2.pause", returns=VOID)
+
+
+class Avx512Vnni(Avx2):
+    name = "avx512-vnni"
+    lanes = 16
+    accumulators = 12
+    largest_unsigned = 255
+    dot = VnniDot
+    shuffle = "llvm.x86.avx512.pshuf.b.512"
+
+    def target(self) -> tuple[str, str]:
+        return _host()
+
+
+@cache
+def _host() -> tuple[str, str]:
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+INSTRUCTION_SETS = {isa.name: isa for isa in (Avx512Vnni(), Avx2(), InstructionSet())}

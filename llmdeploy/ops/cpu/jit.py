@@ -1,0 +1,102 @@
+"""Compiles generated code, keeps the object files on disk, and links them into this process."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+import pallas_kernels
+from llmdeploy.ops.cpu.isa import InstructionSet
+from llmdeploy.storage import cache_dir, replacing
+
+_linking = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Unit(ABC):
+    """One object file. Its fields are all that its code depends on, so they name it."""
+
+    isa: InstructionSet
+
+    @cached_property
+    def symbol(self) -> str:
+        digest = hashlib.sha256(f"{self!r}{_generator_digest()}".encode()).hexdigest()
+        return f"{type(self).__name__.lower()}_{digest[:20]}"
+
+    def requires(self) -> Iterable[Unit]:
+        """The units whose functions this one calls."""
+        return ()
+
+    @abstractmethod
+    def emit(self, module: ir.Module) -> None:
+        """Defines the function `self.symbol`, and any others with names that start so."""
+
+
+def address(unit: Unit, suffix: str = "") -> int:
+    with _linking:
+        _link(unit)
+        found = _engine().lookup(unit.symbol, unit.symbol + suffix)
+        _keep(found)
+        return found[unit.symbol + suffix]
+
+
+def compile_unit(unit: Unit, machine: llvm.TargetMachine) -> bytes:
+    source = ir.Module()
+    source.triple = machine.triple
+    unit.emit(source)
+    module = llvm.parse_assembly(str(source))
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    # The generators unroll and vectorize by hand.
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+@cache
+def _link(unit: Unit) -> None:
+    library = llvm.JITLibraryBuilder().add_current_process()
+    for required in set(unit.requires()):
+        library.import_symbol(required.symbol, address(required))
+    target = hashlib.sha256(repr(unit.isa.target()).encode()).hexdigest()[:8]
+    path = cache_dir("kernels") / f"{unit.symbol}.{target}.o"
+    if not path.exists():
+        with replacing(path) as partial:
+            partial.write_bytes(compile_unit(unit, _machine(*unit.isa.target())))
+    _keep(library.add_object_img(path.read_bytes()).link(_engine(), unit.symbol))
+
+
+def _machine(cpu: str, features: str) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_default_triple()
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def _engine() -> llvm.LLJIT:
+    engine = llvm.create_lljit_compiler(_machine("", ""), use_jit_link=True)
+    _keep(engine)
+    return engine
+
+
+def _keep(handle: llvm.ffi.ObjectRef) -> None:
+    """Never frees the code: workers still run it while Python exits."""
+    handle._dispose = lambda: None
+
+
+@cache
+def _generator_digest() -> str:
+    folders = (Path(__file__).parents[1], Path(__file__).parent, *pallas_kernels.__path__)
+    sources = (path.read_bytes() for f in folders for path in sorted(Path(f).glob("*.py")))
+    return hashlib.sha256(b"".join(sources) + llvmlite.__version__.encode()).hexdigest()

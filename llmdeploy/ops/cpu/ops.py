@@ -1,0 +1,90 @@
+"""The CPU kernels as JAX operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from llmdeploy.ops.cpu.attention import TILE_QUERIES, Attention
+from llmdeploy.ops.cpu.handler import scratch
+from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
+from llmdeploy.ops.cpu.project import Project
+from pallas_kernels import reference
+from pallas_kernels.gate import Gate
+from pallas_kernels.heads import Heads
+from pallas_kernels.lanes import TILE_ROWS
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.operands import Cache, Linear, Norm, Positions
+
+
+class CpuOps:
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self._isa, self._threads = INSTRUCTION_SETS[instruction_set], threads
+
+    take_rows = staticmethod(reference.take_rows)
+
+    def project(
+        self,
+        x: jax.Array,
+        linears: Sequence[Linear],
+        live: jax.Array,
+        *,
+        norm: Norm | None = None,
+        gate: Gate | None = None,
+        residual: jax.Array | None = None,
+        routes: jax.Array | None = None,
+    ) -> jax.Array:
+        matrices: list[Matrix] = [linear.matrix for linear in linears]
+        arrays = _present(
+            live=live, x=x, norm=norm and norm.weight, residual=residual, routes=routes
+        )
+        for i, linear in enumerate(linears):
+            arrays |= _present(**{f"matrix{i}": linear.matrix.words, f"bias{i}": linear.bias})
+        handler = Project(
+            self._isa,
+            self._threads,
+            tuple(arrays),
+            columns=x.shape[-1],
+            formats=tuple(matrix.format for matrix in matrices),
+            tiles=tuple(-(-matrix.rows // TILE_ROWS) for matrix in matrices),
+            epsilon=norm.epsilon if norm else 0.0,
+            gate=gate,
+        )
+        if routes is not None:
+            experts, used = matrices[0].shape[0], routes.shape[1]
+            handler = replace(handler, experts=experts, used=used, x_per_pair=x.ndim == 3)
+        lead = (len(x),) if routes is None else routes.shape
+        y = handler(
+            arrays,
+            y=jax.ShapeDtypeStruct((*lead, handler.out_tiles * TILE_ROWS), jnp.float32),
+            rounded=scratch(x.size // x.shape[-1] * handler.rounded_row_bytes),
+            lists=scratch(handler.list_bytes(len(x) * handler.used)),
+        )["y"]
+        # Only a matrix that stands alone, such as the vocabulary, may end within a tile.
+        return y[..., : matrices[0].rows] if len(matrices) == 1 else y
+
+    def attend(
+        self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None
+    ) -> tuple[jax.Array, Cache]:
+        arrays = _present(qkv=qkv, old_data=cache.data, old_scales=cache.scales, sinks=sinks)
+        arrays |= _present(
+            live=at.live, tiles=at.tiles, pages=at.pages, slots=at.slots, cos=at.cos, sin=at.sin
+        )
+        shape = (heads, cache.kind, at.pages.shape[1])
+        out = Attention(self._isa, self._threads, tuple(arrays), *shape)(
+            arrays,
+            y=jax.ShapeDtypeStruct((len(qkv), heads.queries * heads.value_size), jnp.float32),
+            data="old_data",
+            scales="old_scales",
+        )
+        return out["y"], Cache(cache.kind, out["data"], out.get("scales"))
+
+    def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
+        return max(1, TILE_QUERIES // heads.group)
+
+
+def _present(**arrays: jax.Array | None) -> dict[str, jax.Array]:
+    return {name: array for name, array in arrays.items() if array is not None}

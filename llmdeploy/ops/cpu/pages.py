@@ -1,0 +1,108 @@
+"""One key head's part of a cache page, as the CPU kernels lay it out.
+
+The arrays have the common shapes, but keys are stored [size, PAGE], so that a vector holds one
+value of many keys and the scores need no sums across lanes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llmdeploy.ops.cpu.code import F16, F32, I8, I32, Operand, Value, vector
+from llmdeploy.ops.cpu.handler import Buffers
+from llmdeploy.ops.cpu.numbers import load_floats, narrow
+from pallas_kernels.heads import CACHE_BLOCK, PAGE, CacheType, Heads
+
+_HALF_BLOCK = CACHE_BLOCK // 2
+
+
+@dataclass(frozen=True)
+class Floats:
+    """Keys [size, PAGE] and values [PAGE, size] in some floating-point encoding."""
+
+    keys: Value
+    values: Value
+    encoding: str
+    size: int
+
+    def _load(self, base: Value, index: Value, lanes: int) -> Value:
+        return load_floats(
+            base + index * (4 if self.encoding == "float32" else 2), self.encoding, lanes
+        )
+
+    def key_columns(self, feature: Value, first_key: Operand, lanes: int) -> Value:
+        return self._load(self.keys, feature * PAGE + first_key, lanes)
+
+    def value_row(self, key: Value, first_feature: int, lanes: int) -> Value:
+        return self._load(self.values, key * self.size + first_feature, lanes)
+
+
+class Page:
+    def __init__(
+        self, buffers: Buffers, heads: Heads, kind: CacheType, page: Value, head: Value
+    ) -> None:
+        self._f, self._size, self._kind = page.f, heads.size, kind
+        self.plane_bytes = PAGE * heads.size * kind.bits // 8
+        planes = [(page * heads.keys + head) * 2 + plane for plane in range(2)]
+        self.data = [buffers["data"] + plane * self.plane_bytes for plane in planes]
+        if kind.quantized:
+            scale_bytes = 2 * PAGE * heads.size // CACHE_BLOCK
+            self._scales = [buffers["scales"] + plane * scale_bytes for plane in planes]
+
+    def write(self, offset: Value, key: Value, value: Value) -> None:
+        f = self._f
+        stored = [self._encode(plane, offset, row) for plane, row in enumerate((key, value))]
+        row_bytes, element = self.plane_bytes // PAGE, stored[0].type.element
+        each, spare = row_bytes // stored[0].type.count, f.stack(row_bytes)
+        f.store(spare, stored[0])
+        for i in range(stored[0].type.count):
+            f.store(self.data[0] + (offset + i * PAGE) * each, f.load(spare + i * each, element))
+        f.store(self.data[1] + offset * row_bytes, stored[1])
+
+    def _encode(self, plane: int, offset: Value, row: Value) -> Value:
+        if not self._kind.quantized:
+            return narrow(row, self._kind.dtype)
+        f, half, codes = self._f, 1 << self._kind.bits - 1, self._f.stack(self._size)
+        block_bytes = CACHE_BLOCK * self._kind.bits // 8
+        for block in range(self._size // CACHE_BLOCK):
+            x = row.shuffle(range(block * CACHE_BLOCK, (block + 1) * CACHE_BLOCK))
+            low, high = x.fold(Value.at_most), x.fold(Value.at_least)
+            scale = ((high + low > 0.0).choose(high, low) / float(-half)).to(F16)
+            f.store(self._scales[plane] + (offset + block * PAGE) * 2, scale)
+            divisor = scale.to(F32).differs(0.0).choose(scale.to(F32), 1.0)
+            q = (x / divisor).to(I32).at_least(-half).at_most(half - 1)
+            if self._kind.bits == 4:
+                first, second = (q.shuffle(range(i, i + _HALF_BLOCK)) for i in (0, _HALF_BLOCK))
+                q = first & 15 | second << 4
+            f.store(codes + block * block_bytes, q.to(I8))
+        return f.load(codes, vector(I8, self.plane_bytes // PAGE))
+
+    def floats(self) -> Floats:
+        """The page itself or, if it is quantized, a decoded copy on the stack."""
+        f, size = self._f, self._size
+        if not self._kind.quantized:
+            return Floats(self.data[0], self.data[1], self._kind.dtype, size)
+        keys, values = (f.stack(4 * PAGE * size) for _ in range(2))
+        block_bytes = CACHE_BLOCK * self._kind.bits // 8
+        with f.loop(size // CACHE_BLOCK) as block:
+            scales = load_floats(self._scales[0] + block * (2 * PAGE), "float16", PAGE)
+            with f.loop(block_bytes) as i:
+                parts = self._levels(self.data[0] + (block * block_bytes + i) * PAGE, PAGE)
+                for n, part in enumerate(parts):
+                    feature = block * CACHE_BLOCK + i + n * _HALF_BLOCK
+                    f.store(keys + feature * (4 * PAGE), part * scales)
+            with f.loop(PAGE) as key:
+                scale = f.load(self._scales[1] + (block * PAGE + key) * 2, F16).to(F32)
+                at = key * (self.plane_bytes // PAGE) + block * block_bytes
+                for n, part in enumerate(self._levels(self.data[1] + at, block_bytes)):
+                    f.store(
+                        values + (key * size + block * CACHE_BLOCK + n * _HALF_BLOCK) * 4,
+                        part * scale,
+                    )
+        return Floats(keys, values, "float32", size)
+
+    def _levels(self, address: Value, count: int) -> list[Value]:
+        codes = self._f.load(address, vector(I8, count)).to(I32)
+        if self._kind.bits == 8:
+            return [codes.to(F32)]
+        return [(codes << 28).signed_shift(28).to(F32), codes.signed_shift(4).to(F32)]

@@ -1,0 +1,62 @@
+"""The operations that blocks are written in, and the choice of their kernels by the Plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+
+from llmdeploy.planner.plan import Kernels
+from pallas_kernels import reference
+from pallas_kernels.gate import Gate
+from pallas_kernels.heads import Heads
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from pallas_kernels.reference_sizes import TILE_TOKENS
+
+
+class Ops(Protocol):
+    """`pallas_kernels.reference` defines what each operation means."""
+
+    def take_rows(self, matrix: Matrix, rows: jax.Array) -> jax.Array: ...
+
+    def project(
+        self,
+        x: jax.Array,
+        linears: Sequence[Linear],
+        live: jax.Array,
+        *,
+        norm: Norm | None = None,
+        gate: Gate | None = None,
+        residual: jax.Array | None = None,
+        routes: jax.Array | None = None,
+    ) -> jax.Array: ...
+
+    def attend(
+        self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None
+    ) -> tuple[jax.Array, Cache]: ...
+
+    def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
+        """How many tokens of one sequence `attend` wants in a tile."""
+
+
+class XlaOps:
+    take_rows = staticmethod(reference.take_rows)
+    project = staticmethod(reference.project)
+    attend = staticmethod(reference.attend)
+
+    def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
+        return min(TILE_TOKENS, -(-tokens // sequences))
+
+
+def select(kernels: Kernels) -> Ops:
+    if kernels.family == "cpu":
+        from llmdeploy.ops.cpu.ops import CpuOps
+
+        return CpuOps(kernels.target, kernels.threads)
+    if kernels.family == "pallas":
+        from pallas_kernels.mosaic.ops import MosaicOps
+
+        return MosaicOps.for_card(kernels.target, kernels.processors, kernels.tiles)
+    return XlaOps()

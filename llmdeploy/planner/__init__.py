@@ -1,0 +1,1 @@
+"""Recipe, profile and header in; Plan out. Never imports JAX."""

@@ -1,0 +1,69 @@
+"""What each device has to hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from llmdeploy.models.description import Description, Layer
+from llmdeploy.planner.plan import GPU, HOST, Capacity, Kernels, Memory, PlacedTensor, StepShape
+from llmdeploy.spec.profile import Profile
+from pallas_kernels import reference_sizes as xla
+from pallas_kernels.heads import CACHE_TYPES, PAGE
+
+# Python, JAX and its compiler, the tokenizer and the loader's buffers.
+_HOST_RESERVE = {"cpu": 560 << 20, "xla": 900 << 20}
+_RESERVE_FOR_EACH_LAYER = {"cpu": 3 << 20, "xla": 40 << 20}  # compiling costs memory for each
+_RESERVE_FOR_EACH_TOKEN = 1000  # of the vocabulary
+_HOST_RESERVE_WITH_GPU = 4 << 30
+_GPU_RESERVE = 768 << 20  # the driver's context, loaded code and graphs
+_LOGIT_COPIES = 4  # sampling holds the logits, two sets of weights and their sums
+
+
+def count_memory(
+    model: Description,
+    tensors: Mapping[str, PlacedTensor],
+    kernels: Kernels,
+    capacity: Capacity,
+    profile: Profile,
+) -> dict[str, Memory]:
+    kind, host = CACHE_TYPES[capacity.cache_type], int(profile.host.memory.value)
+    held = {
+        "weights": sum(tensor.bytes[kernels.device] for tensor in tensors.values()),
+        "cache": sum(
+            capacity.layer_pages(x.heads) * x.heads.page_bytes(kind) for x in model.layers
+        ),
+        "scratch": max(_scratch(model, kernels, step) for step in capacity.steps),
+    }
+    if kernels.backend == "cpu":
+        reserve = _HOST_RESERVE[kernels.family] + _RESERVE_FOR_EACH_TOKEN * model.vocabulary
+        reserve += _RESERVE_FOR_EACH_LAYER[kernels.family] * len(model.layers)
+        return {HOST: Memory(capacity=host, reserve=reserve, **held)}
+    assert profile.gpu
+    gpu = int(profile.gpu.memory.value)
+    if profile.link.kind == "shared":  # one pool, of which the host's own needs come first
+        gpu = max(0, min(gpu, host - _HOST_RESERVE_WITH_GPU))
+        host -= gpu
+    return {
+        GPU: Memory(capacity=gpu, reserve=_GPU_RESERVE, **held),
+        HOST: Memory(capacity=host, reserve=_HOST_RESERVE_WITH_GPU),
+    }
+
+
+def _scratch(model: Description, kernels: Kernels, step: StepShape) -> int:
+    layers = max(_layer_floats(model, layer, kernels, step) for layer in set(model.layers))
+    return 4 * (layers + _LOGIT_COPIES * step.sequences * model.vocabulary) + (4 << 20)
+
+
+def _layer_floats(model: Description, layer: Layer, kernels: Kernels, step: StepShape) -> int:
+    """An upper bound on the float32 values that one layer holds at once."""
+    heads, pairs = layer.heads, max(1, layer.experts_used)
+    projected = (heads.queries + 2 * heads.keys) * heads.size
+    floats = step.tokens * (
+        4 * model.width + 2 * projected + 2 * pairs * (layer.hidden + model.width)
+    )
+    if kernels.family == "xla":
+        tiles = 2 * step.sequences + step.tokens // xla.TILE_TOKENS
+        keys = xla.PAGES_AT_ONCE * PAGE
+        attention = 4 * keys * (tiles * heads.keys * heads.size + 2 * step.tokens * heads.queries)
+        floats = 2 * floats + attention + 4 * max(xla.DECODED_AT_ONCE, 32 * layer.hidden)
+    return floats

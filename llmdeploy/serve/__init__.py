@@ -1,0 +1,1 @@
+"""The serving modes: HTTP, terminal chat and batch."""

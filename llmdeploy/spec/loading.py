@@ -1,0 +1,145 @@
+"""Finds recipes and profiles, follows `extends`, applies `--set`, and validates."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmdeploy.errors import InputError, suggest
+from llmdeploy.spec import machine
+from llmdeploy.spec.document import Document, Origin, Whole, keys_of
+from llmdeploy.spec.profile import Profile
+from llmdeploy.spec.recipe import Recipe
+from llmdeploy.spec.syntax import parse_yaml, read_toml, read_yaml
+from llmdeploy.storage import builtin_dir
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
+_PROBED = ("auto", "cpu")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    recipe: Recipe
+    profile: Profile
+    notices: tuple[str, ...]
+
+
+def load_recipe(given: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
+    if isinstance(given, Mapping):
+        data = json.loads(json.dumps(dict(given), default=os.fspath))
+        document, chain = _with_profile_map(Document.at(_here("recipe"), data)), []
+    else:
+        path = _locate_recipe(os.fspath(given), _here("recipe"))
+        document, chain = _read_recipe(path), [path.resolve()]
+        # A name is never inherited: two recipes would serve under one.
+        document = Document({"name": path.stem} | document.data, document.origins)
+    document = document.extended(_locate_recipe, _read_recipe, tuple(chain))
+    for setting in settings:
+        document = _parse_setting(setting).over(document)
+    document = _with_absolute_source(document)
+    recipe = document.validated(Recipe)
+    if "profile" not in document.data:
+        return Loaded(recipe, *load_profile("auto"))
+    return Loaded(recipe, *_resolve_profile(document.part("profile")))
+
+
+def load_profile(name: str) -> tuple[Profile, tuple[str, ...]]:
+    """The profile, and anything that the user should be told about it."""
+    return _resolve_profile(Document.at(_here("profile"), {"extends": name}))
+
+
+def builtin_names(kind: str) -> list[str]:
+    stems = sorted(path.stem for path in builtin_dir(kind).iterdir() if path.is_file())
+    return [*_PROBED, *stems] if kind == "profiles" else stems
+
+
+def _here(label: str) -> Origin:
+    return Origin(label, Path.cwd())
+
+
+def _locate_recipe(name: str, origin: Origin) -> Path:
+    if (path := origin.path(name)).exists() and not path.is_dir():
+        return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    stem, names = (
+        name.lower().removeprefix("recipes/").removesuffix(".yaml"),
+        builtin_names("recipes"),
+    )
+    if stem in names:
+        return builtin_dir("recipes") / f"{stem}.yaml"
+    raise InputError(f"{name} is neither a file nor a built-in recipe; {suggest(stem, names)}")
+
+
+def _read_recipe(path: Path) -> Document:
+    return _with_profile_map(read_yaml(path))
+
+
+def _with_profile_map(document: Document) -> Document:
+    """`profile: NAME` is short for a map that extends it, and drops any inherited overrides."""
+    profile = document.data.get("profile")
+    if profile is None or isinstance(profile, dict):
+        return document
+    origins = document.origins | {("profile", "extends"): document.origin(("profile",))}
+    return Document(document.data | {"profile": Whole(extends=profile)}, origins)
+
+
+def _parse_setting(setting: str) -> Document:
+    key, equals, text = setting.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set {setting}: expected KEY=VALUE, such as serving.port=9000")
+    # Only lists and maps are YAML, so that a name or a path needs no second layer of quotes.
+    value = text.strip()
+    if value.startswith(("[", "{", '"', "'")) or value in ("", "~", "null"):
+        value = parse_yaml(value, f"--set {key}")[0]
+    data: Any = value
+    for part in reversed(key.strip().split(".")):
+        data = {part: data}
+    if "extends" in data:
+        raise InputError("--set cannot change extends; name that recipe instead")
+    return _with_profile_map(Document(data, {key: _here("--set") for key in keys_of(data) if key}))
+
+
+def _with_absolute_source(document: Document) -> Document:
+    model = document.data.get("model")
+    source = model.get("source") if isinstance(model, dict) else None
+    if not isinstance(source, str) or not source or source.startswith("hf://"):
+        return document
+    path = document.origin(("model", "source")).path(source)
+    if not os.path.exists(path):
+        hint = "; a hub repository is written hf://owner/name" if not Path(source).suffix else ""
+        raise document.error(("model", "source"), f"{path} does not exist{hint}")
+    data = document.data | {"model": document.data["model"] | {"source": os.path.normpath(path)}}
+    return Document(data, document.origins)
+
+
+def _resolve_profile(document: Document) -> tuple[Profile, tuple[str, ...]]:
+    notices: list[str] = []
+    probed = {builtin_dir("profiles").resolve() / name: name for name in _PROBED}
+
+    def read(path: Path) -> Document:
+        if path not in probed:
+            own = read_toml(path)
+            return Document({"name": path.stem} | own.data, own.origins)
+        data, notice = machine.describe(with_gpu=probed[path] == "auto")
+        notices.extend(filter(None, [notice]))
+        return Document.at(_here("this machine"), {"name": probed[path]} | data)
+
+    document = Document({"extends": "auto"} | document.data, document.origins)
+    return document.extended(_locate_profile, read, ()).validated(Profile), tuple(notices)
+
+
+def _locate_profile(name: str, origin: Origin) -> Path:
+    if name.startswith("git+"):
+        raise InputError("profiles in git are not supported in this version; give a .toml path")
+    if name.lower().endswith(".toml"):
+        if not (path := origin.path(name)).exists():
+            raise InputError(f"{path} does not exist")
+        return path
+    if (stem := name.strip().lower()) not in (names := builtin_names("profiles")):
+        raise InputError(
+            f"'{name}' is not a built-in profile or a .toml path; {suggest(stem, names)}"
+        )
+    return builtin_dir("profiles") / (stem if stem in _PROBED else f"{stem}.toml")

@@ -1,0 +1,184 @@
+"""What this machine has, found without JAX."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy._core._multiarray_umath import __cpu_features__
+
+from llmdeploy.errors import MachineError
+from llmdeploy.spec.profile import Backend, InstructionSetName
+from llmdeploy.spec.syntax import read_toml
+from llmdeploy.storage import builtin_dir, cache_dir, replacing
+
+_CGROUP = Path("/sys/fs/cgroup")
+_AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_NEEDS: dict[InstructionSetName, tuple[str, ...]] = {
+    "avx512-vnni": ("AVX512VNNI", "AVX512BW", "AVX512VL"),
+    "avx2": ("AVX2", "FMA3", "F16C"),
+    "portable": (),
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    backend: Backend
+    architecture: str
+    memory: int | None  # None: it shares the host's
+
+
+def instruction_sets() -> list[InstructionSetName]:
+    return [name for name, needs in _NEEDS.items() if all(map(__cpu_features__.get, needs))]
+
+
+def usable_threads() -> int:
+    """Logical processors within this process's affinity and its container's quota."""
+    process = psutil.Process()
+    count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    for quota, period in (line.split() for line in _cgroup_limits("cpu.max")):
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+def memory_bytes() -> int:
+    return min(psutil.virtual_memory().total, *map(int, _cgroup_limits("memory.max")), 2**62)
+
+
+def _cgroup_limits(name: str) -> list[str]:
+    own = re.search(r"^0::/(.*)$", _read(Path("/proc/self/cgroup")), re.MULTILINE)
+    group = Path(own[1] if own else "")
+    limits = (_read(_CGROUP / folder / name) for folder in (group, *group.parents))
+    return [limit for limit in limits if limit and not limit.startswith("max")]
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""
+
+
+def first_card() -> Card | None:
+    return _nvidia_card() or _amd_card()
+
+
+def _nvidia_card() -> Card | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if not shutil.which("nvidia-smi") or visible in ("", "-1"):
+        return None
+    query = ["--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        run = subprocess.run(
+            ["nvidia-smi", *query, f"--id={visible}"], capture_output=True, text=True, timeout=30
+        )
+        answer = run.stdout.strip() or run.stderr.strip()
+    except subprocess.TimeoutExpired:
+        answer = "no answer in 30 s"
+    if not (match := re.fullmatch(r"(.+), (\d+)\.(\d), (?:(\d+)|\[.*\])", answer)):
+        if not has_plugin("cuda"):
+            return None
+        raise MachineError(
+            f"CUDA support is installed, but nvidia-smi finds no working GPU: {answer:.200}\n"
+            "Repair the driver, or run on the CPU with --set profile=cpu"
+        )
+    return Card(
+        match[1], "cuda", f"sm_{match[2]}{match[3]}", int(match[4]) << 20 if match[4] else None
+    )
+
+
+def _amd_card() -> Card | None:
+    cards = []
+    for node in sorted(_AMD_NODES.glob("*")):
+        version = re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", _read(node / "properties"))
+        size = re.search(r"size_in_bytes (\d+)", _read(node / "mem_banks/0/properties"))
+        if version and size:
+            architecture = f"gfx{version[1]}{int(version[2]):x}{int(version[3]):x}"
+            cards.append(Card(f"AMD {architecture}", "rocm", architecture, int(size[1])))
+    return cards[0] if cards else None
+
+
+def has_plugin(backend: str) -> bool:
+    names = (dist.name or "" for dist in metadata.distributions())
+    return any(re.fullmatch(rf"jax.{backend}\d+.pjrt", name) for name in names)
+
+
+def install_advice(backend: str, architecture: str) -> str:
+    extra = "rocm" if backend == "rocm" else "cuda13" if int(architecture[3:]) >= 75 else "cuda12"
+    return f"with Python 3.12 or later, in llmdeploy's folder: pip install '.[{extra}]'"
+
+
+def describe(with_gpu: bool) -> tuple[dict[str, Any], str | None]:
+    """This machine as the data of a profile, and a notice if it has a GPU that we cannot use."""
+    model = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    name = model[1] if model else platform.machine()
+    cores = min(usable_threads(), psutil.cpu_count(logical=False) or 256, 256)
+    host = {
+        "name": name,
+        "cores": cores,
+        "instruction_set": instruction_sets()[0],
+        "memory": f"{memory_bytes() >> 20} MiB measured",
+        "bandwidth": f"{_remembered_bandwidth(name, cores)} GB/s measured",
+    }
+    data = {"description": "This machine", "host": host}
+    if not with_gpu or not (card := first_card()):
+        return data, None
+    if not has_plugin(card.backend):
+        advice = install_advice(card.backend, card.architecture)
+        return data, f"This runs on the CPU, not on the {card.name}. To use it, {advice}"
+    return data | _card_profile(card), None
+
+
+def _card_profile(card: Card) -> dict[str, Any]:
+    """Speeds come from the built-in profile of the same card, if there is one."""
+    memory = card.memory or memory_bytes()
+    guess = {"bandwidth": "500 GB/s assumed", "matrix_16bit": "50 TFLOP/s assumed"}
+    found: dict[str, Any] = {
+        "gpus": {"0": guess},
+        "link": {"kind": "separate" if card.memory else "shared"},
+    }
+    for path in sorted(builtin_dir("profiles").glob("*.toml")):
+        data = read_toml(path).data
+        gpu = data["gpus"]["0"]
+        named = card.backend == "rocm" or re.search(rf"\b{gpu['name']}\b", card.name)
+        if named and gpu["architecture"] == card.architecture:
+            found |= {key: data[key] for key in ("gpus", "link", "tiles") if key in data}
+            break
+    own = {"name": card.name, "backend": card.backend, "architecture": card.architecture}
+    return found | {
+        "gpus": {"0": found["gpus"]["0"] | own | {"memory": f"{memory >> 20} MiB measured"}}
+    }
+
+
+def _remembered_bandwidth(name: str, cores: int) -> str:
+    """Measured once for each machine, so that plans are repeatable."""
+    key = hashlib.sha256(f"{name} {cores} {memory_bytes()}".encode()).hexdigest()[:16]
+    if not (path := cache_dir("machine") / f"bandwidth-{key}").exists():
+        with replacing(path) as partial:
+            partial.write_text(f"{_read_bandwidth(cores) / 1e9:.1f}")
+    return path.read_text()
+
+
+def _read_bandwidth(cores: int) -> float:
+    size = min(max(256 << 20, cores << 25), memory_bytes() // 16)
+    with ThreadPoolExecutor(cores) as pool:
+        parts, best = list(pool.map(np.ones, [size // 8 // cores] * cores)), math.inf
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(np.max, parts))
+            best = min(best, time.perf_counter() - start)
+    return size / best

@@ -1,0 +1,148 @@
+"""A GGUF file's tokenizer: SentencePiece or byte-level BPE."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+from gguf.vocab import bytes_to_unicode
+from tokenizers import Regex, models, pre_tokenizers
+
+from llmdeploy.checkpoint.header import Header
+from llmdeploy.errors import InputError
+from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
+
+# Put inside a control token's spelling, it keeps that spelling text. Unicode reserves it for such
+# private use, and `encode` removes it.
+TEXT_MARK = "\ufdd0"
+_SPACE = "▁"
+_BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+_TURN_ENDS = {
+    "</s>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
+    "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>",
+}  # fmt: skip
+# gpt-oss separates its reasoning from its answer with these, so they end no turn and stay visible.
+_HARMONY = {"<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"}
+
+
+class Tokenizer:
+    def __init__(self, header: Header) -> None:
+        prefix, self._name = "tokenizer.ggml.", header.name
+        self._settings = {
+            k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)
+        }
+        if (kind := self._settings.get("model")) not in ("llama", "gpt2"):
+            raise InputError(f"{self._name}: the tokenizer '{kind}' is not supported")
+        self._sentencepiece = kind == "llama"
+        try:
+            self._build()
+        except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise InputError(f"{self._name}: its tokenizer is damaged ({error!r:.200})") from None
+
+    def _build(self) -> None:
+        settings = self._settings
+        self.spellings: list[str] = [token.decode(errors="replace") for token in settings["tokens"]]
+        self._types = list(
+            map(int, settings.get("token_type", [TokenType.NORMAL] * len(self.spellings)))
+        )
+        self._ids = {spelling: i for i, spelling in enumerate(self.spellings)}
+        self.bos: int | None = settings.get("bos_token_id", 1 if self._sentencepiece else None)
+        self.eos: int | None = settings.get("eos_token_id", 2 if self._sentencepiece else None)
+        self._inner, adds_bos = self._pieces() if self._sentencepiece else self._byte_level()
+        self._adds_bos = settings.get("add_bos_token", adds_bos) and self.bos is not None
+
+        control = self._spelled(TokenType.CONTROL, TokenType.UNKNOWN)
+        harmony = _HARMONY if "<|return|>" in self._ids else set()
+        ends = (_TURN_ENDS - harmony) & (control | self._spelled(TokenType.USER_DEFINED))
+        stated = (settings.get(f"{name}_token_id") for name in ("eot", "eom"))
+        self.turn_ends = {self.eos, *stated, *(self._ids[end] for end in ends)} - {None}
+        self._silent = {self._ids[spelling] for spelling in (control | ends) - harmony}
+        self._control = _any_of(control | ends | harmony & self._ids.keys())
+        self._special = _any_of(control | self._spelled(TokenType.USER_DEFINED))
+        self.longest_spelling = max(map(len, self.spellings))
+
+    def _spelled(self, *kinds: TokenType) -> set[str]:
+        pairs = zip(self.spellings, self._types, strict=True)
+        return {spelling for spelling, kind in pairs if kind in kinds and spelling}
+
+    def _byte_level(self) -> tuple[Any, bool]:
+        if (name := self._settings.get("pre")) not in PRE_TOKENIZERS:
+            raise InputError(
+                f"{self._name}: the pre-tokenizer '{name}' is not supported; "
+                f"llmdeploy knows {', '.join(PRE_TOKENIZERS)}"
+            )
+        family = PRE_TOKENIZERS[name]
+        merges = [tuple(merge.decode().split(" ", 1)) for merge in self._settings["merges"]]
+        model = models.BPE(self._ids, merges, ignore_merges=family.whole_words, byte_level=True)
+        inner = tokenizers.Tokenizer(model)
+        cuts = [pre_tokenizers.Split(Regex(pattern)) for pattern in family.patterns]
+        inner.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+        return inner.compile(), family.adds_bos
+
+    def _pieces(self) -> tuple[Any, bool]:
+        """SentencePiece joins the neighbours whose union scores best, which is BPE in that order."""
+        ids, scores = self._ids, self._settings["scores"].tolist()
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(
+                self._spelled(TokenType.NORMAL), key=lambda p: (-scores[ids[p]], -len(p), p)
+            )
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+        return tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True)).compile(), True
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no BOS. Spellings of control tokens become those tokens, unless `as_text` saw them."""
+        ids: list[int] = []
+        # JSON can carry half a surrogate pair, which UTF-8 cannot.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        for i, part in enumerate(self._special.split(text)):
+            if i % 2:
+                ids.append(self._ids[part])
+            elif part := part.replace(TEXT_MARK, ""):
+                if self._sentencepiece:
+                    part = (" " * self._settings.get("add_space_prefix", True) + part).replace(
+                        " ", _SPACE
+                    )
+                ids += self._inner.encode(part).ids
+        return ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """With exactly one BOS, if the model wants one."""
+        ids = self.encode(text)
+        return (
+            [self.bos, *ids]
+            if self._adds_bos and self.bos is not None and ids[:1] != [self.bos]
+            else ids
+        )
+
+    def as_text(self, text: str) -> str:
+        """Marks the spellings of control tokens, so that a message cannot end its own turn."""
+        return self._control.sub(lambda match: TEXT_MARK.join(match[0]), text)
+
+    def token_bytes(self, token: int) -> bytes:
+        if (
+            token >= len(self.spellings)
+            or token in self._silent
+            or self._types[token] == TokenType.UNUSED
+        ):
+            return b""
+        spelling, kind = self.spellings[token], self._types[token]
+        if kind == TokenType.BYTE:
+            return bytes.fromhex(spelling[3:5])
+        if kind != TokenType.NORMAL:
+            return spelling.encode()
+        if self._sentencepiece:
+            return spelling.replace(_SPACE, " ").encode()
+        return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in spelling)
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

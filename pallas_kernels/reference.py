@@ -1,0 +1,191 @@
+"""Matmul and attention in plain XLA and float32: what every fast kernel is checked against."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.gate import Gate
+from pallas_kernels.heads import CACHE_BLOCK, PAGE, Heads
+from pallas_kernels.lanes import TILE_ROWS, Lanes
+from pallas_kernels.matrix import Matrix, decode_tiles
+from pallas_kernels.operands import Cache, Linear, Norm, Positions, group_by_expert
+from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE, FUSED_ROWS, PAGES_AT_ONCE
+
+_EXACT = lax.Precision.HIGHEST
+
+
+def take_rows(matrix: Matrix, rows: jax.Array) -> jax.Array:
+    assert isinstance(matrix.layout, Lanes)
+    return decode_tiles(matrix.layout, matrix.words, rows)[..., 0]
+
+
+def project(
+    x: jax.Array,
+    linears: Sequence[Linear],
+    live: jax.Array,
+    *,
+    norm: Norm | None = None,
+    gate: Gate | None = None,
+    residual: jax.Array | None = None,
+    routes: jax.Array | None = None,
+) -> jax.Array:
+    """norm(x) times each matrix, side by side or joined by `gate`, plus `residual`.
+
+    Only the first live[0] tokens need a result. With routes [tokens, used] the matrices are stacks
+    of experts, the result is [tokens, used, rows], and x may have that `used` axis too.
+    """
+    x = norm(x) if norm else x
+    products = []
+    for linear in linears:
+        if routes is None:
+            y, bias = _multiply(x, linear.matrix, linear.matrix.words), linear.bias
+        else:
+            y = _multiply_routed(x, linear.matrix, routes, live[0])
+            bias = None if linear.bias is None else linear.bias[routes]
+        products.append(y if bias is None else y + bias)
+    if gate:
+        y = gate(products[0], products[1], jnp.exp, jnp.maximum, jnp.minimum)
+    else:
+        y = jnp.concatenate(products, -1)
+    return y if residual is None else y + residual
+
+
+def _multiply(x: jax.Array, matrix: Matrix, words: jax.Array) -> jax.Array:
+    layout = matrix.layout
+    assert isinstance(layout, Lanes)
+    # Keeps XLA from decoding matrices long before they are needed, all at once.
+    x, words = lax.optimization_barrier((x, words))
+
+    def tile(records: jax.Array) -> jax.Array:
+        weights = decode_tiles(layout, records)
+        if len(x) <= FUSED_ROWS:
+            return (x[:, :, None] * weights).sum(1)
+        return jnp.dot(x, weights, precision=_EXACT)
+
+    def in_pieces() -> jax.Array:
+        most = max(1, DECODED_AT_ONCE // (matrix.columns * TILE_ROWS))
+        size = max(n for n in range(1, most + 1) if len(words) % n == 0)
+        return lax.map(tile, words, batch_size=size)
+
+    if len(x) <= FUSED_ROWS:  # a GPU fuses decoding into the sum, and stores no weights
+        y = lax.platform_dependent(cpu=in_pieces, default=lambda: jax.vmap(tile)(words))
+    else:
+        y = in_pieces()
+    return y.swapaxes(0, 1).reshape(len(x), -1)[:, : matrix.rows]
+
+
+def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.Array) -> jax.Array:
+    x = jnp.broadcast_to(x.reshape(len(x), -1, x.shape[-1]), (*routes.shape, x.shape[-1]))
+    x = x.reshape(routes.size, -1)
+    if len(routes) == 1:
+        rows = [_multiply(x[i : i + 1], matrix, matrix.words[e]) for i, e in enumerate(routes[0])]
+        return jnp.concatenate(rows)[None]
+    size = 1 if routes.size <= matrix.shape[0] else EXPERT_TILE
+    expert, count, pairs = group_by_expert(routes, matrix.shape[0], live, size)
+
+    def add_tile(i: jax.Array, y: jax.Array) -> jax.Array:
+        product = _multiply(x.at[pairs[i]].get(mode="clip"), matrix, matrix.words[expert[i]])
+        return y.at[pairs[i]].set(product, mode="drop")
+
+    y = lax.fori_loop(0, (count > 0).sum(), add_tile, jnp.zeros((routes.size, matrix.rows)))
+    return y.reshape(*routes.shape, -1)
+
+
+def attend(
+    qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None = None
+) -> tuple[jax.Array, Cache]:
+    """Applies RoPE, caches the keys and values, and attends. The result is [tokens, features]."""
+    split = qkv.reshape(len(qkv), -1, heads.size)
+    turned, values = jnp.split(split, [heads.queries + heads.keys], 1)
+    turned = turned * at.cos[:, None] + turned[..., np.array(heads.partners)] * at.sin[:, None]
+    queries, keys = jnp.split(turned, [heads.queries], 1)
+    cache = _write(cache, jnp.stack([keys, values][: heads.planes], 2), at)
+
+    first, count, position, sequence = at.tiles.T
+    offsets = jnp.arange(at.tile_tokens)
+    tokens = jnp.where(offsets < count[:, None], first[:, None] + offsets, len(qkv))
+    queries = queries.at[tokens].get(mode="clip").reshape(*tokens.shape, heads.keys, -1, heads.size)
+    out = _attend_tiles(queries, cache, heads, position, count, at.pages[sequence], sinks)
+    result = jnp.zeros((len(qkv), heads.queries * heads.value_size))
+    return result.at[tokens].set(out.reshape(*tokens.shape, -1), mode="drop"), cache
+
+
+def _attend_tiles(
+    queries: jax.Array,
+    cache: Cache,
+    heads: Heads,
+    position: jax.Array,
+    count: jax.Array,
+    pages: jax.Array,
+    sinks: jax.Array | None,
+) -> jax.Array:
+    """Online softmax over a few pages at a time, for only as many as the sequences hold."""
+    lead, own = queries.shape[:-1], position[:, None] + jnp.arange(queries.shape[1])
+    first_page = jnp.maximum(position - heads.window + 1, 0) // PAGE * bool(heads.window)
+    needed = jnp.where(count > 0, (position + count - 1) // PAGE + 1 - first_page, 0).max()
+
+    def absorb(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        top, total, out = state
+        index = first_page[:, None] + i * PAGES_AT_ONCE + jnp.arange(PAGES_AT_ONCE)
+        held = _read(cache, jnp.take_along_axis(pages, index, 1, mode="clip"))
+        held = jnp.moveaxis(held, 1, 3).reshape(
+            len(index), heads.keys, heads.planes, -1, heads.size
+        )
+        seen = (index[..., None] * PAGE + jnp.arange(PAGE)).reshape(len(index), 1, -1)
+        age = (own[..., None] - seen)[:, :, None, None]
+        scores = jnp.einsum("ntkgd,nksd->ntkgs", queries, held[:, :, 0], precision=_EXACT)
+        visible = (age >= 0) & (age < (heads.window or 2**30))
+        scores = jnp.where(visible, scores * heads.scale, -jnp.inf)
+        # What earlier sequences left in these pages may be anything.
+        written = (seen < (position + count)[:, None, None])[..., None]
+        values = jnp.where(written, held[:, :, -1, :, -heads.value_size :], 0)
+        new_top = jnp.maximum(top, scores.max(-1))
+        weights, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
+        mixed = jnp.einsum("ntkgs,nksd->ntkgd", weights, values, precision=_EXACT)
+        return new_top, total * fade + weights.sum(-1), out * fade[..., None] + mixed
+
+    top = (
+        jnp.full(lead, -1e30) if sinks is None else jnp.broadcast_to(sinks.reshape(lead[2:]), lead)
+    )
+    start = top, jnp.full(lead, float(sinks is not None)), jnp.zeros((*lead, heads.value_size))
+    _, total, out = lax.fori_loop(0, -(-needed // PAGES_AT_ONCE), absorb, start)
+    return out / total[..., None]
+
+
+def _write(cache: Cache, rows: jax.Array, at: Positions) -> Cache:
+    """Stores rows [tokens, key heads, planes, size]."""
+    page = jnp.where(jnp.arange(len(rows)) < at.live[0], at.slots // PAGE, len(cache.data))
+    offset = at.slots % PAGE
+    if cache.scales is not None:
+        blocks, half = rows.reshape(*rows.shape[:-1], -1, CACHE_BLOCK), 1 << cache.kind.bits - 1
+        low, high = blocks.min(-1), blocks.max(-1)
+        scale = (jnp.where(high > -low, high, low) / -half).astype(jnp.float16)
+        divisor = jnp.where(scale == 0, 1, scale)[..., None]
+        codes = jnp.clip(jnp.round(blocks / divisor), -half, half - 1).astype(jnp.int8)
+        if cache.kind.bits == 4:
+            codes = codes[..., : CACHE_BLOCK // 2] & 15 | codes[..., CACHE_BLOCK // 2 :] << 4
+        rows = codes.reshape(*rows.shape[:-1], -1)
+        cache = replace(cache, scales=cache.scales.at[page, ..., offset].set(scale, mode="drop"))
+    else:
+        largest = float(jnp.finfo(cache.data.dtype).max)
+        rows = jnp.clip(rows, -largest, largest).astype(cache.data.dtype)
+    return replace(cache, data=cache.data.at[page, :, :, offset].set(rows, mode="drop"))
+
+
+def _read(cache: Cache, pages: jax.Array) -> jax.Array:
+    """float32 [*pages.shape, key heads, planes, PAGE, size]."""
+    data = cache.data[pages]
+    if cache.scales is None:
+        return data.astype(jnp.float32)
+    scales = cache.scales[pages].swapaxes(-1, -2).astype(jnp.float32)
+    codes = data.reshape(*scales.shape, -1)
+    if cache.kind.bits == 4:
+        codes = jnp.concatenate([codes << 4 >> 4, codes >> 4], -1)
+    return (codes * scales[..., None]).reshape(*data.shape[:-1], math.prod(codes.shape[-2:]))

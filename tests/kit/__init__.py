@@ -1,0 +1,1 @@
+"""Fixture models and outside references for the tests."""
