@@ -27,7 +27,8 @@ def lower_step(
     specs = weight_specs(plan), state_specs(plan), jax.ShapeDtypeStruct((size,), jnp.int32)
     place = jax.sharding.SingleDeviceSharding(device)
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), specs)
-    return jax.jit(partial(step, plan, ops, shape, every_logit), donate_argnums=1).lower(*placed)
+    traced = partial(step, plan, ops, shape, every_logit)
+    return jax.jit(traced, donate_argnums=1, compiler_options=ops.compiler_options).lower(*placed)
 
 
 class Program:
@@ -38,9 +39,8 @@ class Program:
             for shape in plan.capacity.steps:
                 self.steps[shape] = lower_step(plan, self._ops, shape, device).compile()
                 advance(1)
-        self.state = jax.tree.map(
-            lambda x: jnp.zeros(x.shape, x.dtype, device=device), state_specs(plan)
-        )
+        with jax.default_device(device):
+            self.state = jax.tree.map(self._ops.allocate, state_specs(plan))
         for shape, compiled in self.steps.items():  # a first run loads code and builds graphs
             self._run(compiled, shape, []).block_until_ready()
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from llmdeploy.planner.plan import Kernels
 from pallas_kernels import reference
@@ -18,6 +19,11 @@ from pallas_kernels.reference_sizes import TILE_TOKENS
 
 class Ops(Protocol):
     """`pallas_kernels.reference` defines what each operation means."""
+
+    compiler_options: dict[str, Any]
+
+    def allocate(self, spec: jax.ShapeDtypeStruct) -> jax.Array:
+        """Memory for a cache, as these kernels need it before the first step."""
 
     def take_rows(self, matrix: Matrix, rows: jax.Array) -> jax.Array: ...
 
@@ -42,6 +48,8 @@ class Ops(Protocol):
 
 
 class XlaOps:
+    compiler_options: dict[str, Any] = {}
+    allocate = staticmethod(jnp.zeros_like)
     take_rows = staticmethod(reference.take_rows)
     project = staticmethod(reference.project)
     attend = staticmethod(reference.attend)

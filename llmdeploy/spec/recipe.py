@@ -115,5 +115,7 @@ def json_schema() -> dict[str, Any]:
     """For editors. Nothing is required, since a file may take any key from the one it extends."""
     schema = Recipe.model_json_schema()
     schema["properties"]["extends"] = {"type": "string", "description": "A recipe to start from"}
+    for name in ("quantization", "serving"):  # their defaults stand with each key
+        del schema["properties"][name]["default"]
     del schema["required"], schema["$defs"]["Model"]["required"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from llmdeploy.ops.cpu.attention import TILE_QUERIES, Attention
 from llmdeploy.ops.cpu.handler import scratch
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.ops.cpu.project import Project
+from llmdeploy.ops.cpu.untouched import Untouched
 from pallas_kernels import reference
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import Heads
@@ -25,6 +27,15 @@ class CpuOps:
         self._isa, self._threads = INSTRUCTION_SETS[instruction_set], threads
 
     take_rows = staticmethod(reference.take_rows)
+    # The few XLA operations stay on the calling thread: XLA's pool would fight ours for the cores.
+    compiler_options: dict[str, Any] = {
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        "xla_cpu_prefer_vector_width": 512,
+    }
+
+    def allocate(self, spec: jax.ShapeDtypeStruct) -> jax.Array:
+        return Untouched(self._isa, 1, (), spec.size * spec.dtype.itemsize)({}, array=spec)["array"]
 
     def project(
         self,

@@ -1,0 +1,71 @@
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import llmdeploy
+from tests.kit import make_gguf
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LLMDEPLOY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def model_file(tmp_path_factory):
+    """Makes a fixture of the kit by name, once."""
+
+    @functools.cache
+    def make(name, layers=None):
+        path = tmp_path_factory.mktemp("models") / f"{name}.gguf"
+        make_gguf.write(name, path, layers=layers)
+        return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(model_file):
+    return model_file("tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(tiny):
+    path = tiny.with_name("tiny.yaml")
+    path.write_text(f"model:\n  source: {tiny.name}\nserving:\n  context: 512\n  parallel: 4\n")
+    return path
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The 135M model from the hub, quantized to Q8_0."""
+    with llmdeploy.load("smollm2-135m", ["serving.context=2k", "serving.parallel=1"]) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Finds one of llama.cpp's programs, or skips the test."""
+
+    def find(name):
+        return shutil.which(name, path=os.environ.get("LLAMA_CPP_BIN")) or pytest.skip(f"no {name}")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Vocabularies and chat templates that are not ours to ship."""
+    folder = Path(
+        os.environ.get("LLMDEPLOY_TEST_DATA") or Path(__file__).parents[2] / "shared/data"
+    )
+    return folder if folder.is_dir() else pytest.skip("no public test data")

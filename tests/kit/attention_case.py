@@ -1,0 +1,60 @@
+"""Sequences fed to an `attend` kernel in steps, beside their float64 answer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.heads import CACHE_TYPES, PAGE
+from pallas_kernels.operands import Cache, Positions
+from tests.kit.reference import attend
+
+TOLERANCE = {"f32": 2e-5, "f16": 3e-3, "bf16": 2e-2, "q8_0": 3e-2, "q4_0": 0.3}
+
+
+def attention_error(kernel, tile_tokens, heads, cache_type, steps, *, sinks=False, stale=0.0):
+    """The relative error. `steps` lists, for each step, the new tokens of each sequence."""
+    rng, kind, lengths = np.random.default_rng(0), CACHE_TYPES[cache_type], np.sum(steps, 0)
+    count, most = heads.queries + heads.planes * heads.keys, -(-max(lengths) // PAGE)
+    qkv = [rng.standard_normal((n, count, heads.size)).astype(np.float32) for n in lengths]
+    angles = rng.uniform(0, 6.3, (max(lengths), heads.size))
+    angles = angles[:, np.minimum(np.arange(heads.size), heads.partners)]
+    turned = np.sign(np.arange(heads.size) - heads.partners)
+    cos, sin = np.where(turned, np.cos(angles), 1), np.sin(angles) * turned
+    sink = rng.normal(2, 1, heads.queries).astype(np.float32) if sinks else None
+    table = rng.permutation(len(lengths) * most).reshape(-1, most).astype(np.int32)
+    arrays = {
+        name: jnp.full((table.size, *shape), 0 if dtype == "int8" else stale, dtype)
+        for name, (shape, dtype) in heads.page_shapes(kind).items()
+    }
+    cache, done, got = Cache(kind, **arrays), np.zeros_like(lengths), [[] for _ in lengths]
+    run = jax.jit(kernel, static_argnums=2)
+    tokens = -(-(max(map(sum, steps)) + 1) // 8) * 8
+    for counts in steps:
+        where = [(s, p) for s, n in enumerate(counts) for p in range(done[s], done[s] + n)]
+        tiles = [
+            (i, min(tile_tokens, done[s] + counts[s] - p), p, s)
+            for i, (s, p) in enumerate(where)
+            if (p - done[s]) % tile_tokens == 0
+        ]
+        live = np.int32([len(where), len(tiles)])
+        tiles += [(0, 0, 0, 0)] * (len(lengths) + tokens // tile_tokens - len(tiles))
+        s, p = np.array(where + [(0, 0)] * (tokens - len(where))).T
+        slots = table[s, p // PAGE] * PAGE + p % PAGE
+        rotation = np.float32(cos[p]), np.float32(sin[p])
+        at = Positions(live, np.int32(tiles), table, np.int32(slots), *rotation, tile_tokens)
+        x = np.stack([qkv[a][b].reshape(-1) for a, b in zip(s, p, strict=True)])
+        x[len(where) :] = np.nan
+        out, cache = run(x, cache, heads, at, sink)
+        for row, (sequence, _) in zip(np.float64(out[: len(where)]), where, strict=True):
+            got[sequence].append(row)
+        done += counts
+
+    expected = []
+    for x in qkv:
+        n = len(x)
+        rotated = x * cos[:n, None] + x[..., heads.partners] * sin[:n, None]
+        q, k = rotated[:, : heads.queries], rotated[:, heads.queries :][:, : heads.keys]
+        v = k[..., -heads.latent :] if heads.latent else x[:, -heads.keys :]
+        expected.append(attend(q, k, v, heads.scale, heads.window, sink))
+    got, expected = np.concatenate(got), np.concatenate(expected)
+    return (np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()

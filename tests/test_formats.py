@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pallas_kernels import reference
+from pallas_kernels.bit_moves import BitMoves
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.lanes import lanes
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.planes import UNUSED
+from tests.kit.blocks import random_matrix
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_accounts_for_every_bit_of_its_block_once(name):
+    fmt = FORMATS[name]
+    assert (fmt.block, fmt.nbytes) == GGML_QUANT_SIZES[GGMLQuantizationType[name]]
+    fields = [f.addresses.ravel() for f in (fmt.codes, fmt.group_scales, fmt.group_minimums) if f]
+    numbers = [8 * n.offset + np.arange(8 * n.nbytes) for n in fmt.numbers]
+    assert sorted(np.concatenate(fields + numbers)) == list(range(8 * fmt.nbytes))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_repacking_keeps_the_values_and_the_size(name):
+    raw, expected = random_matrix(name, (70, 512), np.random.default_rng(0))
+    matrix = Matrix.from_gguf(lanes(FORMATS[name]), raw, expected.shape)
+    rows = np.random.default_rng(1).permutation(70)
+    np.testing.assert_array_equal(reference.take_rows(matrix, rows), expected[rows])
+    assert matrix.words.nbytes / 96 <= 1.02 * raw.nbytes / 70
+
+
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(0, 2**32))
+def test_bit_moves_equal_moving_each_bit_alone(record_bytes, words, seed):
+    rng = np.random.default_rng(seed)
+    sources = rng.integers(UNUSED, 8 * record_bytes, (words, 32))
+    inverted = rng.integers(0, 8 * record_bytes, 3)
+    records = rng.integers(0, 256, (5, record_bytes), np.uint8)
+    bits = np.unpackbits(records, axis=1, bitorder="little")[:, sources] ^ np.isin(
+        sources, inverted
+    )
+    expected = ((bits * (sources != UNUSED)).astype(np.int64) << np.arange(32)).sum(-1).T
+    np.testing.assert_array_equal(BitMoves(sources, inverted, record_bytes)(records), expected)

@@ -1,0 +1,131 @@
+"""Whole models against the float64 reference and llama.cpp."""
+
+import os
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import llmdeploy
+from llmdeploy.engine.program import Program
+from llmdeploy.engine.scheduler import Request
+from llmdeploy.spec.recipe import Sampling
+from tests.kit import oracle
+from tests.kit.reference import Reference
+
+TEXT = (
+    "The lighthouse keeper climbed the stairs every evening at dusk. He trimmed the wick, wiped "
+    "the salt from the glass, and wrote the weather in a ledger: wind from the west, 14 knots, "
+    "rain by morning. In 1921 the lamp was replaced by an electric one, and he learned to repair "
+    "motors instead.\n\ndef mean(values):\n    return sum(values) / len(values)\n\nThe capital of "
+    "Australia is Canberra, although many people believe that it is Sydney. Water boils at a lower "
+    "temperature on a mountain because the pressure of the air is lower there."
+)
+
+
+def recipe(path, kernels="xla", cache="f32", **serving):
+    return {
+        "model": {"source": path},
+        "kernels": kernels,
+        "quantization": {"kv_cache": cache},
+        "serving": {"context": 1024, "parallel": 3} | serving,
+    }
+
+
+@pytest.fixture(scope="module", params=["tiny-llama", "tiny-gpt-oss"])
+def exact(request, model_file):
+    path = model_file(request.param)
+    with llmdeploy.load(recipe(path)) as llm:
+        yield llm, Reference(path)
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 384, count).tolist()
+
+
+def greedy_ids(llm, prompt, count):
+    drawn, finished = [], threading.Event()
+
+    def deliver(token):
+        drawn.append(token)
+        if len(drawn) == count:
+            finished.set()
+        return len(drawn) < count
+
+    llm.engine.submit(Request(prompt, count, Sampling(temperature=0), random.Random(), deliver))
+    assert finished.wait(120), drawn
+    return drawn
+
+
+def divergence(exact_logits, logits):
+    p, q = (np.asarray(jax.nn.log_softmax(x), np.float64) for x in (exact_logits, logits))
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+def test_the_exact_path_matches_float64(exact):
+    llm, reference = exact
+    tokens = ids(500)  # past several pages, and around the ring of a sliding window
+    logits = llm.logits(tokens)
+    assert logits.dtype == np.float32
+    assert np.abs(logits - reference.logits(tokens)).max() < 2e-3
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_batched_decoding_follows_the_reference(exact, runs_ahead, monkeypatch):
+    llm, reference = exact
+    monkeypatch.setattr(Program, "runs_ahead", runs_ahead)
+    prompts = [ids(n, seed=n) for n in (1, 300, 63, 7, 20)]
+    with ThreadPoolExecutor(5) as clients:
+        answers = list(clients.map(lambda prompt: greedy_ids(llm, prompt, 12), prompts))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = reference.logits(prompt + answer)[len(prompt) - 1 : -1]
+        assert (logits.max(1) - logits[np.arange(12), answer]).max() < 2e-3
+
+
+def test_weights_and_cache_are_what_the_plan_counted(exact):
+    program = exact[0].engine.program
+    pool = program.plan.memory["host"]
+    assert sum(x.nbytes for x in jax.tree.leaves(program.weights)) == pool.weights
+    assert sum(x.nbytes for x in jax.tree.leaves(program.state.caches)) == pool.cache
+    assert (
+        max(s.memory_analysis().temp_size_in_bytes for s in program.steps.values()) <= pool.scratch
+    )
+
+
+@pytest.mark.parametrize(("name", "limit"), [("tiny-llama", 1e-6), ("tiny-gpt-oss", 0.01)])
+def test_the_cpu_kernels_match_float64(model_file, name, limit):
+    tokens, path = ids(700), model_file(name)
+    expected = Reference(path).logits(tokens)
+    with llmdeploy.load(recipe(path, "cpu")) as llm:
+        assert abs(divergence(expected, llm.logits(tokens))) < limit
+        temporaries = [
+            s.memory_analysis().temp_size_in_bytes for s in llm.engine.program.steps.values()
+        ]
+        assert max(temporaries) <= llm.plan.memory["host"].scratch
+
+
+@pytest.fixture(scope="module")
+def smollm2_exact(smollm2):
+    (path,) = Path(os.environ["LLMDEPLOY_CACHE"]).glob("models/SmolLM2-135M*Q8_0*.gguf")
+    tokens = smollm2.tokenize(TEXT)
+    return path, tokens, Reference(path).logits(tokens)
+
+
+def test_smollm2_stays_close_to_its_exact_logits(smollm2, smollm2_exact):
+    _, tokens, expected = smollm2_exact
+    # 1.5 times what llama.cpp gives on this text, for machines that cannot run the next test.
+    assert divergence(expected, smollm2.logits(tokens)) < 0.0043
+
+
+def test_smollm2_is_about_as_accurate_as_in_llama_cpp(smollm2, smollm2_exact, llama_cpp):
+    llama_cpp("llama-results")
+    path, tokens, expected = smollm2_exact
+    # One token at a time, or llama.cpp hands the batch to BLAS and rounds nothing.
+    theirs = oracle.logits(path, tokens, dequantize=False, ubatch=1)
+    ours, peer = divergence(expected, smollm2.logits(tokens)), divergence(expected, theirs)
+    print(f"KL divergence: ours {ours:.6f}, llama.cpp {peer:.6f}")
+    assert ours <= 1.5 * peer < 0.01

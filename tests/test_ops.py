@@ -1,0 +1,114 @@
+"""The plain-XLA kernels and every version of the CPU kernels, against float64."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import psutil
+import pytest
+
+from llmdeploy.ops.cpu import jit
+from llmdeploy.ops.cpu.attention import Absorb
+from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
+from llmdeploy.ops.cpu.ops import CpuOps
+from llmdeploy.ops.cpu.pool import Pool
+from llmdeploy.ops.cpu.tile import Tile
+from llmdeploy.ops.interface import XlaOps
+from llmdeploy.spec.machine import instruction_sets
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.gate import Gate
+from pallas_kernels.heads import CACHE_TYPES, Heads
+from pallas_kernels.lanes import lanes
+from tests.kit.attention_case import TOLERANCE, attention_error
+from tests.kit.matmul_case import matmul_error
+
+STEPS = [[70, 0, 3], [1, 130, 1], [1, 1, 66]]
+
+
+@pytest.fixture(params=["xla", *INSTRUCTION_SETS])
+def ops(request):
+    if request.param == "xla":
+        return XlaOps()
+    if request.param not in instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}")
+    return CpuOps(request.param, threads=3)
+
+
+def bound(ops, name):
+    """Rounding activations to int8 costs about 0.7%."""
+    return 0.012 if isinstance(ops, CpuOps) and FORMATS[name].codes else 1e-5
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format(ops, name):
+    # These counts end in each of the kernel's sizes.
+    for live in (9,) if isinstance(ops, XlaOps) else (1, 2, 9, 12):
+        assert matmul_error(ops.project, lanes, [name], 70, 512, 12, live=live) < bound(ops, name)
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"types": ["Q4_K", "Q8_0", "Q6_K"], "extras": "norm bias"},
+        {"types": ["Q5_0"], "extras": "residual"},
+        {"types": ["Q4_K", "F16"], "gate": Gate(), "extras": "norm"},
+        {
+            "types": ["MXFP4"] * 2,
+            "gate": Gate(1.702, 0, 1.0, 1.0),
+            "experts": 5,
+            "extras": "norm bias",
+        },
+        {"types": ["Q6_K"], "experts": 40, "extras": "per_pair bias"},
+    ],
+    ids=["qkv", "residual", "gate", "experts-up", "experts-down"],
+)
+def test_fused_forms(ops, case, tokens):
+    error = matmul_error(
+        ops.project, lanes, rows=96, columns=256, tokens=tokens + 1, live=tokens, **case
+    )
+    assert error < 2 * bound(ops, "Q8_0")
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES)
+def test_attention_with_every_cache_type(ops, cache_type):
+    heads = Heads(6, 2, 64, 0.125, 64, adjacent_pairs=True)
+    size = ops.tile_tokens(heads, 128, 3)
+    error = attention_error(ops.attend, size, heads, cache_type, STEPS, stale=float("nan"))
+    assert error < TOLERANCE[cache_type]
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(2, 2, 80, 0.1, 32, adjacent_pairs=False),
+        Heads(8, 1, 64, 0.125, 64, adjacent_pairs=False, window=8),
+        Heads(5, 1, 128, 0.09, 128, adjacent_pairs=True, window=100),
+    ],
+    ids=["partial-rope", "short-window", "long-window"],
+)
+def test_attention_with_sinks_and_windows(ops, heads):
+    size = ops.tile_tokens(heads, 128, 3)
+    assert attention_error(ops.attend, size, heads, "f32", STEPS, sinks=True) < TOLERANCE["f32"]
+
+
+def test_callers_share_the_workers_which_then_sleep():
+    def call(threads):
+        ops = CpuOps(instruction_sets()[0], threads)
+        return max(matmul_error(ops.project, lanes, ["Q8_0"], 640, 64, 8) for _ in range(10))
+
+    with ThreadPoolExecutor(3) as callers:
+        assert max(callers.map(call, (2, 5, 9))) < 0.012
+    time.sleep(1)
+    before = sum(psutil.Process().cpu_times()[:2])
+    time.sleep(0.5)
+    assert sum(psutil.Process().cpu_times()[:2]) - before < 0.1
+
+
+def test_the_portable_version_compiles_for_arm():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    isa = INSTRUCTION_SETS["portable"]
+    for unit in (Pool(isa), Tile(isa, FORMATS["IQ4_XS"]), Absorb(isa, 64, 0, "float16")):
+        assert jit.compile_unit(unit, machine)[18] == 183  # ELF's number for AArch64
