@@ -1,0 +1,89 @@
+"""The GPU kernels as JAX operations, with the meanings that `pallas_kernels.reference` gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.gate import Gate
+from pallas_kernels.heads import Heads
+from pallas_kernels.mosaic import attention, embedding, matvec
+from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.rope import rotate_and_cache
+from pallas_kernels.mosaic.threads import Threads
+from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from pallas_kernels.tiles import MATVEC_TOKENS, Tile, key_for, look_up, shared_memory
+
+
+@dataclass(frozen=True)
+class MosaicOps:
+    architecture: str
+    processors: int
+    tuned: tuple[tuple[str, Tile], ...] = ()
+    threads: Threads = Threads()
+
+    # Sampling's conditionals join the kernels in one CUDA graph, however few those are.
+    compiler_options: ClassVar[dict[str, Any]] = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CONDITIONAL,WHILE",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    allocate = staticmethod(jnp.zeros_like)
+    take_rows = staticmethod(embedding.take_rows)
+
+    @classmethod
+    def for_card(cls, architecture: str, processors: int, tuned: Mapping[str, Tile]) -> MosaicOps:
+        return cls(architecture, processors, tuple(tuned.items()))
+
+    def project_key(self, tokens: int, linears: Sequence[Linear], used: int) -> str:
+        """The heaviest type decides, since it needs the most registers."""
+        matrix = max(
+            (linear.matrix for linear in linears), key=lambda m: m.format.nbytes / m.format.block
+        )
+        if used and tokens > MATVEC_TOKENS:
+            tokens = max(2 * MATVEC_TOKENS, -(-tokens * used // matrix.shape[0]))
+        elif used:
+            tokens = 1
+        elif matvec.shared_bytes(tokens, matrix.columns) > shared_memory(self.architecture):
+            tokens = max(2 * MATVEC_TOKENS, tokens)
+        return key_for(self.architecture, matrix.format.name, tokens)
+
+    def attention_key(self, heads: Heads, tokens: int) -> str:
+        return key_for(self.architecture, f"attention-{heads.size}", tokens)
+
+    def project(
+        self,
+        x: jax.Array,
+        linears: Sequence[Linear],
+        live: jax.Array,
+        *,
+        norm: Norm | None = None,
+        gate: Gate | None = None,
+        residual: jax.Array | None = None,
+        routes: jax.Array | None = None,
+    ) -> jax.Array:
+        key = self.project_key(len(x), linears, 0 if routes is None else routes.shape[1])
+        tile, operands = (
+            look_up(key, dict(self.tuned)),
+            (x, linears, live, norm, gate, residual, routes),
+        )
+        if int(key.rpartition("/")[2]) <= MATVEC_TOKENS:
+            return matvec.matvec(self.threads, tile, *operands)
+        return matmul(self.threads, tile, self.architecture, self.processors, *operands)
+
+    def attend(
+        self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None
+    ) -> tuple[jax.Array, Cache]:
+        tile = look_up(self.attention_key(heads, len(qkv)), dict(self.tuned))
+        queries, cache = rotate_and_cache(self.threads, qkv, cache, heads, at)
+        return attention.attention(
+            self.threads, tile, self.processors, queries, cache, heads, at, sinks
+        ), cache
+
+    def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
+        return attention.tile_tokens(
+            heads, look_up(self.attention_key(heads, tokens), dict(self.tuned)), tokens
+        )

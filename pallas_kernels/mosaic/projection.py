@@ -1,0 +1,121 @@
+"""What the two matmul kernels share: their operands, a block's matrices, and the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.fragments import TILE_ROWS, Fragments
+from pallas_kernels.gate import Gate
+from pallas_kernels.mosaic.decoding import load_record
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
+from pallas_kernels.operands import Linear
+
+
+@dataclass(frozen=True)
+class Source:
+    """One matrix, from inside a kernel."""
+
+    t: Threads
+    linear: Linear  # holding refs
+    expert: Any
+
+    @property
+    def layout(self) -> Fragments:
+        return cast(Fragments, self.linear.matrix.layout)
+
+    @property
+    def units(self) -> int:
+        return self.linear.matrix.columns // self.layout.unit
+
+    def load(self, tile: Any, unit: Any) -> list[Word]:
+        """Places past the end read the last tile or unit again."""
+        tiles = self.linear.matrix.words.shape[-3]
+        record = (self.expert * tiles + jnp.minimum(tile, tiles - 1)) * self.units
+        record = self.t.each(record + jnp.minimum(unit, self.units - 1))
+        return load_record(self.t, self.layout, self.linear.matrix.words, record)
+
+    def bias(self, row: Word) -> jax.Array | float:
+        rows = self.linear.matrix.rows
+        if self.linear.bias is None:
+            return 0.0
+        return as_float(
+            self.t.load(self.linear.bias, self.expert * rows + jnp.minimum(row, rows - 1))[0]
+        )
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The matrices that give a range of the output's columns: one, or the two of a gate."""
+
+    sources: list[Source]
+    gate: Gate | None
+    first_column: int
+
+    @property
+    def rows(self) -> int:
+        return self.sources[0].linear.matrix.rows
+
+    def finish(
+        self, sums: Sequence[jax.Array], y: Ref, residual: Ref, y_row: Any, row: Word, valid: Any
+    ) -> None:
+        """Stores one output for each thread, from the sums of each matrix with their biases."""
+        t = self.sources[0].t
+        value = self.gate(*sums, jnp.exp, jnp.maximum, jnp.minimum) if self.gate else sums[0]
+        valid &= row < self.rows
+        place = y_row * y.shape[-1] + self.first_column + row
+        if residual is not None:
+            value += as_float(t.load(residual, jnp.where(valid, place, 0))[0])
+        if y.dtype == jnp.float16:
+            t.store(y, place, [t.pair(value, value)], where=valid, bits=16)
+        else:
+            t.store(y, place, [as_word(value)], where=valid)
+
+
+def output_type(linears: Sequence[Linear], gate: Gate | None) -> tuple[int, Any]:
+    """The output's width and dtype. A gate's goes into another matmul, which wants float16."""
+    if gate:
+        return linears[0].matrix.rows, jnp.float16
+    return sum(linear.matrix.rows for linear in linears), jnp.float32
+
+
+def block_counts(linears: Sequence[Linear], gate: Gate | None, rows: int) -> list[int]:
+    return [-(-linear.matrix.rows // rows) for linear in linears[: 1 if gate else None]]
+
+
+def for_own_segment(
+    t: Threads,
+    linears: Sequence[Linear],
+    gate: Gate | None,
+    expert: Any,
+    block: jax.Array,
+    rows: int,
+    compute: Callable[[Segment, jax.Array], None],
+) -> None:
+    """Calls compute(segment, first 16-row tile) for the block, which covers `rows` rows."""
+    sources, first_block, first_column = [Source(t, linear, expert) for linear in linears], 0, 0
+    for i, blocks in enumerate(block_counts(linears, gate, rows)):
+        segment, own = (
+            Segment(sources if gate else [sources[i]], gate, first_column),
+            block - first_block,
+        )
+        pl.when((own >= 0) & (own < blocks))(partial(compute, segment, own * (rows // TILE_ROWS)))
+        first_block, first_column = first_block + blocks, first_column + segment.rows
+
+
+def run_with(
+    t: Threads, body: Callable[..., None], name: str, operands: Any, **options: Any
+) -> Any:
+    """Launches body(operands as refs, *outputs, *scratch). `operands` may be any pytree."""
+    leaves, tree = jax.tree.flatten(operands)
+
+    def flat(*refs: Ref) -> None:
+        body(jax.tree.unflatten(tree, refs[: len(leaves)]), *refs[len(leaves) :])
+
+    return t.kernel(flat, name, **options)(*leaves)
