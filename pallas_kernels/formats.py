@@ -98,7 +98,7 @@ def _six_bit(minimums: bool) -> Field:
 
 _K_SCALES, _K_MINIMUMS = _six_bit(minimums=False), _six_bit(minimums=True)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 # fmt: off
 FORMATS: dict[str, Format] = {f.name: f for f in (
@@ -129,6 +129,6 @@ FORMATS: dict[str, Format] = {f.name: f for f in (
     Format("IQ4_XS", 256, 136, Number(0), _field(striped(8, 256, 4, 16)), table=_IQ4_LEVELS,
            group_scales=_field(striped(4, 8, 4, 1), striped(2, 8, 2, 1), zero=32)),
     Format("MXFP4", 32, 17, Number(0, "e8m0_half"), _field(striped(1, 32, 4, 16)),
-           table=_FP4_DOUBLED),
+           table=FP4_DOUBLED),
 )}
 # fmt: on

@@ -29,7 +29,6 @@ class Vector:
 
     offset: int
     size: int
-    per_thread: bool
 
 
 @dataclass(frozen=True)
@@ -67,18 +66,21 @@ class Fragments:
         return Packing(sum(field.count for field in fields), fields[0].bits if fields else 0, 16)
 
     @cached_property
-    def vectors(self) -> tuple[Vector, ...]:
-        vectors, offset = [], 0
-        shared = [(self.numbers.words + self.groups.words, False)]
-        for words, per_thread in shared + [(self.codes.words, True)] * (self.unit // STEP):
+    def sections(self) -> list[list[Vector]]:
+        """The vectors of the words of each r, then those of each step."""
+        sections: list[list[Vector]] = []
+        offset, shared = 0, self.numbers.words + self.groups.words
+        for words, owners in [(shared, 8)] + [(self.codes.words, 32)] * (self.unit // STEP):
+            sections.append([])
             for size in [4] * (words // 4) + [size for size in (2, 1) if words & size]:
-                vectors.append(Vector(offset, size, per_thread))
-                offset += size * (32 if per_thread else 8)
-        return tuple(vectors)
+                sections[-1].append(Vector(offset, size))
+                offset += size * owners
+        return sections
 
     @property
     def record_words(self) -> int:
-        return self.vectors[-1].offset + 32 * self.vectors[-1].size
+        last = self.sections[-1][-1]
+        return last.offset + 32 * last.size
 
     def tile_shape(self, columns: int) -> tuple[int, ...]:
         return columns // self.unit, self.record_words
@@ -105,13 +107,10 @@ class Fragments:
         # From [half, r, step, 8 columns, q, pair] to [step, r, q, 8 columns, half, pair].
         codes = codes.reshape(2, 8, -1, 8, 4, 2, codes.shape[-1]).transpose(2, 1, 4, 3, 0, 5, 6)
         steps = self.codes.arrange(codes.reshape(-1, 32, self.codes.bundles, 2, self.codes.bits))
-        sections, pieces = iter([np.concatenate(shared, 1), *steps]), []
-        rest = np.zeros((0, 0))
-        for vector in self.vectors:
-            while not rest.shape[1]:
-                rest = next(sections)
-            pieces.append(rest[:, : vector.size].reshape(-1, 32))
-            rest = rest[:, vector.size :]
+        pieces = []
+        for words, vectors in zip([np.concatenate(shared, 1), *steps], self.sections, strict=True):
+            cuts = np.cumsum([vector.size for vector in vectors], dtype=int)[:-1]
+            pieces += [piece.reshape(-1, 32) for piece in np.split(words, cuts, 1)]
         return np.vstack(pieces)
 
     @cached_property

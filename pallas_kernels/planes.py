@@ -8,7 +8,7 @@ that the bundles of a plane fill its words exactly.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -16,6 +16,10 @@ from typing import Any
 import numpy as np
 
 UNUSED = -1
+
+
+def shifted(word: Any, left: int) -> Any:
+    return word << left if left > 0 else word >> -left if left else word
 
 
 @dataclass(frozen=True)
@@ -66,18 +70,24 @@ class Packing:
                 out[..., word, :, shift : shift + plane.width] = bits[..., bundle, :, :]
         return out.reshape(*lead, self.words, 32)
 
-    def unpack(self, word: Callable[[int], Any], bundle: int) -> Any:
-        """One bundle, a value at the bottom of each slot. Words are anything with int operators."""
-        parts = []
+    def parts(
+        self, word: Callable[[int], Any], bundle: int, lift: int = 0
+    ) -> Iterator[tuple[Any, int]]:
+        """For each plane of a bundle: its word shifted into place, and the mask of its bits.
+
+        Words are anything with integer operators. Values land `lift` bits above a slot's bottom.
+        """
         for plane in self.planes:
             index, shift = self._locate(plane, bundle)
-            part, move = word(index), shift - plane.position
-            if move:
-                part = part >> move if move > 0 else part << -move
-            if plane.width < self.slot_bits:
-                part = part & self.in_every_slot((1 << plane.width) - 1 << plane.position)
-            parts.append(part)
-        return reduce(operator.or_, parts)
+            place = plane.position + lift
+            yield (
+                shifted(word(index), place - shift),
+                self.in_every_slot((1 << plane.width) - 1 << place),
+            )
+
+    def unpack(self, word: Callable[[int], Any], bundle: int) -> Any:
+        """One bundle, with a value at the bottom of each slot."""
+        return reduce(operator.or_, (part & mask for part, mask in self.parts(word, bundle)))
 
     def _locate(self, plane: Plane, bundle: int) -> tuple[int, int]:
         word, shift = divmod(bundle * plane.width, self.slot_bits)

@@ -13,18 +13,21 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
+from pallas_kernels.formats import FORMATS
+
 MATVEC_TOKENS = 4  # up to this many tokens, warps split the columns of one 16-row tile
 DECODE_TOKENS = 64  # up to this many tokens in a step, attention splits the keys
 MOST_KEY_SPLITS = 128
-LARGEST_BATCH = 2048
+BATCHES = tuple(1 << n for n in range(12))
+KEY_PATTERN = rf"^sm_\d+/({'|'.join(FORMATS)}|attention-\d+)/({'|'.join(map(str, BATCHES))})$"
 MOST_SPLITS = 8  # of a matmul's columns
 # Bytes that one block may ask for. Later cards are held to the smaller figure.
 SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10}
 LEAST_SHARED_MEMORY = 99 << 10
-_CHOICES = {
+CHOICES = {
     "columns": (32, 64, 128, 256, 512, 1024),
     "rows": (64, 128),
-    "tokens": (8, 16, 32, 64, 128),
+    "tokens": (8, 16, 32, 64, 96, 128),
     "stages": (2, 3, 4, 6, 8),
     "waves": (1, 2, 4, 8),
 }
@@ -43,13 +46,13 @@ class Tile:
     waves: int = 2  # sums are split until there are this many blocks for each processor
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}")
 
 
 def key_for(architecture: str, kind: str, tokens: float) -> str:
-    batch = next((1 << n for n in range(12) if 1 << n >= tokens), LARGEST_BATCH)
+    batch = next((batch for batch in BATCHES if batch >= tokens), BATCHES[-1])
     return f"{architecture}/{kind}/{batch}"
 
 
@@ -64,6 +67,30 @@ def look_up(key: str, tuned: Mapping[str, Tile]) -> Tile:
         ):
             return tile
     raise KeyError(key)
+
+
+def alternatives(key: str, tile: Tile) -> dict[str, list[int]]:
+    """For each setting that a key's kernel reads, the other values worth a trial."""
+    architecture, kind, batch = key.split("/")
+    if kind.startswith("attention"):
+        names = ["columns", "waves" if int(batch) <= DECODE_TOKENS else "rows"]
+    elif int(batch) <= MATVEC_TOKENS:
+        names = ["columns"]
+    else:
+        names = ["tokens", "rows", "columns", "waves", *["stages"] * uses_wgmma(architecture, tile)]
+    columns = range(32, 65) if kind.startswith("attention") else range(64, 1025)
+    sensible = {"columns": columns, "tokens": range(min(int(batch), 128) // 4, 2 * int(batch) + 1)}
+    return {
+        name: [
+            v for v in CHOICES[name] if v != getattr(tile, name) and v in sensible.get(name, [v])
+        ]
+        for name in names
+    }
+
+
+def uses_wgmma(architecture: str, tile: Tile) -> bool:
+    """With fewer tokens the weights' bandwidth is the limit, and `mma` keeps up."""
+    return architecture == "sm_90" and tile.tokens >= 32
 
 
 def shared_memory(architecture: str) -> int:

@@ -9,8 +9,9 @@ from hypothesis import settings
 import llmdeploy
 from tests.kit import make_gguf
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("LLMDEPLOY_TEST_GPU"):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

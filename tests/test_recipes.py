@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -181,7 +182,7 @@ def test_any_text_loads_or_is_refused_cleanly(tmp_path_factory, words):
 def test_a_built_in_profile_reads_back_from_its_own_text(name):
     profile = load_profile(name)[0]
     assert profile.name == name
-    assert load_profile(str(write("shown.toml", profile.to_toml())))[0] == profile
+    assert load_profile(str(write("shown.toml", tomli_w.dumps(profile.as_data()))))[0] == profile
 
 
 def test_built_in_recipes_are_found_by_name():

@@ -15,7 +15,40 @@ from llmdeploy.text.template import ChatTemplate
 from llmdeploy.text.tokenizer import Tokenizer
 from tests.kit.gguf_payload import CHAT_TEMPLATE
 
-FRAGMENTS = ["the", " ", " ", "  ", "   ", "\n", "\n\n", "\r\n", "\t", "Hello", "world", "HTTPServer", "it's", "WE'LL", "1", "23", "4567", "3.14", "...", "?!", "(x)", "/", "é", "Straße", "日本語", "привет", "🦙", "é", "\xa0", "½", "_", "<b>"]
+FRAGMENTS = [
+    "the",
+    " ",
+    " ",
+    "  ",
+    "   ",
+    "\n",
+    "\n\n",
+    "\r\n",
+    "\t",
+    "Hello",
+    "world",
+    "HTTPServer",
+    "it's",
+    "WE'LL",
+    "1",
+    "23",
+    "4567",
+    "3.14",
+    "...",
+    "?!",
+    "(x)",
+    "/",
+    "é",
+    "Straße",
+    "日本語",
+    "привет",
+    "🦙",
+    "é",
+    "\xa0",
+    "½",
+    "_",
+    "<b>",
+]
 
 
 def header_of(path):

@@ -9,8 +9,10 @@ import signal
 import sys
 from dataclasses import asdict
 from itertools import product
+from pathlib import Path
 from typing import Annotated
 
+import tomli_w
 import typer
 from rich.console import Console
 
@@ -102,6 +104,27 @@ def bench(
 
 
 @app.command()
+def tune(
+    recipe: RecipeName,
+    settings: Settings = None,
+    out: Annotated[Path, typer.Option(help="The profile to write, or to add to.")] = Path(
+        "tuned.toml"
+    ),
+    tokens: Annotated[str | None, _counts("Only the steps of these sizes.")] = None,
+) -> None:
+    """Search the GPU kernels' tile settings on this card, and write the best to a profile."""
+    made = _for_this_process(llmdeploy.plan(recipe, settings or ()))
+    if made.kernels.family != "pallas":
+        raise InputError(
+            f"only the pallas kernels have settings, and this plan runs {made.kernels.family}"
+        )
+    from llmdeploy.tune.search import tune_plan
+
+    tune_plan(made, out, _parse("tokens", tokens, 1) if tokens else None)
+    log.info("Use it with `profile: %s`", out)
+
+
+@app.command()
 def schema() -> None:
     """Print the JSON Schema of recipes, for editors."""
     print(json.dumps(json_schema(), indent=1))
@@ -118,7 +141,7 @@ def show_profile(
     name: Annotated[str, typer.Argument(help="A name, or a .toml path.")] = "auto",
 ) -> None:
     """Print a profile as TOML, with everything that it extends filled in."""
-    print(load_profile(name)[0].to_toml(), end="")
+    print(tomli_w.dumps(load_profile(name)[0].as_data()), end="")
 
 
 def _parse(option: str, text: str, least: int) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,7 +26,7 @@ def lower_step(
     """Needs only shapes, so `device` may be one that this machine lacks."""
     size = batch.packed_size(shape, plan.capacity.pages_per_sequence)
     specs = weight_specs(plan), state_specs(plan), jax.ShapeDtypeStruct((size,), jnp.int32)
-    place = jax.sharding.SingleDeviceSharding(device)
+    place = jax.sharding.make_single_device_sharding(device)
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), specs)
     traced = partial(step, plan, ops, shape, every_logit)
     return jax.jit(traced, donate_argnums=1, compiler_options=ops.compiler_options).lower(*placed)
@@ -34,15 +35,25 @@ def lower_step(
 class Program:
     def __init__(self, plan: Plan, device: jax.Device, weights: dict[str, Any]) -> None:
         self.plan, self._device, self.weights = plan, device, weights
-        self._ops, self.steps = select(plan.kernels), {}
-        with stage("Compiling", len(plan.capacity.steps)) as advance:
-            for shape in plan.capacity.steps:
-                self.steps[shape] = lower_step(plan, self._ops, shape, device).compile()
-                advance(1)
+        self._ops = select(plan.kernels)
+        self.steps = self._compile()
         with jax.default_device(device):
             self.state = jax.tree.map(self._ops.allocate, state_specs(plan))
         for shape, compiled in self.steps.items():  # a first run loads code and builds graphs
             self._run(compiled, shape, []).block_until_ready()
+
+    def _compile(self) -> dict[StepShape, jax.stages.Compiled]:
+        shapes = self.plan.capacity.steps
+        # GPU steps are slow to compile; on the CPU, the memory that several at once need matters more.
+        workers = 1 if self._device.platform == "cpu" else self.plan.kernels.threads
+        with stage("Compiling", len(shapes)) as advance, ThreadPoolExecutor(workers) as pool:
+            jobs = {}
+            for shape in shapes:
+                jobs[shape] = pool.submit(
+                    lower_step(self.plan, self._ops, shape, self._device).compile
+                )
+                jobs[shape].add_done_callback(lambda _: advance(1))
+            return {shape: job.result() for shape, job in jobs.items()}
 
     @property
     def runs_ahead(self) -> bool:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from llmdeploy.engine import batch
+from llmdeploy.engine.inputs import Inputs
 from llmdeploy.engine.sampling import sample
-from llmdeploy.models.blocks import Weights, decoder_layer, rotation
-from llmdeploy.models.description import EMBEDDING, HEAD, Layer, is_matrix
+from llmdeploy.models.blocks import Weights, decoder_layer
+from llmdeploy.models.description import EMBEDDING, HEAD, is_matrix
 from llmdeploy.ops.interface import Ops
 from llmdeploy.planner.plan import Plan, StepShape
-from pallas_kernels.heads import CACHE_TYPES, PAGE, Heads
+from pallas_kernels.heads import CACHE_TYPES
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Cache, Linear, Norm, Positions, cut_into_tiles, running_total
+from pallas_kernels.operands import Cache, Linear, Norm
 
 # Jitted, so that layers which look alike are traced once.
 _layer = jax.jit(decoder_layer, static_argnums=(0, 1, 2))
@@ -68,27 +68,22 @@ def step(
     packed: jax.Array,
 ) -> tuple[jax.Array, State]:
     """Returns each sequence's next token or, with `every_logit`, the logits of each token."""
-    model, inputs = plan.model, _Inputs(plan, ops, shape, packed)
-    tokens = inputs.tokens
-    tokens = jnp.where(
-        tokens == batch.LAST_SAMPLED, state.last_sampled[inputs.slot[inputs.owner]], tokens
-    )
-    x, caches = ops.take_rows(weights[EMBEDDING], jnp.maximum(tokens, 0)), []
+    model, inputs = plan.model, Inputs(plan, ops, shape, packed)
+    tokens, remembered = inputs.tokens, state.last_sampled[inputs.slot[inputs.owner]]
+    tokens = jnp.where(tokens == batch.LAST_SAMPLED, jnp.maximum(remembered, 0), tokens)
+    x, caches = ops.take_rows(weights[EMBEDDING], tokens), []
     positions = cache(lambda layer: inputs.positions(layer, weights.get("rope_freqs.weight")))
     for i, (layer, held) in enumerate(zip(model.layers, state.caches, strict=True)):
-        x, held = _layer(
-            ops, layer, model.epsilon, _within(weights, f"blk.{i}."), x, held, positions(layer)
-        )
+        own = _within(weights, f"blk.{i}.")
+        x, held = _layer(ops, layer, model.epsilon, own, x, held, positions(layer))
         caches.append(held)
 
     head = [Linear(weights.get(HEAD) or weights[EMBEDDING])]
     norm = Norm(weights["output_norm.weight"], model.epsilon)
     if every_logit:
         return ops.project(x, head, inputs.ends[-1:], norm=norm), State(caches, state.last_sampled)
-    active = inputs.count > 0
-    logits = ops.project(
-        x[jnp.maximum(inputs.ends - 1, 0)], head, active.sum(keepdims=True), norm=norm
-    )
+    active, last = inputs.count > 0, x[jnp.maximum(inputs.ends - 1, 0)]
+    logits = ops.project(last, head, active.sum(keepdims=True), norm=norm)
     with jax.named_scope("sample"):
         drawn = sample(logits, inputs.top_k, *inputs.floats.T)
     slots = jnp.where(active, inputs.slot, len(state.last_sampled))
@@ -97,38 +92,3 @@ def step(
 
 def _within(weights: Weights, prefix: str) -> Mapping[str, Any]:
     return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
-
-
-class _Inputs:
-    """A packed batch, and what follows from it."""
-
-    def __init__(self, plan: Plan, ops: Ops, shape: StepShape, packed: jax.Array) -> None:
-        self._capacity, self._ops, self._shape = plan.capacity, ops, shape
-        self.tokens, integers, float_bits, self._pages = batch.split(packed, shape)
-        self.count, self._position, self.slot, self.top_k = integers.T
-        self.floats = lax.bitcast_convert_type(float_bits, jnp.float32)
-        self.ends = running_total(self.count)
-
-    @cached_property
-    def owner(self) -> jax.Array:
-        """Each token's sequence."""
-        passed = jnp.arange(self._shape.tokens)[:, None] >= self.ends[:-1]
-        return passed.sum(1)
-
-    def positions(self, layer: Layer, divisors: jax.Array | None) -> Positions:
-        shape, heads, starts = self._shape, layer.heads, self.ends - self.count
-        position = jnp.arange(shape.tokens) + (self._position - starts)[self.owner]
-        pages = self._table(heads)
-        slots = pages.at[self.owner, position // PAGE].get(mode="clip") * PAGE + position % PAGE
-        size = self._ops.tile_tokens(heads, shape.tokens, shape.sequences)
-        sequence, offset, count = cut_into_tiles(self.count, size, shape.tokens)
-        tiles = [starts[sequence] + offset, count, self._position[sequence] + offset, sequence]
-        live = jnp.stack([self.ends[-1], (count > 0).sum()])
-        cos, sin = rotation(heads, layer.rope, position, divisors)
-        return Positions(live, jnp.stack(tiles, 1), pages, slots, cos, sin, size)
-
-    def _table(self, heads: Heads) -> jax.Array:
-        if not heads.window:
-            return self._pages
-        ring = self._capacity.ring_pages(heads)
-        return self.slot[:, None] * ring + jnp.arange(self._pages.shape[1]) % ring

@@ -30,6 +30,7 @@ from pallas_kernels.matrix import Matrix
 from pallas_kernels.random_blocks import random_blocks
 
 _PIECE_BYTES = 1 << 19  # stays in a core's cache while it is repacked
+_DISTINCT_RANDOM_BYTES = 1 << 23
 _ALIGNMENT = 64  # what XLA needs to use host memory in place
 ReadRows = Callable[[int, int], np.ndarray]  # (first, count) to GGUF bytes [count, row bytes]
 
@@ -49,14 +50,13 @@ def load_weights(
         pool = stack.enter_context(ThreadPoolExecutor(plan.kernels.threads))
         advance = stack.enter_context(stage("Loading weights", sum(sizes.values())))
         for name, spec in specs.items():
-            read = (
-                partial(reader.rows, stored[1].tensors[name])
-                if stored
-                else partial(_random_rows, plan, name)
-            )
+            if stored:
+                read: ReadRows = partial(reader.rows, stored[1].tensors[name])
+            else:
+                read = partial(_random_rows, plan, name)
             if isinstance(spec, Matrix):
                 words = allocate(spec.words.shape)
-                _repack(spec, read, words, pool)
+                (_repack if stored else _fill_by_repeating)(spec, read, words, pool)
                 weights[name] = replace(spec, words=jax.device_put(words, device, may_alias=True))
                 weights[name].words.block_until_ready()  # the host holds one tensor at a time
             else:
@@ -85,6 +85,16 @@ def _repack(matrix: Matrix, read: ReadRows, words: np.ndarray, pool: Executor) -
 
     places = [(e, tile) for e in range(len(stacks)) for tile in range(0, stacks.shape[1], step)]
     list(pool.map(piece, places))
+
+
+def _fill_by_repeating(matrix: Matrix, read: ReadRows, words: np.ndarray, pool: Executor) -> None:
+    """Random weights need not all differ, and copying them is much faster than making them."""
+    tiles = words.reshape(-1, *words.shape[-2:])
+    distinct = tiles[: max(1, _DISTINCT_RANDOM_BYTES // tiles[0].nbytes)]
+    shape = (len(distinct) * matrix.layout.tile_rows, matrix.columns)
+    _repack(replace(matrix, shape=shape), read, distinct, pool)
+    rest = [tiles[i : i + len(distinct)] for i in range(len(distinct), len(tiles), len(distinct))]
+    list(pool.map(lambda part: np.copyto(part, distinct[: len(part)]), rest))
 
 
 def _random_rows(plan: Plan, name: str, first: int, count: int) -> np.ndarray:

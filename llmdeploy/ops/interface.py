@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from pallas_kernels.reference_sizes import TILE_TOKENS
 class Ops(Protocol):
     """`pallas_kernels.reference` defines what each operation means."""
 
-    compiler_options: dict[str, Any]
+    compiler_options: ClassVar[dict[str, Any]]
 
     def allocate(self, spec: jax.ShapeDtypeStruct) -> jax.Array:
         """Memory for a cache, as these kernels need it before the first step."""
@@ -48,7 +48,7 @@ class Ops(Protocol):
 
 
 class XlaOps:
-    compiler_options: dict[str, Any] = {}
+    compiler_options: ClassVar[dict[str, Any]] = {}
     allocate = staticmethod(jnp.zeros_like)
     take_rows = staticmethod(reference.take_rows)
     project = staticmethod(reference.project)

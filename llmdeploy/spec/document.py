@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from llmdeploy.errors import InputError, suggest
+from pallas_kernels.tiles import CHOICES
 
 MAX_FILE_BYTES = 1 << 20
 MAX_EXTENDS = 16
@@ -143,6 +144,8 @@ def _explain(model: type[BaseModel], error: Any) -> str:
         "model_type": "expected a map of keys and values",
         "tuple_type": "expected a list",
     }
+    if error["type"] == "unexpected_keyword_argument":
+        return "unknown key; " + suggest(str(error["loc"][-1]), CHOICES)
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     return plain.get(error["type"]) or f"{error['msg'].lower()} (got {error['input']!r:.60})"

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import tomli_w
 from pydantic import Field, model_validator
 
 from llmdeploy.spec.recipe import Family
 from llmdeploy.spec.values import Bandwidth, Rate, Size, Strict, choice
-from pallas_kernels.tiles import Tile
+from pallas_kernels.tiles import KEY_PATTERN, Tile
 
 InstructionSetName = Literal["avx512-vnni", "avx2", "portable"]  # from the fastest down
 Backend = Literal["cuda", "rocm"]
+TileKey = Annotated[str, Field(pattern=KEY_PATTERN)]
 LinkKind = Literal["separate", "coherent", "shared"]
 
 
@@ -56,7 +56,7 @@ class Profile(Strict):
     host: Host
     gpus: dict[int, Gpu] = {}
     link: Link = Link()
-    tiles: dict[str, Tile] = {}  # tuned kernel settings, as `llmdeploy tune` writes them
+    tiles: dict[TileKey, Tile] = {}  # tuned kernel settings, as `llmdeploy tune` writes them
 
     @model_validator(mode="after")
     def _one_gpu(self) -> Profile:
@@ -72,6 +72,7 @@ class Profile(Strict):
     def best_kernels(self) -> Family:
         return "cpu" if self.gpu is None else "pallas" if self.gpu.runs_pallas else "xla"
 
-    def to_toml(self) -> str:
+    def as_data(self) -> dict[str, Any]:
+        """What its TOML file would hold."""
         data = self.model_dump(mode="json", exclude_none=True)
-        return tomli_w.dumps({key: value for key, value in data.items() if value})
+        return {key: value for key, value in data.items() if value}

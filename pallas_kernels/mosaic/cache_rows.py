@@ -49,7 +49,7 @@ class CacheRow:
         zero, place = 1 << kind.bits - 1, self._scale_place(feature)
         (scale,) = t.load(self.cache.scales, place, offset=more // CACHE_BLOCK * PAGE, bits=16)
         halves = (t.permute(word, 0, selector) for word in words for selector in (0x4140, 0x4342))
-        levels = (small_integers(t, half ^ zero * 0x10001, zero) for half in halves)
+        levels = (small_integers(t, [(half ^ zero * 0x10001, 0x00FF00FF)], zero) for half in halves)
         return [t.pair_fma(level, scale * 0x10001, MINUS_ZERO) for level in levels]
 
     def write(self, feature: Word, low: jax.Array, high: jax.Array, where: jax.Array) -> None:

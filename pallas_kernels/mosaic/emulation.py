@@ -141,6 +141,9 @@ class Emulated(Threads):
         chosen = jnp.where(nibbles & 4, self.each(high)[:, None], self.each(low)[:, None])
         return ((chosen >> 8 * (nibbles & 3) & 255) << 8 * jnp.arange(4)).sum(1)
 
+    def mask_or(self, word: Word, mask: int, rest: Any) -> Word:
+        return word & mask | rest
+
     def pair_fma(self, a: Word, b: Any, c: Any) -> Word:
         exact = _split(a) * _split(self.each(b)) + _split(self.each(c))
         return lax.bitcast_convert_type(exact.astype(jnp.float16), jnp.int32)

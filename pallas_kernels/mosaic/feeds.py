@@ -145,7 +145,7 @@ class WgmmaFeed:
 
     def _fetch(self, step: Any) -> None:
         window, stage = self._window, jax.lax.rem(step, self._tile.stages)
-        rows = pl.ds(pl.multiple_of(window.first_row, self._tile.tokens), self._tile.tokens)
+        rows = pl.ds(pl.multiple_of(window.first_row, 8), self._tile.tokens)
         columns = pl.ds(pl.multiple_of(window.first_column + step * STEP, STEP), STEP)
         plgpu.copy_gmem_to_smem(
             window.x.at[rows, columns], self._ring.at[stage], self._arrived.at[stage]

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -16,27 +18,27 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.fragments import STEP, fragments
+from pallas_kernels.fragments import STEP, TILE_ROWS
 from pallas_kernels.gate import Gate
-from pallas_kernels.mosaic.decoding import Record
-from pallas_kernels.mosaic.feeds import MmaFeed, WgmmaFeed, Window
+from pallas_kernels.mosaic.feeds import MmaFeed, Sums, WgmmaFeed, Window
 from pallas_kernels.mosaic.projection import (
     Segment,
     block_counts,
     for_own_segment,
+    largest_unit,
     output_type,
     run_with,
 )
-from pallas_kernels.mosaic.threads import WARPS, Ref, Threads
+from pallas_kernels.mosaic.threads import WARPS, Ref, Threads, Word
 from pallas_kernels.operands import Linear, Norm, group_by_expert
-from pallas_kernels.tiles import MOST_SPLITS, Tile
+from pallas_kernels.tiles import MOST_SPLITS, Tile, uses_wgmma
 
 _F16_MAX = 65504
-_LEAST_WGMMA_TOKENS = 32  # below this the weights' bandwidth is the limit, and `mma` keeps up
+_STORED_AT_ONCE = 32  # tokens; with more, the residuals that ptxas loads early spill registers
 
 
 def feed_for(architecture: str, tile: Tile) -> type[MmaFeed | WgmmaFeed]:
-    return WgmmaFeed if architecture == "sm_90" and tile.tokens >= _LEAST_WGMMA_TOKENS else MmaFeed
+    return WgmmaFeed if uses_wgmma(architecture, tile) else MmaFeed
 
 
 def matmul(
@@ -55,53 +57,48 @@ def matmul(
     columns, (width, dtype) = x.shape[-1], output_type(linears, gate)
     lead = x.shape[:1] if routes is None else routes.shape
     x = jnp.clip(norm(x), -_F16_MAX, _F16_MAX) if norm else x
-    x, groups = _in_tiles(
-        x.astype(jnp.float16).reshape(-1, columns), tile.tokens, linears, live, routes
-    )
-    block_rows = 64 if gate else tile.rows
-    operands, feed_type = 2 if gate else block_rows // 64, feed_for(architecture, tile)
-    grid = sum(block_counts(linears, gate, block_rows)), len(x) // tile.tokens
-    unit = max(fragments(linear.matrix.format).unit for linear in linears)
+    x = x.astype(jnp.float16).reshape(-1, columns)
+    x, groups = _in_tiles(x, tile.tokens, linears, live, routes)
+    block_rows, feed_type = 64 if gate else tile.rows, feed_for(architecture, tile)
+    operands, unit = 2 if gate else block_rows // 64, largest_unit(linears)
+    grid = sum(block_counts(linears, gate, block_rows)), -(-len(x) // tile.tokens)
     span = unit * _divisor(columns // unit, tile.columns // operands // unit)
-    wanted = (
-        1 if gate or groups else min(MOST_SPLITS, -(-tile.waves * processors // math.prod(grid)))
-    )
-    splits = _divisor(columns // span, wanted)
+    wanted = min(MOST_SPLITS, -(-tile.waves * processors // math.prod(grid)))
+    splits = 1 if gate or groups else _divisor(columns // span, wanted)
+    rounds = columns // span // splits
 
     def body(refs: Any, y: Ref, *scratch: Ref) -> None:
         x, linears, live, residual, groups = refs
-        token_tile, split, rounds = (
-            lax.axis_index("tokens"),
-            lax.axis_index("split"),
-            columns // span // splits,
+        token_tile, split = lax.axis_index("tokens"), lax.axis_index("split")
+        own_first = token_tile * tile.tokens
+        end = own_first + groups[1][token_tile] if groups else live[0]
+        # The last tile moves back to end where x does, and leaves the overlap to its neighbour.
+        window = Window(
+            x, jnp.minimum(own_first, len(x) - tile.tokens), split * rounds * span, rounds, span
         )
-        first_token = token_tile * tile.tokens
-        count = groups[1][token_tile] if groups else live[0] - first_token
+
+        def store(segment: Segment, tiles: list[Word], sums: Sums, tokens: range) -> None:
+            for (i, row_tile), half in product(enumerate(tiles), range(2)):
+                row = row_tile * TILE_ROWS + half * 8 + (t.index() >> 2 & 7)
+                biases = [source.bias(row) * (split == 0) for source in segment.sources]
+                for eight, odd in product(tokens, range(2)):
+                    token = window.first_row + eight + (t.index() & 3) * 2 + odd
+                    y_row = t.load(groups[2], token)[0] if groups else token + split * lead[0]
+                    own = [each[eight // 2 + half * 2 + odd] for each in sums[i :: len(tiles)]]
+                    totals = [value + bias for value, bias in zip(own, biases, strict=True)]
+                    valid = (token >= own_first) & (token < end)
+                    segment.finish(totals, y, residual, y_row, row, valid)
 
         def compute(segment: Segment, first_tile: jax.Array) -> None:
-            window = Window(x, first_token, split * (rounds * span), rounds, span)
             tiles = [first_tile + (t.index() >> 5) + WARPS * i for i in range(block_rows // 64)]
-            sums = _multiply(
-                t, feed_type(t, tile, window, operands, scratch), window, segment, tiles
-            )
-            places = []
-            for token in (
-                8 * (i // 2) + i % 2 + (t.index() & 3) * 2 for i in range(tile.tokens // 4)
-            ):
-                y_row = t.load(groups[2], first_token + token)[0] if groups else first_token + token
-                places.append((y_row + split * math.prod(lead), token < count))
-            for i, row_tile in enumerate(tiles):
-                for half in range(2):
-                    row = row_tile * 16 + half * 8 + (t.index() >> 2 & 7)
-                    biases = [source.bias(row) * (split == 0) for source in segment.sources]
-                    for n, (y_row, valid) in enumerate(places):
-                        own = [
-                            each[n // 2 * 4 + half * 2 + n % 2] for each in sums[i :: len(tiles)]
-                        ]
-                        totals = [value + bias for value, bias in zip(own, biases, strict=True)]
-                        segment.finish(totals, y, residual, y_row, row, valid)
+            sums = _multiply(feed_type(t, tile, window, operands, scratch), window, segment, tiles)
+            for first in range(0, tile.tokens, _STORED_AT_ONCE):
+                tokens = range(first, min(first + _STORED_AT_ONCE, tile.tokens), 8)
+                pl.when(window.first_row + first < end)(
+                    partial(store, segment, tiles, sums, tokens)
+                )
 
-        @pl.when(count > 0)
+        @pl.when(own_first < end)
         def _() -> None:
             expert = groups[0][token_tile] if groups else 0
             for_own_segment(t, linears, gate, expert, lax.axis_index("rows"), block_rows, compute)
@@ -127,41 +124,29 @@ def _divisor(number: int, most: int) -> int:
 def _in_tiles(
     x: jax.Array, size: int, linears: Sequence[Linear], live: jax.Array, routes: jax.Array | None
 ) -> tuple[jax.Array, tuple[jax.Array, ...] | None]:
-    """x in whole tiles of tokens. With routes, also each tile's expert, count and pairs."""
+    """x as at least a tile of tokens. With routes, sorted into tiles, with each tile's expert, count and pairs."""
     if routes is None:
-        return jnp.pad(x, ((0, -len(x) % size), (0, 0))), None
+        return jnp.pad(x, ((0, max(size - len(x), -len(x) % 8)), (0, 0))), None
     groups = group_by_expert(routes, linears[0].matrix.shape[0], live[0], size)
     return x.at[groups[2].reshape(-1) // (routes.size // len(x))].get(mode="clip"), groups
 
 
 def _multiply(
-    t: Threads, feed: MmaFeed | WgmmaFeed, window: Window, segment: Segment, tiles: list[jax.Array]
-) -> list[list[jax.Array]]:
+    feed: MmaFeed | WgmmaFeed, window: Window, segment: Segment, tiles: list[jax.Array]
+) -> Sums:
     """The sums of each of the segment's matrices with each of the warp's row tiles."""
     operands = [(source, tile) for source in segment.sources for tile in tiles]
 
-    def load(round: Any) -> list[list[Any]]:
-        column = window.first_column + round * window.span
-        return [
-            [
-                source.load(tile, lax.div(column, source.layout.unit) + i)
-                for i in range(window.span // source.layout.unit)
-            ]
-            for source, tile in operands
-        ]
-
     def advance(round: jax.Array, carried: Any) -> Any:
-        (state, loaded), following = carried, load(round + 1)
-        layouts = [source.layout for source, _ in operands]
-        records = [
-            [Record(t, x, words) for words in each] for x, each in zip(layouts, loaded, strict=True)
+        (state, loaded), following = carried, window.first_column + (round + 1) * window.span
+        streams = [
+            s.decode(own, tile, following) for (s, tile), own in zip(operands, loaded, strict=True)
         ]
-        for column in range(0, window.span, STEP):
-            decoded = [
-                each[column // x.unit].operands(column % x.unit // STEP)
-                for x, each in zip(layouts, records, strict=True)
-            ]
-            state = feed.multiply(state, round, column, decoded)
-        return state, following
+        for step, decoded in enumerate(zip(*streams, strict=True)):
+            state = feed.multiply(state, round, step * STEP, decoded)
+        return state, loaded
 
-    return feed.accumulate(lambda state: lax.fori_loop(0, window.rounds, advance, (state, load(0)))[0])
+    first = [source.load(tile, window.first_column, window.span) for source, tile in operands]
+    return feed.accumulate(
+        lambda state: lax.fori_loop(0, window.rounds, advance, (state, first))[0]
+    )

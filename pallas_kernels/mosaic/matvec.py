@@ -8,6 +8,7 @@ are all inside, and with routes a block reads only its own token's expert.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import jax
@@ -18,12 +19,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.fragments import STEP, TILE_ROWS
 from pallas_kernels.gate import Gate
-from pallas_kernels.mosaic.decoding import Record
+from pallas_kernels.mosaic.decoding import float_pairs
 from pallas_kernels.mosaic.projection import (
+    Loaded,
     Segment,
     Source,
     block_counts,
     for_own_segment,
+    largest_unit,
     output_type,
     run_with,
 )
@@ -35,8 +38,9 @@ from pallas_kernels.tiles import Tile
 _SUMS = 2 * WARPS * TILE_ROWS * 8  # words: each warp's result for each matrix of a gate
 
 
-def shared_bytes(tokens: int, columns: int) -> int:
-    return 4 * (Staged.words(tokens, columns) + _SUMS) + 1024
+def shared_bytes(tile: Tile, tokens: int, columns: int) -> int:
+    """An upper bound."""
+    return 4 * (Staged.words(tokens, columns + WARPS * max(tile.columns, 256)) + _SUMS) + 1024
 
 
 def matvec(
@@ -56,18 +60,20 @@ def matvec(
         (1, 1) if routes is None else (lead[1], routes.size * columns // x.size)
     )
 
+    unit = largest_unit(linears)
+    depth = max(1, min(tile.columns // (2 if gate else 1) // unit, -(-columns // unit // WARPS)))
+    # Zeros pad x to whole rounds, so that the loop has no ragged end.
+    padded = columns + -columns % (depth * WARPS * unit)
+
     def body(refs: Any, y: Ref, shared: Ref, sums: Ref) -> None:
         x, linears, live, norm, residual, routes = refs
-        pair, staged = lax.axis_index("pair"), Staged(t, shared, tokens, columns)
+        pair, staged = lax.axis_index("pair"), Staged(t, shared, tokens, padded)
 
         def compute(segment: Segment, row_tile: jax.Array) -> None:
-            depth = max(1, tile.columns // len(segment.sources))
-            ahead = [_first_records(source, row_tile, depth) for source in segment.sources]
-            _stage(staged, x, pair // pairs_for_each_x, norm, sums)
-            totals = [
-                _multiply(s, staged, row_tile, a)
-                for s, a in zip(segment.sources, ahead, strict=True)
-            ]
+            starts = [((t.index() >> 5) + WARPS * i) * unit for i in range(depth)]
+            loaded = [[s.load(row_tile, start, unit) for s in segment.sources] for start in starts]
+            _stage(staged, x, lax.div(pair, pairs_for_each_x), norm, sums)
+            totals = _multiply(segment.sources, staged, row_tile, starts, loaded)
             totals = _sum_over_warps(t, totals, sums)
             token, row = t.index() >> 4, row_tile * TILE_ROWS + (t.index() & 15)
             totals = [total + s.bias(row) for total, s in zip(totals, segment.sources, strict=True)]
@@ -86,7 +92,7 @@ def matvec(
         (x, list(linears), live, norm, residual, None if routes is None else routes.reshape(-1)),
         out_type=jax.ShapeDtypeStruct((*lead, width), dtype),
         scratch_types=[
-            plgpu.SMEM((Staged.words(tokens, columns),), jnp.int32),
+            plgpu.SMEM((Staged.words(tokens, padded),), jnp.int32),
             plgpu.SMEM((_SUMS,), jnp.int32),
         ],
         grid=(1 if routes is None else routes.size, sum(block_counts(linears, gate, TILE_ROWS))),
@@ -94,41 +100,30 @@ def matvec(
     )
 
 
-def _first_records(source: Source, row_tile: jax.Array, columns: int) -> list[list[Word]]:
-    depth = max(1, min(columns // source.layout.unit, -(-source.units // WARPS)))
-    return [source.load(row_tile, (source.t.index() >> 5) + WARPS * i) for i in range(depth)]
-
-
 def _stage(staged: Staged, x: Ref, first_row: jax.Array, norm: Norm | None, sums: Ref) -> None:
     """Copies the block's rows of x to shared memory as float16, normed if there is a norm."""
-    t, vectors = staged.t, staged.columns // 8
-    places = [t.index() + first for first in range(0, vectors, THREADS)]
+    t, columns = staged.t, x.shape[-1]
+    vectors = [t.index() + first for first in range(0, staged.columns // 8, THREADS)]
 
-    def eight(ref: Ref, row: Any, place: Word) -> list[jax.Array]:
-        at = row * staged.columns + 8 * jnp.minimum(place, vectors - 1)
-        return [as_float(word) for offset in (0, 4) for word in t.load(ref, at, 4, offset=offset)]
+    def eight(ref: Ref, row: Any, vector: Word) -> list[Word]:
+        """The words of eight values, which are zeros past the row's end."""
+        size = 2 * ref.dtype.itemsize
+        at = (row * (columns // 8) + jnp.minimum(vector, columns // 8 - 1)) * size
+        words = [word for offset in range(0, size, 4) for word in t.load(ref, at, 4, offset=offset)]
+        return [jnp.where(vector < columns // 8, word, 0) for word in words]
 
     @pl.loop(0, staged.tokens)
     def _(token: jax.Array) -> None:
-        row = first_row + token
+        loaded = [eight(x, first_row + token, vector) for vector in vectors]
         if norm:
-            values = [eight(x, row, place) for place in places]
-            each = (
-                jnp.where(p < vectors, sum(v * v for v in vs), 0)
-                for p, vs in zip(places, values, strict=True)
-            )
-            squares = _sum_over_threads(t, sum(each), sums, token)
-            scale = lax.rsqrt(squares * (1 / staged.columns) + norm.epsilon)
-        for i, place in enumerate(places):
+            squares = sum(as_float(word) * as_float(word) for words in loaded for word in words)
+            scale = lax.rsqrt(_sum_over_threads(t, squares, sums, token) / columns + norm.epsilon)
+        for vector, words in zip(vectors, loaded, strict=True):
             if norm:
-                normed = [
-                    v * scale * w
-                    for v, w in zip(values[i], eight(norm.weight, 0, place), strict=True)
-                ]
-                pairs = [t.pair(*normed[j : j + 2]) for j in range(0, 8, 2)]
-            else:
-                pairs = t.load(x, 4 * (row * vectors + jnp.minimum(place, vectors - 1)), 4)
-            staged.write(token, place, pairs, place < vectors)
+                both = zip(words, eight(norm.weight, 0, vector), strict=True)
+                normed = [as_word(as_float(v) * scale * as_float(w)) for v, w in both]
+                words = float_pairs(t, normed, "float32")
+            staged.write(token, vector, words, vector < staged.columns // 8)
 
     t.sync()
 
@@ -142,33 +137,33 @@ def _sum_over_threads(t: Threads, value: Any, sums: Ref, token: jax.Array) -> An
 
 
 def _multiply(
-    source: Source, staged: Staged, row_tile: jax.Array, ahead: list[list[Word]]
-) -> list[jax.Array]:
-    t, layout, stride = source.t, source.layout, WARPS * len(ahead)
-    zeros = [t.each(0, jnp.float32)] * 4
+    sources: list[Source],
+    staged: Staged,
+    row_tile: jax.Array,
+    starts: list[Word],
+    first: list[list[Loaded]],
+) -> list[list[jax.Array]]:
+    """In each round, a warp takes a unit of each matrix at each of its `starts`."""
+    t, stride = staged.t, len(starts) * WARPS * len(first[0][0]) * sources[0].layout.unit
 
-    def advance(i: jax.Array, carried: Any) -> Any:
-        totals, records, following = *carried, []
-        for slot, words in enumerate(records):
-            unit = (t.index() >> 5) + i * stride + slot * WARPS
-            record, first = (
-                Record(t, layout, words),
-                jnp.minimum(unit, source.units - 1) * layout.unit,
-            )
-            chains = [zeros, zeros]  # two, to hide the latency of `mma`
-            for step in range(layout.unit // STEP):
-                a, b = record.operands(step), staged.operands(0, first, step * STEP)
-                for j in range(4):
-                    chains[j % 2] = t.mma(chains[j % 2], a[4 * j : 4 * j + 4], b[2 * j : 2 * j + 2])
-            inside = unit < source.units
-            totals = [
-                total + jnp.where(inside, p + q, 0)
-                for total, p, q in zip(totals, *chains, strict=True)
+    def advance(round: jax.Array, carried: Any) -> Any:
+        sums, loaded = carried
+        for start, slot in zip(starts, loaded, strict=True):
+            column = start + round * stride
+            streams = [
+                s.decode(own, row_tile, column + stride)
+                for s, own in zip(sources, slot, strict=True)
             ]
-            following.append(source.load(row_tile, unit + stride))
-        return totals, following
+            for step, operands in enumerate(zip(*streams, strict=True)):
+                b = staged.operands(0, column, step * STEP)
+                for (chains, a), j in product(zip(sums, operands, strict=True), range(4)):
+                    chains[j % 2] = t.mma(chains[j % 2], a[4 * j : 4 * j + 4], b[2 * j : 2 * j + 2])
+        return sums, loaded
 
-    return lax.fori_loop(0, -(-source.units // stride), advance, (zeros, ahead))[0]
+    # Two chains of sums for each matrix hide the latency of `mma`.
+    zeros = [[[t.each(0, jnp.float32)] * 4] * 2] * len(sources)
+    sums, _ = lax.fori_loop(0, staged.columns // stride, advance, (zeros, first))
+    return [[p + q for p, q in zip(*chains, strict=True)] for chains in sums]
 
 
 def _sum_over_warps(t: Threads, totals: list[list[jax.Array]], sums: Ref) -> list[Any]:

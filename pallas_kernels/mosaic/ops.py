@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -30,6 +31,7 @@ class MosaicOps:
     compiler_options: ClassVar[dict[str, Any]] = {
         "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CONDITIONAL,WHILE",
         "xla_gpu_graph_min_graph_size": 1,
+        "xla_gpu_enable_dynamic_slice_fusion": False,  # such a fusion would cut the graph in two
     }
     allocate = staticmethod(jnp.zeros_like)
     take_rows = staticmethod(embedding.take_rows)
@@ -43,13 +45,16 @@ class MosaicOps:
         matrix = max(
             (linear.matrix for linear in linears), key=lambda m: m.format.nbytes / m.format.block
         )
-        if used and tokens > MATVEC_TOKENS:
-            tokens = max(2 * MATVEC_TOKENS, -(-tokens * used // matrix.shape[0]))
-        elif used:
-            tokens = 1
-        elif matvec.shared_bytes(tokens, matrix.columns) > shared_memory(self.architecture):
-            tokens = max(2 * MATVEC_TOKENS, tokens)
-        return key_for(self.architecture, matrix.format.name, tokens)
+        key = partial(key_for, self.architecture, matrix.format.name)
+        own = 1 if used else tokens
+        if tokens <= MATVEC_TOKENS:
+            needed = matvec.shared_bytes(self._tile(key(own)), own, matrix.columns)
+            if needed <= shared_memory(self.architecture):
+                return key(own)
+        return key(max(2 * MATVEC_TOKENS, tokens * used / matrix.shape[0] if used else tokens))
+
+    def _tile(self, key: str) -> Tile:
+        return look_up(key, dict(self.tuned))
 
     def attention_key(self, heads: Heads, tokens: int) -> str:
         return key_for(self.architecture, f"attention-{heads.size}", tokens)
@@ -67,7 +72,7 @@ class MosaicOps:
     ) -> jax.Array:
         key = self.project_key(len(x), linears, 0 if routes is None else routes.shape[1])
         tile, operands = (
-            look_up(key, dict(self.tuned)),
+            self._tile(key),
             (x, linears, live, norm, gate, residual, routes),
         )
         if int(key.rpartition("/")[2]) <= MATVEC_TOKENS:
@@ -77,13 +82,11 @@ class MosaicOps:
     def attend(
         self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None
     ) -> tuple[jax.Array, Cache]:
-        tile = look_up(self.attention_key(heads, len(qkv)), dict(self.tuned))
+        tile = self._tile(self.attention_key(heads, len(qkv)))
         queries, cache = rotate_and_cache(self.threads, qkv, cache, heads, at)
         return attention.attention(
             self.threads, tile, self.processors, queries, cache, heads, at, sinks
         ), cache
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
-        return attention.tile_tokens(
-            heads, look_up(self.attention_key(heads, tokens), dict(self.tuned)), tokens
-        )
+        return attention.tile_tokens(heads, self._tile(self.attention_key(heads, tokens)), tokens)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.fragments import TILE_ROWS, Fragments
+from pallas_kernels.fragments import TILE_ROWS, Fragments, fragments
 from pallas_kernels.gate import Gate
-from pallas_kernels.mosaic.decoding import load_record
+from pallas_kernels.mosaic.decoding import Record, load_section
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.operands import Linear
+
+Loaded = list[list[list[Word]]]  # [record][section][word]
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,40 @@ class Source:
 
     @property
     def layout(self) -> Fragments:
-        return cast(Fragments, self.linear.matrix.layout)
+        return fragments(self.linear.matrix.format)
 
-    @property
-    def units(self) -> int:
-        return self.linear.matrix.columns // self.layout.unit
+    def load(self, tile: Any, column: Any, span: int) -> Loaded:
+        """The records of `span` columns."""
+        sections = range(len(self.layout.sections))
+        return [
+            [self._section(record, i) for i in sections]
+            for record in self._records(tile, column, span)
+        ]
 
-    def load(self, tile: Any, unit: Any) -> list[Word]:
-        """Places past the end read the last tile or unit again."""
-        tiles = self.linear.matrix.words.shape[-3]
-        record = (self.expert * tiles + jnp.minimum(tile, tiles - 1)) * self.units
-        record = self.t.each(record + jnp.minimum(unit, self.units - 1))
-        return load_record(self.t, self.layout, self.linear.matrix.words, record)
+    def decode(self, loaded: Loaded, tile: Any, next_column: Any) -> Iterator[list[Word]]:
+        """Yields the operands of each 64 columns in `loaded`.
+
+        As soon as words are used up, it loads those from `next_column` on in their place.
+        """
+        following = self._records(tile, next_column, len(loaded) * self.layout.unit)
+        for sections, next_record in zip(loaded, following, strict=True):
+            record = Record(self.t, self.layout, sections)
+            sections[0] = self._section(next_record, 0)
+            for step in range(len(sections) - 1):
+                operands = record.operands(step)
+                sections[step + 1] = self._section(next_record, step + 1)
+                yield operands
+
+    def _records(self, tile: Any, column: Any, span: int) -> list[Word]:
+        """Past the matrix's end, its last tile or its last columns stand in."""
+        tiles, units, _ = self.linear.matrix.words.shape[-3:]
+        count, unit = span // self.layout.unit, column >> self.layout.unit.bit_length() - 1
+        start = (self.expert * tiles + jnp.minimum(tile, tiles - 1)) * units
+        first = self.t.each(start + jnp.minimum(unit, units - count))
+        return [first + i for i in range(count)]
+
+    def _section(self, record: Word, section: int) -> list[Word]:
+        return load_section(self.t, self.layout, self.linear.matrix.words, record, section)
 
     def bias(self, row: Word) -> jax.Array | float:
         rows = self.linear.matrix.rows
@@ -83,6 +107,10 @@ def output_type(linears: Sequence[Linear], gate: Gate | None) -> tuple[int, Any]
     if gate:
         return linears[0].matrix.rows, jnp.float16
     return sum(linear.matrix.rows for linear in linears), jnp.float32
+
+
+def largest_unit(linears: Sequence[Linear]) -> int:
+    return max(fragments(linear.matrix.format).unit for linear in linears)
 
 
 def block_counts(linears: Sequence[Linear], gate: Gate | None, rows: int) -> list[int]:

@@ -109,6 +109,10 @@ class Threads:
         """Byte i is the one of the eight that nibble i of the selector names, from 0 to 7."""
         return self._ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector)[0]
 
+    def mask_or(self, word: Word, mask: int, rest: Any) -> Word:
+        """word & mask | rest, which ptxas would make two instructions of."""
+        return self._ptx("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, rest)[0]
+
     def pair_fma(self, a: Word, b: Any, c: Any) -> Word:
         return self._ptx("fma.rn.f16x2 $0, $1, $2, $3;", a, b, c)[0]
 

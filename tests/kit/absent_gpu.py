@@ -3,13 +3,13 @@
 Mosaic keeps the first architecture that it compiled for, so a process can have only one.
 """
 
+import ctypes
 import os
 import re
 import tempfile
-from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
+import jax
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import utils
 
@@ -31,38 +31,49 @@ platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 20 }} device_descripti
 """
 
 
-@dataclass(frozen=True)
-class Cubin:
-    kernel: str
-    registers: int
-    spilled_bytes: int
-    notes: str
-
-
 class AbsentGpu:
     def __init__(self, architecture):
         major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
         shared = shared_memory(architecture)
         features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
         card = _CARD.format(
-            name=architecture, major=major, minor=minor, features=features, shared=shared, per_core=shared + 1024
+            name=architecture,
+            major=major,
+            minor=minor,
+            features=features,
+            shared=shared,
+            per_core=shared + 1024,
         )
-        self._temporary = tempfile.TemporaryDirectory()
-        self.dumps = Path(os.environ.setdefault("MOSAIC_GPU_DUMP_TO", self._temporary.name))
         os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
         # Mosaic assumes sm_90 when the default device is a CPU.
         mock.patch.object(utils, "_infer_arch", lambda: (major, minor)).start()
-        topology = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x1")
+        topology = topologies.get_topology_desc(
+            platform="cuda", target_config=card, topology="1x1x1"
+        )
         self.device = topology.devices[0]
 
-    def new_cubins(self):
-        """What ptxas said of each Mosaic kernel compiled since the last call."""
-        cubins = []
-        for path in sorted(self.dumps.glob("*.ptxas"), key=os.path.getmtime):
-            log = path.read_text()
-            path.unlink()
-            name = re.search(r"entry function '(\w+)'", log)[1]
-            registers = int(re.search(r"Used (\d+) registers", log)[1])
-            spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
-            cubins.append(Cubin(name, registers, spilled, " ".join(re.findall(r"\(C75\d\d\).*", log))))
-        return cubins
+    def spec(self, shape, dtype):
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=jax.sharding.make_single_device_sharding(self.device)
+        )
+
+    def compile(self, lowered, **options):
+        """The executable, and what ptxas said of each Mosaic kernel not compiled before."""
+        with tempfile.TemporaryFile("w+") as captured:
+            saved = os.dup(1)
+            os.dup2(captured.fileno(), 1)
+            try:
+                compiled = lowered.compile(options)
+                ctypes.CDLL(None).fflush(None)
+            finally:
+                os.dup2(saved, 1)
+                os.close(saved)
+            captured.seek(0)
+            log = captured.read()
+        found = re.findall(
+            r"entry function '(\w+?)_mosaic.*?(\d+) bytes spill stores.*?Used (\d+) reg",
+            log,
+            re.DOTALL,
+        )
+        cubins = [{"kernel": k, "registers": int(r), "spilled_bytes": int(s)} for k, s, r in found]
+        return compiled, {"cubins": cubins, "warnings": re.findall(r"\(C75\d\d\).*", log)}

@@ -14,7 +14,42 @@ from gguf import TokenType
 
 from tests.kit.gguf_archs import Tensor
 
-WORDS = ["the", "of", "and", "to", "in", "is", "it", "that", "for", "on", "with", "as", "was", "at", "by", "an", "be", "this", "from", "or", "are", "not", "you", "we", "one", "all", "can", "what", "model", "token", "hello", "world", "user", "system"]
+WORDS = [
+    "the",
+    "of",
+    "and",
+    "to",
+    "in",
+    "is",
+    "it",
+    "that",
+    "for",
+    "on",
+    "with",
+    "as",
+    "was",
+    "at",
+    "by",
+    "an",
+    "be",
+    "this",
+    "from",
+    "or",
+    "are",
+    "not",
+    "you",
+    "we",
+    "one",
+    "all",
+    "can",
+    "what",
+    "model",
+    "token",
+    "hello",
+    "world",
+    "user",
+    "system",
+]
 CONTROL = ("<|begin_of_text|>", "<|endoftext|>", "<|im_start|>", "<|im_end|>")
 USER_DEFINED = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 CHAT_TEMPLATE = (

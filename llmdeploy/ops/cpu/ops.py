@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ class CpuOps:
 
     take_rows = staticmethod(reference.take_rows)
     # The few XLA operations stay on the calling thread: XLA's pool would fight ours for the cores.
-    compiler_options: dict[str, Any] = {
+    compiler_options: ClassVar[dict[str, Any]] = {
         "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
         "xla_cpu_experimental_ynn_fusion_type": "",
         "xla_cpu_prefer_vector_width": 512,

@@ -1,0 +1,50 @@
+"""A packed batch inside the step, and the positions, pages and tiles that follow from it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from llmdeploy.engine import batch
+from llmdeploy.models.blocks import rotation
+from llmdeploy.models.description import Layer
+from llmdeploy.ops.interface import Ops
+from llmdeploy.planner.plan import Plan, StepShape
+from pallas_kernels.heads import PAGE, Heads
+from pallas_kernels.operands import Positions, cut_into_tiles, running_total
+
+
+class Inputs:
+    def __init__(self, plan: Plan, ops: Ops, shape: StepShape, packed: jax.Array) -> None:
+        self._capacity, self._ops, self._shape = plan.capacity, ops, shape
+        self.tokens, integers, float_bits, self._pages = batch.split(packed, shape)
+        self.count, self._position, self.slot, self.top_k = integers.T
+        self.floats = lax.bitcast_convert_type(float_bits, jnp.float32)
+        self.ends = running_total(self.count)
+
+    @cached_property
+    def owner(self) -> jax.Array:
+        """Each token's sequence."""
+        passed = jnp.arange(self._shape.tokens)[:, None] >= self.ends[:-1]
+        return passed.sum(1)
+
+    def positions(self, layer: Layer, divisors: jax.Array | None) -> Positions:
+        shape, heads, starts = self._shape, layer.heads, self.ends - self.count
+        position = jnp.arange(shape.tokens) + (self._position - starts)[self.owner]
+        pages = self._table(heads)
+        slots = pages.at[self.owner, position // PAGE].get(mode="clip") * PAGE + position % PAGE
+        size = self._ops.tile_tokens(heads, shape.tokens, shape.sequences)
+        sequence, offset, count = cut_into_tiles(self.count, size, shape.tokens)
+        tiles = [starts[sequence] + offset, count, self._position[sequence] + offset, sequence]
+        live = jnp.stack([self.ends[-1], (count > 0).sum()])
+        cos, sin = rotation(heads, layer.rope, position, divisors)
+        return Positions(live, jnp.stack(tiles, 1), pages, slots, cos, sin, size)
+
+    def _table(self, heads: Heads) -> jax.Array:
+        if not heads.window:
+            return self._pages
+        ring = self._capacity.ring_pages(heads)
+        return self.slot[:, None] * ring + jnp.arange(self._pages.shape[1]) % ring

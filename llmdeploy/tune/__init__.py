@@ -1,0 +1,1 @@
+"""Measures tile settings of the GPU kernels on the card itself."""

@@ -1,0 +1,41 @@
+import pytest
+
+from pallas_kernels.heads import CACHE_TYPES, Heads
+from tests.kit.attention_case import TOLERANCE, attention_error
+
+DECODE, PREFILL = [[60, 2], [9, 1], [1, 1]], [[70, 3], [1, 66]]
+
+
+def error(ops, heads, cache_type, steps, **options):
+    size = ops.tile_tokens(heads, max(map(sum, steps)) + 1, len(steps[0]))
+    return attention_error(
+        ops.attend, size, heads, cache_type, steps, stale=float("nan"), **options
+    )
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES)
+def test_every_cache_type(mosaic, cache_type):
+    heads = Heads(2, 1, 64, 0.125, 64, adjacent_pairs=True)
+    assert error(mosaic(), heads, cache_type, PREFILL) < max(
+        TOLERANCE[cache_type], TOLERANCE["f16"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "steps"),
+    [
+        (Heads(3, 1, 64, 0.125, 64, adjacent_pairs=False, window=8), PREFILL),
+        (Heads(2, 1, 64, 0.125, 64, adjacent_pairs=False, window=8), DECODE),
+        (Heads(2, 2, 128, 0.09, 128, adjacent_pairs=True), [[40], [1]]),
+        (Heads(2, 1, 256, 0.06, 64, adjacent_pairs=False), [[5], [1]]),
+        (Heads(18, 1, 576, 0.04, 64, adjacent_pairs=True, latent=512), [[2]]),
+    ],
+    ids=["window-prefill", "window-decode", "128", "256", "latent-576"],
+)
+def test_sinks_windows_and_head_sizes(mosaic, heads, steps):
+    assert error(mosaic(), heads, "f16", steps, sinks=True) < TOLERANCE["f16"]
+
+
+def test_keys_split_over_several_blocks_and_rounds(mosaic):
+    heads = Heads(1, 1, 128, 0.09, 128, adjacent_pairs=True)
+    assert error(mosaic(processors=1), heads, "q8_0", [[56]] * 5) < TOLERANCE["q8_0"]

@@ -1,0 +1,102 @@
+"""Compiles for a card that this machine lacks, and prints a JSON line for each program.
+
+python -m tests.kit.compile_for_card PROFILE [MODEL.gguf ...] [--tokens N ...] [--set KEY=VALUE ...]
+
+With models it compiles their whole steps; without, each weight type and head size alone.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import llmdeploy
+from llmdeploy.engine.program import lower_step
+from llmdeploy.ops.interface import select
+from llmdeploy.spec.loading import load_profile
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.fragments import fragments
+from pallas_kernels.gate import Gate
+from pallas_kernels.heads import CACHE_TYPES, Heads
+from pallas_kernels.layout import packed_shape
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.mosaic.ops import MosaicOps
+from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from tests.kit.absent_gpu import AbsentGpu
+
+HEADS = {
+    "q4_0": Heads(32, 8, 128, 0.1, 128, True),
+    "bf16": Heads(24, 4, 256, 0.1, 64, False),
+    "q8_0": Heads(128, 1, 576, 0.1, 64, True, latent=512),
+}
+
+
+def whole_step(card, plan, shape):
+    lowered = lower_step(plan, select(plan.kernels), shape, card.device)
+    with tempfile.TemporaryDirectory() as dumps:
+        compiled, report = card.compile(lowered, xla_dump_to=dumps, xla_dump_hlo_as_text=True)
+        (thunks,) = (path.read_text() for path in Path(dumps).glob("*thunk_sequence_after*.txt"))
+    entry, memory = compiled.as_text().partition("\nENTRY")[2], compiled.memory_analysis()
+    launches = re.findall(r".* (?:fusion|custom-call|copy|sort)\(.*", entry)
+    return report | {
+        "launches": len(launches),
+        "launches_per_layer": sum("decoder_layer" in x for x in launches) / len(plan.model.layers),
+        "top_level": re.findall(r"^\d+: (\w+)", thunks, re.MULTILINE),
+        "temporary_bytes": memory.temp_size_in_bytes,
+        "updated_in_place": memory.alias_size_in_bytes,
+        "planned": plan.memory["gpu:0"].model_dump(),
+    }
+
+
+def single_kernels(card, ops, tokens):
+    floats, integers = partial(card.spec, dtype=jnp.float32), partial(card.spec, dtype=jnp.int32)
+    shape, live = (4096, 4096), integers((2,))
+    for name, fmt in FORMATS.items():
+        linear = Linear(
+            Matrix(integers(packed_shape(fragments(fmt), shape)), fragments(fmt), shape)
+        )
+        gated, norm = jax.jit(partial(ops.project, gate=Gate())), Norm(floats((4096,)), 1e-5)
+        yield name, gated.lower(floats((tokens, 4096)), [linear] * 2, live, norm=norm)
+    for name, heads in HEADS.items():
+        kind, size = CACHE_TYPES[name], ops.tile_tokens(heads, tokens, 1)
+        pages = {
+            k: card.spec((512, *s), dtype) for k, (s, dtype) in heads.page_shapes(kind).items()
+        }
+        tables = integers((1 + tokens // size, 4)), integers((1, 512)), integers((tokens,))
+        at = Positions(live, *tables, *[floats((tokens, heads.size))] * 2, size)
+        qkv = floats((tokens, (heads.queries + heads.planes * heads.keys) * heads.size))
+        attend = jax.jit(ops.attend, static_argnums=2)
+        yield f"attention-{heads.size}", attend.lower(qkv, Cache(kind, **pages), heads, at, None)
+
+
+def reports(args):
+    gpu = load_profile(args.profile)[0].gpu
+    card = AbsentGpu(gpu.architecture)
+    for model in args.models:
+        plan = llmdeploy.plan({"model": {"source": model}, "profile": args.profile}, args.set)
+        for shape in plan.capacity.steps:
+            if not args.tokens or shape.tokens in args.tokens:
+                yield {"name": Path(model).stem, "tokens": shape.tokens} | whole_step(
+                    card, plan, shape
+                )
+    for tokens in () if args.models else args.tokens or (1, 2048):
+        for name, lowered in single_kernels(
+            card, MosaicOps(gpu.architecture, gpu.processors), tokens
+        ):
+            yield {"name": name, "tokens": tokens} | card.compile(lowered)[1]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("profile")
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--tokens", type=int, nargs="*")
+    parser.add_argument("--set", nargs="*", default=[])
+    jax.config.update("jax_platforms", "cpu")
+    for report in reports(parser.parse_args()):
+        print(json.dumps(report), flush=True)
