@@ -63,8 +63,8 @@ def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
         if case.context > context or case.streams > parallel or needed > plan.capacity.pool_pages:
             raise InputError(
                 f"{case.streams} streams of {case.context} tokens do not fit the recipe's context "
-                f"({context}), parallel ({parallel}) and cache_tokens ({plan.capacity.cache_tokens}); "
-                "raise them with --set"
+                f"({context}), parallel ({parallel}) and cache_tokens "
+                f"({plan.capacity.cache_tokens}); raise them with --set"
             )
     return plan
 

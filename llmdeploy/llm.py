@@ -140,7 +140,7 @@ class LLM:
             raise InputError(f"token ids must be from 0 to {self.plan.model.vocabulary - 1}")
         if len(ids) + room > context:
             raise PromptTooLong(
-                f"the prompt has {len(ids)} tokens, which leaves no room in the context of {context}"
+                f"the prompt has {len(ids)} tokens, too many for the context of {context}"
             )
         return ids
 

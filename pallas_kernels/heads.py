@@ -69,7 +69,8 @@ class Heads:
     def page_shapes(self, kind: CacheType) -> dict[str, tuple[tuple[int, ...], str]]:
         """Shape and dtype of one page. In q4_0, a byte holds values i and i + 16 of a block."""
         lead = (self.keys, self.planes)
-        shapes = {"data": ((*lead, PAGE, self.size // (2 if kind.bits == 4 else 1)), kind.dtype)}
+        data = (*lead, PAGE, self.size // (2 if kind.bits == 4 else 1))
+        shapes: dict[str, tuple[tuple[int, ...], str]] = {"data": (data, kind.dtype)}
         if kind.quantized:
             shapes["scales"] = (*lead, self.size // CACHE_BLOCK, PAGE), "float16"
         return shapes

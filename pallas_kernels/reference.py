@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import CACHE_BLOCK, PAGE, Heads
@@ -63,22 +65,40 @@ def _multiply(x: jax.Array, matrix: Matrix, words: jax.Array) -> jax.Array:
     # Keeps XLA from decoding matrices long before they are needed, all at once.
     x, words = lax.optimization_barrier((x, words))
 
-    def tile(records: jax.Array) -> jax.Array:
-        weights = decode_tiles(layout, records)
-        if len(x) <= FUSED_ROWS:
-            return (x[:, :, None] * weights).sum(1)
-        return jnp.dot(x, weights, precision=_EXACT)
+    def product(tiles: jax.Array) -> jax.Array:
+        weights = decode_tiles(layout, tiles)
+        if len(x) > 1:
+            return jnp.einsum("mk,tkr->mtr", x, weights, precision=_EXACT)
+        # Left to choose the order itself, a GPU would first transpose the whole matrix.
+        return with_layout_constraint(x[:, None, :, None] * weights, Layout((0, 1, 2, 3))).sum(2)
 
-    def in_pieces() -> jax.Array:
-        most = max(1, DECODED_AT_ONCE // (matrix.columns * TILE_ROWS))
-        size = max(n for n in range(1, most + 1) if len(words) % n == 0)
-        return lax.map(tile, words, batch_size=size)
+    def in_pieces(weights_at_once: float) -> jax.Array:
+        size = int(min(len(words), max(1, weights_at_once / (matrix.columns * TILE_ROWS))))
+        if size == len(words):
+            return product(words).reshape(len(x), -1)[:, : matrix.rows]
 
-    if len(x) <= FUSED_ROWS:  # a GPU fuses decoding into the sum, and stores no weights
-        y = lax.platform_dependent(cpu=in_pieces, default=lambda: jax.vmap(tile)(words))
-    else:
-        y = in_pieces()
-    return y.swapaxes(0, 1).reshape(len(x), -1)[:, : matrix.rows]
+        def add_piece(i: jax.Array, y: jax.Array) -> jax.Array:
+            # Both slices stop at the end, so the last piece overlaps the one before.
+            piece = product(lax.dynamic_slice_in_dim(words, i * size, size))
+            return lax.dynamic_update_slice_in_dim(y, piece, i * size, 1)
+
+        empty = _zeros_after(x, (len(x), len(words), TILE_ROWS))
+        y = lax.fori_loop(0, -(-len(words) // size), add_piece, empty)
+        return y.reshape(len(x), -1)[:, : matrix.rows]
+
+    def on_gpu() -> jax.Array:
+        # For one row a GPU decodes inside the sum and stores only the scales, which beats
+        # storing the weights even if each of a few rows has to read them again.
+        if 1 < len(x) <= FUSED_ROWS:
+            return jnp.concatenate([_multiply(row[None], matrix, words) for row in x])
+        return in_pieces(DECODED_AT_ONCE["gpu"] * (32 if len(x) == 1 else 1))
+
+    return lax.platform_dependent(cpu=partial(in_pieces, DECODED_AT_ONCE["cpu"]), default=on_gpu)
+
+
+def _zeros_after(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Zeros that wait for x. XLA would make those of every layer when the step starts."""
+    return jnp.broadcast_to(jnp.minimum(jnp.isnan(x.ravel()[0]).astype(jnp.float32), 0), shape)
 
 
 def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.Array) -> jax.Array:
@@ -94,7 +114,7 @@ def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.
         product = _multiply(x.at[pairs[i]].get(mode="clip"), matrix, matrix.words[expert[i]])
         return y.at[pairs[i]].set(product, mode="drop")
 
-    y = lax.fori_loop(0, (count > 0).sum(), add_tile, jnp.zeros((routes.size, matrix.rows)))
+    y = lax.fori_loop(0, (count > 0).sum(), add_tile, _zeros_after(x, (routes.size, matrix.rows)))
     return y.reshape(*routes.shape, -1)
 
 
@@ -113,7 +133,7 @@ def attend(
     tokens = jnp.where(offsets < count[:, None], first[:, None] + offsets, len(qkv))
     queries = queries.at[tokens].get(mode="clip").reshape(*tokens.shape, heads.keys, -1, heads.size)
     out = _attend_tiles(queries, cache, heads, position, count, at.pages[sequence], sinks)
-    result = jnp.zeros((len(qkv), heads.queries * heads.value_size))
+    result = _zeros_after(out, (len(qkv), heads.queries * heads.value_size))
     return result.at[tokens].set(out.reshape(*tokens.shape, -1), mode="drop"), cache
 
 
@@ -154,7 +174,11 @@ def _attend_tiles(
     top = (
         jnp.full(lead, -1e30) if sinks is None else jnp.broadcast_to(sinks.reshape(lead[2:]), lead)
     )
-    start = top, jnp.full(lead, float(sinks is not None)), jnp.zeros((*lead, heads.value_size))
+    start = (
+        top,
+        jnp.full(lead, float(sinks is not None)),
+        _zeros_after(queries, (*lead, heads.value_size)),
+    )
     _, total, out = lax.fori_loop(0, -(-needed // PAGES_AT_ONCE), absorb, start)
     return out / total[..., None]
 

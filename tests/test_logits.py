@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 
 import llmdeploy
-from llmdeploy.engine.program import Program
+from llmdeploy.engine.program import Program, trace_step
 from llmdeploy.engine.scheduler import Request
+from llmdeploy.models import blocks
+from llmdeploy.ops.interface import select
 from llmdeploy.spec.recipe import Sampling
 from tests.kit import oracle
 from tests.kit.reference import Reference
@@ -129,3 +132,30 @@ def test_smollm2_is_about_as_accurate_as_in_llama_cpp(smollm2, smollm2_exact, ll
     ours, peer = divergence(expected, smollm2.logits(tokens)), divergence(expected, theirs)
     print(f"KL divergence: ours {ours:.6f}, llama.cpp {peer:.6f}")
     assert ours <= 1.5 * peer < 0.01
+
+
+def test_the_plain_step_lowers_for_rocm(model_file):
+    plan = llmdeploy.plan({"model": {"source": model_file("gpt-oss-20b", 2)}, "profile": "mi300x"})
+    for shape in plan.capacity.steps:
+        lowered = trace_step(plan, select(plan.kernels), shape, jax.devices()[0]).lower(
+            lowering_platforms=("rocm",)
+        )
+        assert set(re.findall(r"custom_call @(\w+)", lowered.as_text())) <= {"LayoutConstraint"}
+
+
+def test_random_weights_spread_tokens_over_the_experts(model_file, monkeypatch):
+    chosen, route = [], blocks._route
+
+    def recorded(scores, used):
+        routes, shares = route(scores, used)
+        jax.debug.callback(lambda routes: chosen.append(np.array(routes)), routes)
+        return routes, shares
+
+    monkeypatch.setattr(blocks, "_route", recorded)
+    model = {"source": model_file("gpt-oss-20b", 2), "weights": "random"}
+    with llmdeploy.load({"model": model, "serving": {"context": 512, "parallel": 1}}) as llm:
+        chosen.clear()
+        llm.logits(np.random.default_rng(0).integers(0, 200_000, 256))
+    for layer in (chosen[0::2], chosen[1::2]):
+        load = np.bincount(np.concatenate(layer).ravel(), minlength=32) / (256 * 4 / 32)
+        assert load.min() > 0.3 and load.max() < 2.5

@@ -77,7 +77,8 @@ def _summary(plan: Plan) -> Table:
     model, kernels, capacity, serving = plan.model, plan.kernels, plan.capacity, plan.serving
     source = "/".join(filter(None, (plan.source.location, plan.source.file)))
     kinds = {
-        "cpu": f"cpu: int8 matmul and float32 attention for {kernels.target}, {kernels.threads} threads",
+        "cpu": f"cpu: int8 matmul and paged attention for {kernels.target}, "
+        f"{kernels.threads} threads",
         "pallas": f"pallas: Mosaic GPU matmul and paged attention for {kernels.target}",
         "xla": f"xla: the plain float32 reference, on {kernels.backend}",
     }
@@ -88,8 +89,8 @@ def _summary(plan: Plan) -> Table:
         "Model": f"{model.architecture}, {len(model.layers)} layers, from {source}",
         "Profile": f"{plan.profile.name}: {plan.profile.description}".removesuffix(": "),
         "Kernels": kinds[kernels.family],
-        "Serving": f"{serving.mode}{where}; context {capacity.context:,}, {capacity.parallel} at once, "
-        f"{capacity.cache_type} cache of {capacity.cache_tokens:,} tokens",
+        "Serving": f"{serving.mode}{where}; context {capacity.context:,}, "
+        f"{capacity.parallel} at once, {capacity.cache_type} cache of {capacity.cache_tokens:,}",
     }.items():
         table.add_row(Text(label, "bold"), text)
     return table

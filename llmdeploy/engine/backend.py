@@ -32,7 +32,8 @@ def open_device(plan: Plan) -> jax.Device:
 def describe(plan: Plan, device: jax.Device) -> str:
     kernels = plan.kernels
     if kernels.backend != "cpu":
-        return f"{kernels.backend} ({device.device_kind}), {kernels.family} kernels for {kernels.target}"
+        how = f"{kernels.family} kernels for {kernels.target}"
+        return f"{kernels.backend} ({device.device_kind}), {how}"
     how = (
         f"{kernels.target} kernels on {kernels.threads} threads"
         if kernels.family == "cpu"
@@ -42,7 +43,7 @@ def describe(plan: Plan, device: jax.Device) -> str:
 
 
 def _configure_jax() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # Steps then run on the calling thread, which is one of the kernels' own.

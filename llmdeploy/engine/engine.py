@@ -32,7 +32,7 @@ class Engine:
             self._changed.notify_all()
 
     def run_until(self, requests: list[Request], position: int) -> None:
-        """Lets paused requests go on to `position`, and waits until the engine has nothing to do."""
+        """Lets paused requests go on to `position`, and waits until the engine is idle."""
         with self._changed:
             for request in requests:
                 request.pause_at = position

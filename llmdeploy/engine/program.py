@@ -20,16 +20,16 @@ from llmdeploy.progress import stage
 _LOGIT_ROWS = 64
 
 
-def lower_step(
+def trace_step(
     plan: Plan, ops: Ops, shape: StepShape, device: jax.Device, *, every_logit: bool = False
-) -> jax.stages.Lowered:
+) -> jax.stages.Traced:
     """Needs only shapes, so `device` may be one that this machine lacks."""
     size = batch.packed_size(shape, plan.capacity.pages_per_sequence)
     specs = weight_specs(plan), state_specs(plan), jax.ShapeDtypeStruct((size,), jnp.int32)
     place = jax.sharding.make_single_device_sharding(device)
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), specs)
     traced = partial(step, plan, ops, shape, every_logit)
-    return jax.jit(traced, donate_argnums=1, compiler_options=ops.compiler_options).lower(*placed)
+    return jax.jit(traced, donate_argnums=1, compiler_options=ops.compiler_options).trace(*placed)
 
 
 class Program:
@@ -44,14 +44,13 @@ class Program:
 
     def _compile(self) -> dict[StepShape, jax.stages.Compiled]:
         shapes = self.plan.capacity.steps
-        # GPU steps are slow to compile; on the CPU, the memory that several at once need matters more.
+        # GPU steps are slow to compile. On the CPU, the memory of several at once matters more.
         workers = 1 if self._device.platform == "cpu" else self.plan.kernels.threads
         with stage("Compiling", len(shapes)) as advance, ThreadPoolExecutor(workers) as pool:
             jobs = {}
             for shape in shapes:
-                jobs[shape] = pool.submit(
-                    lower_step(self.plan, self._ops, shape, self._device).compile
-                )
+                lowered = trace_step(self.plan, self._ops, shape, self._device).lower()
+                jobs[shape] = pool.submit(lowered.compile)
                 jobs[shape].add_done_callback(lambda _: advance(1))
             return {shape: job.result() for shape, job in jobs.items()}
 
@@ -77,9 +76,8 @@ class Program:
     @cached_property
     def _logit_step(self) -> tuple[jax.stages.Compiled, StepShape]:
         shape = StepShape(tokens=self.logit_rows, sequences=1)
-        return lower_step(
-            self.plan, self._ops, shape, self._device, every_logit=True
-        ).compile(), shape
+        traced = trace_step(self.plan, self._ops, shape, self._device, every_logit=True)
+        return traced.lower().compile(), shape
 
     def _run(
         self, compiled: jax.stages.Compiled, shape: StepShape, runs: Sequence[batch.Run]

@@ -63,7 +63,9 @@ def _layer_floats(model: Description, layer: Layer, kernels: Kernels, step: Step
     )
     if kernels.family == "xla":
         tiles = 2 * step.sequences + step.tokens // xla.TILE_TOKENS
+        largest = max(layer.hidden, projected, model.vocabulary) * model.width
+        decoded = min(largest, xla.DECODED_AT_ONCE["cpu" if kernels.backend == "cpu" else "gpu"])
         keys = xla.PAGES_AT_ONCE * PAGE
         attention = 4 * keys * (tiles * heads.keys * heads.size + 2 * step.tokens * heads.queries)
-        floats = 2 * floats + attention + 4 * max(xla.DECODED_AT_ONCE, 32 * layer.hidden)
+        floats = 2 * floats + attention + 4 * decoded
     return floats

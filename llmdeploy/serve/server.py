@@ -127,7 +127,7 @@ def _endpoint(llm: LLM, kind: type[Generation]) -> Callable[[Request], Awaitable
             answer = await Answer.start(llm, body)
             if body.stream:
                 return _Events(answer)
-            watcher = asyncio.create_task(request.receive())  # it returns when the client leaves
+            watcher = asyncio.ensure_future(request.receive())  # it returns when the client leaves
             watcher.add_done_callback(lambda _: answer.cancel())
             try:
                 return JSONResponse(await answer.whole())

@@ -59,7 +59,7 @@ class ChatTemplate:
         extensions = ["jinja2.ext.loopcontrols", _GenerationTag]
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         sandbox.filters["tojson"] = _to_json
-        spellings = dict(enumerate(self._tokenizer.spellings))
+        spellings: dict[int | None, str] = dict(enumerate(self._tokenizer.spellings))
         names = {
             "raise_exception": _refuse,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),

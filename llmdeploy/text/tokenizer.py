@@ -85,7 +85,7 @@ class Tokenizer:
         return inner.compile(), family.adds_bos
 
     def _pieces(self) -> tuple[Any, bool]:
-        """SentencePiece joins the neighbours whose union scores best, which is BPE in that order."""
+        """SentencePiece joins the neighbours whose union scores best: BPE in that order."""
         ids, scores = self._ids, self._settings["scores"].tolist()
         merges = [
             (piece[:cut], piece[cut:])
@@ -98,7 +98,7 @@ class Tokenizer:
         return tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True)).compile(), True
 
     def encode(self, text: str) -> list[int]:
-        """Adds no BOS. Spellings of control tokens become those tokens, unless `as_text` saw them."""
+        """Adds no BOS. A control token's spelling becomes that token, unless `as_text` saw it."""
         ids: list[int] = []
         # JSON can carry half a surrogate pair, which UTF-8 cannot.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

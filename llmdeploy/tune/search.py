@@ -98,7 +98,8 @@ def _checked_seconds(ops: MosaicOps, trial: Trial) -> float:
 
 def save_tile(plan: Plan, out: Path, key: str, tile: Tile) -> None:
     """Each winner is saved at once, so that an interrupted search keeps what it has found."""
-    data = read_toml(out).data if out.exists() else plan.profile.as_data() | {"name": out.stem}
+    fresh: dict[str, Any] = plan.profile.as_data() | {"name": out.stem}
+    data = read_toml(out).data if out.exists() else fresh
     data["tiles"] = data.get("tiles", {}) | {key: asdict(tile)}
     with replacing(out) as partial:
         partial.write_text(tomli_w.dumps(data), encoding="utf-8")

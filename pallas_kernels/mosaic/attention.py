@@ -105,7 +105,7 @@ def attention(
         grid=(len(at.tiles), heads.keys, query_blocks * parts * split_blocks),
         grid_names=("tile", "head", "work"),
     )
-    return merge(t, *outputs, heads, at, keys, sinks) if decode else outputs[0]
+    return merge(t, outputs[0], outputs[1], heads, at, keys, sinks) if decode else outputs[0]
 
 
 class _Warp:
@@ -165,7 +165,7 @@ class _Warp:
     def absorb(self, block: Word, state: Any) -> Any:
         t, shape, heads, (tops, totals, outputs) = self._t, self._shape, self._shape.heads, state
         first = block * shape.keys
-        # Places past the sequence's end hold anything, even NaN, so the last key stands in for them.
+        # Places past the sequence's end may hold NaN, so the last key stands in for them.
         page_number = jnp.minimum(first, self._last) >> PAGE.bit_length() - 1
         (page,) = t.load(self._pages, self._sequence * self._pages.shape[1] + page_number)
 
@@ -175,7 +175,7 @@ class _Warp:
                 t, self._cache, heads, number, jnp.minimum(first + key, self._last) & PAGE - 1
             )
 
-        # Zero, but not to the compiler, which would otherwise hold a wide head's queries in registers.
+        # Zero, but not to the compiler, which would else keep a wide head's queries in registers.
         scores = self._scores([row(0, self._r + n) for n in range(0, shape.keys, 8)], page >> 31)
         weights, fades, new_tops, new_totals = [], [], [], []
         for i, position in enumerate(self._positions):

@@ -94,10 +94,10 @@ class Record:
             )
             return [t.pair_fma(pair, constant_pair(2**15), MINUS_ZERO) for pair in tiny]
         zero = -int(table.min())
-        quarters = (table + zero).astype(np.uint8).view(np.int32).tolist()
+        a, b, c, d = (table + zero).astype(np.uint8).view(np.int32).tolist()
         within, which = word & 0x77777777, t.mask_or(word >> 1, 0x44444444, 0x32103210)
         firsts, seconds = (
-            t.permute(t.permute(*quarters[:2], w), t.permute(*quarters[2:], w), selector)
+            t.permute(t.permute(a, b, w), t.permute(c, d, w), selector)
             for w, selector in ((within, which), (within >> 16, which >> 16))
         )
         both = (t.permute(firsts, seconds, 0x0400 + 0x0101 * i) for i in range(4))

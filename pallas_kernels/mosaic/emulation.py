@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.experimental.mosaic.gpu as mgpu
@@ -103,7 +103,8 @@ def _split(pair: Word) -> jax.Array:
 @dataclass(frozen=True)
 class Emulated(Threads):
     def kernel(self, body: Callable[..., None], name: str, **options: Any) -> Callable[..., Any]:
-        return super().kernel(body, name, interpret=plgpu.InterpretGPUParams(), **options)
+        interpret = cast(Any, plgpu).InterpretGPUParams()  # JAX 0.10, which mypy may see, lacks it
+        return super().kernel(body, name, interpret=interpret, **options)
 
     def each(self, value: Any, dtype: Any = jnp.int32) -> jax.Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (THREADS,))
@@ -144,7 +145,7 @@ class Emulated(Threads):
     def mask_or(self, word: Word, mask: int, rest: Any) -> Word:
         return word & mask | rest
 
-    def pair_fma(self, a: Word, b: Any, c: Any) -> Word:
+    def pair_fma(self, a: Any, b: Any, c: Any) -> Word:
         exact = _split(a) * _split(self.each(b)) + _split(self.each(c))
         return lax.bitcast_convert_type(exact.astype(jnp.float16), jnp.int32)
 

@@ -1,4 +1,4 @@
-"""How a matmul block gets its activations and multiplies by them: by `mma`, or on Hopper `wgmma`."""
+"""How a matmul block gets its activations and multiplies: by `mma`, or on Hopper by `wgmma`."""
 
 from __future__ import annotations
 
@@ -70,11 +70,9 @@ class MmaFeed:
             t.sync()
             fetched = self._fetch(piece + 1)
         sums = [list(each) for each in sums]
-        for token in range(0, self._tokens, 8):
-            b, own = (
-                staged.operands(token, 0, column % self._piece),
-                slice(token // 2, token // 2 + 4),
-            )
+        for first in range(0, self._tokens, 8):
+            b = staged.operands(first, 0, column % self._piece)
+            own = slice(first // 2, first // 2 + 4)
             for j in range(4):
                 for each, a in zip(sums, operands, strict=True):
                     each[own] = t.mma(each[own], a[4 * j : 4 * j + 4], b[2 * j : 2 * j + 2])

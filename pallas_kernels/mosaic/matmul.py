@@ -124,7 +124,7 @@ def _divisor(number: int, most: int) -> int:
 def _in_tiles(
     x: jax.Array, size: int, linears: Sequence[Linear], live: jax.Array, routes: jax.Array | None
 ) -> tuple[jax.Array, tuple[jax.Array, ...] | None]:
-    """x as at least a tile of tokens. With routes, sorted into tiles, with each tile's expert, count and pairs."""
+    """Pads x to a tile or, with routes, sorts it into the tiles of `group_by_expert`."""
     if routes is None:
         return jnp.pad(x, ((0, max(size - len(x), -len(x) % 8)), (0, 0))), None
     groups = group_by_expert(routes, linears[0].matrix.shape[0], live[0], size)

@@ -73,8 +73,8 @@ def matvec(
             starts = [((t.index() >> 5) + WARPS * i) * unit for i in range(depth)]
             loaded = [[s.load(row_tile, start, unit) for s in segment.sources] for start in starts]
             _stage(staged, x, lax.div(pair, pairs_for_each_x), norm, sums)
-            totals = _multiply(segment.sources, staged, row_tile, starts, loaded)
-            totals = _sum_over_warps(t, totals, sums)
+            parts = _multiply(segment.sources, staged, row_tile, starts, loaded)
+            totals = _sum_over_warps(t, parts, sums)
             token, row = t.index() >> 4, row_tile * TILE_ROWS + (t.index() & 15)
             totals = [total + s.bias(row) for total, s in zip(totals, segment.sources, strict=True)]
             segment.finish(totals, y, residual, pair + token, row, token < tokens)

@@ -91,7 +91,9 @@ class Segment:
     ) -> None:
         """Stores one output for each thread, from the sums of each matrix with their biases."""
         t = self.sources[0].t
-        value = self.gate(*sums, jnp.exp, jnp.maximum, jnp.minimum) if self.gate else sums[0]
+        value = sums[0]
+        if self.gate:
+            value = self.gate(value, sums[1], jnp.exp, jnp.maximum, jnp.minimum)
         valid &= row < self.rows
         place = y_row * y.shape[-1] + self.first_column + row
         if residual is not None:

@@ -90,7 +90,7 @@ class Threads:
         self._inline(emit, [index, wanted, *words], 0, ref, writes=True)
 
     def load_matrices(self, shared: Ref, index: Word, offset: int) -> list[Word]:
-        """Lanes 8i to 8i + 7 point to the 4-word rows of matrix i; lane 4r + q gets word q of row r."""
+        """Lanes 8i to 8i + 7 point to the rows of matrix i; lane 4r + q gets word q of row r."""
 
         def emit(memory: Any, at: Any) -> list[Any]:
             address = llvm.ptrtoint(_int(), _address(memory, at, offset, 32))
@@ -113,7 +113,7 @@ class Threads:
         """word & mask | rest, which ptxas would make two instructions of."""
         return self._ptx("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, rest)[0]
 
-    def pair_fma(self, a: Word, b: Any, c: Any) -> Word:
+    def pair_fma(self, a: Any, b: Any, c: Any) -> Word:
         return self._ptx("fma.rn.f16x2 $0, $1, $2, $3;", a, b, c)[0]
 
     def pair(self, low: jax.Array, high: jax.Array) -> Word:
@@ -169,7 +169,8 @@ class Threads:
     ) -> list[Word]:
         """Calls emit([memory,] *int32 scalars) to write the code of one thread."""
         refs = [] if ref is None else [ref]
-        access = {"write": writes} if "write" in {f.name for f in fields(plgpu.RefType)} else {}
+        known = {field.name for field in fields(plgpu.RefType)}  # JAX 0.12 asks what is written
+        access: dict[str, Any] = {"write": writes} if "write" in known else {}
         varying = [word for word in words if not isinstance(word, int)]
         kinds = (*[plgpu.RefType(**access)] * len(refs), *[_EACH] * len(varying))
 
@@ -207,5 +208,5 @@ def _assembly(text: str, inputs: Sequence[Any], results: int, volatile: bool = F
     """An instruction that all lanes must run together is `volatile`, so that none is moved."""
     kind = _int() if results == 1 else llvm.StructType.get_literal([_int()] * results)
     constraints = ",".join(["=r"] * results + ["r"] * len(inputs))
-    out = llvm.inline_asm(kind, list(inputs), text, constraints, has_side_effects=volatile)
+    out: Any = llvm.inline_asm(kind, list(inputs), text, constraints, has_side_effects=volatile)
     return [out] if results == 1 else [llvm.extractvalue(_int(), out, [i]) for i in range(results)]

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 import llmdeploy
-from llmdeploy.engine.program import lower_step
+from llmdeploy.engine.program import trace_step
 from llmdeploy.ops.interface import select
 from llmdeploy.spec.loading import load_profile
 from pallas_kernels.formats import FORMATS
@@ -37,7 +37,7 @@ HEADS = {
 
 
 def whole_step(card, plan, shape):
-    lowered = lower_step(plan, select(plan.kernels), shape, card.device)
+    lowered = trace_step(plan, select(plan.kernels), shape, card.device).lower()
     with tempfile.TemporaryDirectory() as dumps:
         compiled, report = card.compile(lowered, xla_dump_to=dumps, xla_dump_hlo_as_text=True)
         (thunks,) = (path.read_text() for path in Path(dumps).glob("*thunk_sequence_after*.txt"))

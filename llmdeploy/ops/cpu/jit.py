@@ -97,6 +97,6 @@ def _keep(handle: llvm.ffi.ObjectRef) -> None:
 
 @cache
 def _generator_digest() -> str:
-    folders = (Path(__file__).parents[1], Path(__file__).parent, *pallas_kernels.__path__)
-    sources = (path.read_bytes() for f in folders for path in sorted(Path(f).glob("*.py")))
+    folders = (Path(__file__).parent, Path(pallas_kernels.__file__).parent)
+    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
     return hashlib.sha256(b"".join(sources) + llvmlite.__version__.encode()).hexdigest()

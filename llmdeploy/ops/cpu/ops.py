@@ -50,7 +50,7 @@ class CpuOps:
     ) -> jax.Array:
         matrices: list[Matrix] = [linear.matrix for linear in linears]
         arrays = _present(
-            live=live, x=x, norm=norm and norm.weight, residual=residual, routes=routes
+            live=live, x=x, norm=norm.weight if norm else None, residual=residual, routes=routes
         )
         for i, linear in enumerate(linears):
             arrays |= _present(**{f"matrix{i}": linear.matrix.words, f"bias{i}": linear.bias})

@@ -92,11 +92,11 @@ class Tile(jit.Unit):
         with f.loop(fmt.block // SPAN) if fmt.block > SPAN else nullcontext(0) as span:
             codes = record.moved(span * span_bytes + lanes(fmt).codes_offset)
             for part in range(each):
-                group = span * each + part
-                words = [x + self.activations.sum_offset(0) + 4 * group for x in inputs]
+                own = span * each + part
+                words = [x + self.activations.sum_offset(0) + 4 * own for x in inputs]
                 dots = self._dots(codes, [x + span * SPAN for x in inputs], words, part, vectors)
                 for (t, v), dot in dots.items():
-                    at = factors + (group * len(vectors) + v) * (shape[2] * size)
+                    at = factors + (own * len(vectors) + v) * (shape[2] * size)
                     term = dot.to(F32) * f.load(at, floats)
                     partial[t, v].set(partial[t, v].get() + term if groups > 1 else term)
                     if fmt.minimum:

@@ -1,0 +1,1 @@
+"""Speed measurements. Run them from the checkout, with the `test` extra."""
