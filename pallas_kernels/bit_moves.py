@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 
@@ -12,9 +13,23 @@ from pallas_kernels.planes import UNUSED
 
 def sign_bits(fmt: Format) -> np.ndarray:
     """The bits of a block to invert, so that every field reads as unsigned."""
-    fields = (fmt.codes, fmt.group_scales, fmt.group_minimums)
+    fields = (fmt.codes, *fmt.group_fields)
     tops = [field.addresses[:, -1] for field in fields if field and field.signed]
     return np.concatenate(tops) if tops else np.zeros(0, int)
+
+
+def extended(fmt: Format, blocks: np.ndarray) -> np.ndarray:
+    """Blocks [..., bytes], each followed by its format's derived word if there is one."""
+    if fmt.derived is None:
+        return blocks
+    word = np.bitwise_xor.reduce(_deriving(fmt)(blocks))
+    return np.concatenate([blocks, word[..., None].view(np.uint8)], -1)
+
+
+@cache
+def _deriving(fmt: Format) -> BitMoves:
+    assert fmt.derived is not None
+    return BitMoves(fmt.derived, np.zeros(0), fmt.nbytes)
 
 
 class BitMoves:

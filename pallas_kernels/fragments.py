@@ -4,6 +4,7 @@ A tile is 16 rows, and a run of records, one for each *unit* of columns. In a wa
 (r, q) = divmod(lane, 4) holds the pairs of columns 2q and 2q + 8 of every 16, in rows r and r + 8.
 A record starts with the words of each r (numbers, then group fields, row r in the low half and
 row r + 8 in the high half), and goes on with the code words of each thread for each 64 columns.
+With a grid, each r has its indices' high bits at the start, and their low bytes with each step.
 Words are stored in vectors of up to four, all threads' copies of a vector side by side.
 """
 
@@ -11,12 +12,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 
 import numpy as np
 
-from pallas_kernels.bit_moves import BitMoves, sign_bits
+from pallas_kernels.bit_moves import BitMoves, extended, sign_bits
 from pallas_kernels.formats import Format
-from pallas_kernels.planes import Packing
+from pallas_kernels.planes import UNUSED, Packing
 
 TILE_ROWS = 16
 STEP = 64  # columns whose codes are packed together
@@ -29,6 +31,7 @@ class Vector:
 
     offset: int
     size: int
+    per_thread: bool
 
 
 @dataclass(frozen=True)
@@ -60,35 +63,47 @@ class Fragments:
     @cached_property
     def groups(self) -> Packing:
         """The group scales, then the group minimums."""
-        fields = [
-            field for field in (self.format.group_scales, self.format.group_minimums) if field
-        ]
+        fields = self.format.group_fields
         return Packing(sum(field.count for field in fields), fields[0].bits if fields else 0, 16)
 
     @cached_property
+    def highs(self) -> Packing:
+        runs, bits = self.format.grid.indices.shape if self.format.grid else (0, 8)
+        return Packing(runs, bits - 8, 16)
+
+    @cached_property
+    def lows(self) -> Packing:
+        """Of one step."""
+        return Packing(self.highs.bundles * STEP // self.unit, 8, 16)
+
+    @cached_property
     def sections(self) -> list[list[Vector]]:
-        """The vectors of the words of each r, then those of each step."""
+        """The vectors of the record's start, then those of each step."""
         sections: list[list[Vector]] = []
-        offset, shared = 0, self.numbers.words + self.groups.words
-        for words, owners in [(shared, 8)] + [(self.codes.words, 32)] * (self.unit // STEP):
+        offset, start = 0, [(self.numbers.words + self.groups.words + self.highs.words, False)]
+        step = [(self.codes.words, True), (self.lows.words, False)]
+        for runs in [start] + [step] * (self.unit // STEP):
             sections.append([])
-            for size in [4] * (words // 4) + [size for size in (2, 1) if words & size]:
-                sections[-1].append(Vector(offset, size))
-                offset += size * owners
+            for words, per_thread in runs:
+                for size in [4] * (words // 4) + [size for size in (2, 1) if words & size]:
+                    sections[-1].append(Vector(offset, size, per_thread))
+                    offset += size * (32 if per_thread else 8)
         return sections
 
     @property
     def record_words(self) -> int:
         last = self.sections[-1][-1]
-        return last.offset + 32 * last.size
+        return last.offset + last.size * (32 if last.per_thread else 8)
 
     def tile_shape(self, columns: int) -> tuple[int, ...]:
-        return columns // self.unit, self.record_words
+        """Columns are padded to whole units."""
+        return -(-columns // self.unit), self.record_words
 
     def addresses(self, within_block: np.ndarray) -> np.ndarray:
         """A field's bits [count, bits] for all blocks of a unit, in a record's 16 GGUF rows."""
-        starts = 8 * self.format.nbytes * np.arange(TILE_ROWS * self.blocks)
-        return (starts[:, None, None] + within_block).reshape(TILE_ROWS, -1, within_block.shape[1])
+        starts = 8 * self.format.extended_bytes * np.arange(TILE_ROWS * self.blocks)
+        moved = np.where(within_block == UNUSED, UNUSED, starts[:, None, None] + within_block)
+        return moved.reshape(TILE_ROWS, self.blocks * len(within_block), within_block.shape[1])
 
     @cached_property
     def number_bits(self) -> np.ndarray:
@@ -97,34 +112,48 @@ class Fragments:
     @cached_property
     def sources(self) -> np.ndarray:
         """[record words, 32]: the GGUF bit that each bit holds."""
-        fmt, shared = self.format, [np.zeros((8, 0, 32), int)]
-        fields = [field.addresses for field in (fmt.group_scales, fmt.group_minimums) if field]
-        for packing, bits in ((self.numbers, [self.number_bits]), (self.groups, fields)):
-            if packing.bundles:
-                by_half = self.addresses(np.vstack(bits)).reshape(2, 8, packing.bundles, -1)
-                shared.append(packing.arrange(by_half.transpose(1, 2, 0, 3)))
+        fmt, steps, none = self.format, self.unit // STEP, np.zeros((0, 0), int)
+        indices = fmt.grid.indices if fmt.grid else none
+
+        def by_row(packing: Packing, bits: np.ndarray, parts: int = 1) -> np.ndarray:
+            """[part, r, word, 32]."""
+            if not packing.words:
+                return np.zeros((parts, 8, 0, 32), int)
+            halves = self.addresses(bits).reshape(2, 8, parts, packing.bundles, packing.bits)
+            return packing.arrange(halves.transpose(2, 1, 3, 0, 4))
+
+        groups = np.vstack([field.addresses for field in fmt.group_fields] or [none])
+        start = (
+            (self.numbers, self.number_bits),
+            (self.groups, groups),
+            (self.highs, indices[:, 8:]),
+        )
         codes = self.addresses(fmt.codes.addresses if fmt.codes else self.number_bits)
         # From [half, r, step, 8 columns, q, pair] to [step, r, q, 8 columns, half, pair].
-        codes = codes.reshape(2, 8, -1, 8, 4, 2, codes.shape[-1]).transpose(2, 1, 4, 3, 0, 5, 6)
-        steps = self.codes.arrange(codes.reshape(-1, 32, self.codes.bundles, 2, self.codes.bits))
-        pieces = []
-        for words, vectors in zip([np.concatenate(shared, 1), *steps], self.sections, strict=True):
-            cuts = np.cumsum([vector.size for vector in vectors], dtype=int)[:-1]
-            pieces += [piece.reshape(-1, 32) for piece in np.split(words, cuts, 1)]
+        codes = codes.reshape(2, 8, steps, 8, 4, 2, codes.shape[-1]).transpose(2, 1, 4, 3, 0, 5, 6)
+        codes = self.codes.arrange(codes.reshape(steps, 32, self.codes.bundles, 2, self.codes.bits))
+        runs = [np.concatenate([by_row(*part)[0] for part in start], 1)]
+        runs += chain(*zip(codes, by_row(self.lows, indices[:, :8], steps), strict=True))
+        vectors, pieces = chain(*self.sections), []
+        for words in runs:
+            while words.shape[1]:
+                piece, words = np.split(words, [next(vectors).size], 1)
+                pieces.append(piece.reshape(-1, 32))
         return np.vstack(pieces)
 
     @cached_property
     def _moves(self) -> BitMoves:
-        inverted = (
-            self.addresses(sign_bits(self.format)[None])
-            if len(sign_bits(self.format))
-            else np.zeros(0)
+        inverted = self.addresses(sign_bits(self.format)[None].astype(int))
+        return BitMoves(
+            self.sources, inverted, TILE_ROWS * self.blocks * self.format.extended_bytes
         )
-        return BitMoves(self.sources, inverted, TILE_ROWS * self.blocks * self.format.nbytes)
 
     def pack(self, raw: np.ndarray, out: np.ndarray) -> None:
-        records = raw.reshape(len(raw), TILE_ROWS, out.shape[1], -1).swapaxes(1, 2)
-        words = self._moves(records.reshape(*out.shape[:2], -1))
+        units, nbytes = out.shape[1], self.format.nbytes
+        if missing := units * self.blocks * nbytes - raw.shape[-1]:
+            raw = np.pad(raw, ((0, 0), (0, 0), (0, missing)))
+        blocks = extended(self.format, raw.reshape(len(raw), TILE_ROWS, units, -1, nbytes))
+        words = self._moves(blocks.swapaxes(1, 2).reshape(len(raw), units, -1))
         out[...] = np.moveaxis(words.view(np.int32), 0, 2)
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.formats import Format, Number
-from pallas_kernels.lanes import SPAN, TILE_ROWS, Lanes
+from pallas_kernels.formats import Format, Number, minifloat_bits
+from pallas_kernels.lanes import TILE_ROWS, WORD_BYTES, Lanes
 from pallas_kernels.layout import Layout, pack_rows, packed_shape
 from pallas_kernels.planes import Packing
 
@@ -50,26 +50,41 @@ class Matrix:
 def decode_number(number: Number, bits: jax.Array) -> jax.Array:
     """float32 from a number's bits, held at the bottom of an int32 under any others."""
     if number.encoding == "float16":
-        value = lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
-    else:
-        shift = {"float32": 0, "bfloat16": 16, "e8m0_half": 23}[number.encoding]
-        bits = bits & 255 if number.nbytes == 1 else bits
-        value = lax.bitcast_convert_type(bits << shift, jnp.float32)
-    return value * (number.sign * (0.5 if number.encoding == "e8m0_half" else 1.0))
+        return _from_float16(bits) * number.factor
+    if number.encoding == "one":
+        return jnp.full_like(bits, number.factor, jnp.float32)
+    bits = (bits & 255) << 23 if number.encoding == "e8m0" else bits << 32 - 8 * number.nbytes
+    return lax.bitcast_convert_type(bits, jnp.float32) * number.factor
+
+
+def _from_float16(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
 
 
 def dequantize(
-    fmt: Format, codes: jax.Array, groups: list[jax.Array], numbers: list[jax.Array]
+    fmt: Format,
+    codes: jax.Array,
+    indices: jax.Array,
+    groups: list[jax.Array],
+    numbers: list[jax.Array],
 ) -> jax.Array:
-    """The formats' formula, on unsigned codes and group fields, and numbers, that broadcast."""
+    """The formats' formula. Each argument is [..., values of a block, rows], and so is the result."""
     assert fmt.codes
-    levels = jnp.array(fmt.table)[codes] if fmt.table else codes - fmt.codes.zero
-    fields = (fmt.group_scales, fmt.group_minimums)
-    factors = list(numbers)
-    for i, (values, spec) in enumerate(zip(groups, filter(None, fields), strict=True)):
-        factors[i] = factors[i] * (values - spec.zero).astype(jnp.float32)
-    weights = factors[0] * levels.astype(jnp.float32)
-    return weights + factors[1] if fmt.minimum else weights
+    lead, rows = codes.shape[:-2], codes.shape[-1]
+    if fmt.grid:
+        places = indices[..., None, :] * fmt.run + np.arange(fmt.run)[:, None]
+        levels = jnp.asarray(fmt.grid.entries.ravel())[places].reshape(codes.shape) * (
+            1 - 2 * codes
+        )
+    else:
+        levels = jnp.array(fmt.table)[codes] if fmt.table else codes - fmt.codes.zero
+    factors = [number[..., None, :] for number in numbers]
+    for i, (values, spec) in enumerate(zip(groups, fmt.group_fields, strict=True)):
+        whole = (values * spec.step - spec.zero).astype(jnp.float32)
+        value = _from_float16(minifloat_bits(values)) * 256 if spec.minifloat else whole
+        factors[i] = factors[i] * value[..., None, :]
+    weights = factors[0] * levels.reshape(*lead, -1, fmt.group, rows).astype(jnp.float32)
+    return (weights + factors[1] if fmt.minimum else weights).reshape(codes.shape)
 
 
 def decode_tiles(layout: Lanes, words: jax.Array, rows: jax.Array | None = None) -> jax.Array:
@@ -90,21 +105,34 @@ def decode_tiles(layout: Lanes, words: jax.Array, rows: jax.Array | None = None)
         part = words[(rows // TILE_ROWS)[:, None, None], np.arange(words.shape[1])[:, None], index]
         return (part >> 8 * size * (lane % each))[..., None]
 
-    numbers = []
-    for number in fmt.numbers:
-        start = layout.number_offset(number)
-        bits = read(start, start + TILE_ROWS * number.nbytes, number.nbytes)
-        numbers.append(decode_number(number, bits)[..., None, :])
+    lead = words.shape[:-1] if rows is None else (len(rows), words.shape[1])
+    width = TILE_ROWS if rows is None else 1
+
+    def number(spec: Number) -> jax.Array:
+        if not spec.nbytes:
+            return jnp.full((*lead, 1, width), spec.factor)
+        start = layout.number_offset(spec)
+        return decode_number(spec, read(start, start + TILE_ROWS * spec.nbytes, spec.nbytes))
+
+    def values(name: str) -> jax.Array:
+        packing, start = layout.packing(name)
+        if not packing.words:
+            return jnp.zeros((*lead, fmt.block if name == "codes" else 1, width), jnp.int32)
+        if name in ("groups", "highs"):
+            return _values(packing, read(start, start + WORD_BYTES * packing.words))
+        first = layout.packing("codes")[1]
+        spans = read(first, layout.record_bytes).reshape(*lead, layout.spans, -1, width)
+        return _values(packing, spans[..., (start - first) // WORD_BYTES :, :]).reshape(
+            *lead, -1, width
+        )
+
+    numbers = list(map(number, fmt.numbers))
     weights = numbers[0]
-    lead, width = weights.shape[:-3], weights.shape[-1]
     if fmt.codes:
-        spans = read(layout.codes_offset, layout.record_bytes)
-        codes = _values(layout.codes, spans.reshape(*lead, fmt.block // SPAN, -1, width))
-        groups = []
-        if fmt.group_scales:
-            both = _values(layout.groups, read(layout.groups_offset, layout.codes_offset))
-            groups = jnp.split(both[..., None, :], both.shape[-2] // fmt.group_scales.count, -3)
-        weights = dequantize(fmt, codes.reshape(*lead, -1, fmt.group, width), groups, numbers)
+        groups = jnp.split(values("groups"), len(fmt.group_fields), -2) if fmt.group_fields else []
+        weights = dequantize(
+            fmt, values("codes"), values("lows") | values("highs") << 8, groups, numbers
+        )
     return weights.reshape(*lead[:-1], -1, width)
 
 

@@ -17,6 +17,7 @@ from pallas_kernels.matrix import Matrix
 class Linear:
     matrix: Matrix
     bias: jax.Array | None = None  # float32 [rows] or [experts, rows]
+    scale: jax.Array | None = None  # float32 [1] or [experts]; applied before the bias
 
 
 @jax.tree_util.register_dataclass

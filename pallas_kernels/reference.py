@@ -47,11 +47,14 @@ def project(
     products = []
     for linear in linears:
         if routes is None:
-            y, bias = _multiply(x, linear.matrix, linear.matrix.words), linear.bias
+            y = _multiply(x, linear.matrix, linear.matrix.words)
         else:
             y = _multiply_routed(x, linear.matrix, routes, live[0])
-            bias = None if linear.bias is None else linear.bias[routes]
-        products.append(y if bias is None else y + bias)
+        if linear.scale is not None:
+            y *= linear.scale if routes is None else linear.scale[routes, None]
+        if linear.bias is not None:
+            y += linear.bias if routes is None else linear.bias[routes]
+        products.append(y)
     if gate:
         y = gate(products[0], products[1], jnp.exp, jnp.maximum, jnp.minimum)
     else:

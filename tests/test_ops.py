@@ -51,7 +51,7 @@ def test_every_format(ops, name):
     "case",
     [
         {"types": ["Q4_K", "Q8_0", "Q6_K"], "extras": "norm bias"},
-        {"types": ["Q5_0"], "extras": "residual"},
+        {"types": ["Q5_0"], "extras": "residual scale"},
         {"types": ["Q4_K", "F16"], "gate": Gate(), "extras": "norm"},
         {
             "types": ["MXFP4"] * 2,
@@ -59,7 +59,7 @@ def test_every_format(ops, name):
             "experts": 5,
             "extras": "norm bias",
         },
-        {"types": ["Q6_K"], "experts": 40, "extras": "per_pair bias"},
+        {"types": ["Q6_K"], "experts": 40, "extras": "per_pair scale bias"},
     ],
     ids=["qkv", "residual", "gate", "experts-up", "experts-down"],
 )

@@ -58,9 +58,9 @@ class ProjectCall:
         for linear in linears:
             fmt, shape = linear.matrix.format, linear.matrix.shape
             raw = random_blocks(fmt, math.prod(shape) // fmt.block, shape[-1] ** -0.5, rng)
-            bias = jax.tree.map(partial(_random, rng), linear.bias)
-            ours.append(Linear(Matrix.from_gguf(fragments(fmt), raw, shape), bias))
-            plain.append(Linear(Matrix.from_gguf(lanes(fmt), raw, shape), bias))
+            rest = jax.tree.map(partial(_random, rng), (linear.bias, linear.scale))
+            ours.append(Linear(Matrix.from_gguf(fragments(fmt), raw, shape), *rest))
+            plain.append(Linear(Matrix.from_gguf(lanes(fmt), raw, shape), *rest))
 
         def call(ops: Ops, weights: Any, x: Any, live: Any, options: Any) -> tuple[jax.Array, Any]:
             return ops.project(x, weights, live, gate=self.gate, **options), weights

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, reduce
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.formats import FP4_DOUBLED
+from pallas_kernels.formats import FP4_DOUBLED, Field, Format, minifloat_bits
 from pallas_kernels.fragments import STEP, Fragments
 from pallas_kernels.matrix import decode_number
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float
@@ -47,42 +50,76 @@ def float_pairs(t: Threads, words: Sequence[Word], encoding: str) -> list[Word]:
 def load_section(
     t: Threads, layout: Fragments, words: Ref, record: Word, section: int
 ) -> list[Word]:
-    owner, start = t.index() & 31 if section else t.index() >> 2 & 7, record * layout.record_words
-    vectors = layout.sections[section]
-    return [
-        w for v in vectors for w in t.load(words, start + owner * v.size, v.size, offset=v.offset)
-    ]
+    loaded = []
+    for vector in layout.sections[section]:
+        owner = t.index() & 31 if vector.per_thread else t.index() >> 2 & 7
+        place = record * layout.record_words + owner * vector.size
+        loaded += t.load(words, place, vector.size, offset=vector.offset)
+    return loaded
+
+
+def grid_pairs(fmt: Format) -> jax.Array | None:
+    """The table that `Record` looks a grid's levels up in."""
+    return jnp.asarray(fmt.grid.entries.astype(np.float16).view(np.int32)) if fmt.grid else None
 
 
 class Record:
     """One thread's words of a record, by section."""
 
-    def __init__(self, t: Threads, layout: Fragments, sections: Sequence[list[Word]]) -> None:
-        self._t, self._layout, self._format = t, layout, layout.format
+    def __init__(
+        self, t: Threads, layout: Fragments, sections: Sequence[list[Word]], grid: Ref
+    ) -> None:
+        self._t, self._layout, self._format, self._grid = t, layout, layout.format, grid
         self._shared, *self._steps = sections
         self._factors = cache(self._group_factors)
 
     def operands(self, step: int) -> list[Word]:
         """The 16 pairs of 64 columns: four `mma` operands."""
-        t, fmt, words, packing = self._t, self._format, self._steps[step], self._layout.codes
+        t, fmt, words = self._t, self._format, self._steps[step]
         if fmt.name == "F16":  # copied, since a load into a running wgmma's operand stalls it
             return [t.pair_fma(word, ONE, 0) for word in words]
         if not fmt.codes:
             return float_pairs(t, words, fmt.scale.encoding)
-        if fmt.table:
+        if fmt.grid:
+            levels = [pair for eight in range(8) for pair in self._from_grid(step, eight)]
+        elif fmt.table:
             levels = [pair for word in words for pair in self._look_up(word)]
         else:
-            levels = []
-            for bundle in range(packing.bundles):
-                # A value that can stay where it is within its byte saves a shift.
-                lift = bundle * packing.planes[0].width % 8
-                lift *= lift + packing.bits <= _MANTISSA_BITS
-                parts = packing.parts(words.__getitem__, bundle, lift)
-                levels.append(small_integers(t, parts, fmt.codes.zero, lift))
+            levels = [self._linear(words, bundle, fmt.codes.zero) for bundle in range(16)]
         return [
             t.pair_fma(pair, *self._factors((step * STEP + i // 2 * 8) // fmt.group)[i % 2])
             for i, pair in enumerate(levels)
         ]
+
+    def _linear(self, words: list[Word], bundle: int, zero: int) -> Word:
+        packing = self._layout.codes
+        lift = (
+            bundle * packing.planes[0].width % 8
+        )  # staying in place within its byte saves a shift
+        lift *= lift + packing.bits <= _MANTISSA_BITS
+        return small_integers(self._t, packing.parts(words.__getitem__, bundle, lift), zero, lift)
+
+    def _from_grid(self, step: int, eight: int) -> list[Word]:
+        """This thread's pairs of eight columns, in rows r and r + 8."""
+        t, layout, words, q = self._t, self._layout, self._steps[step], self._t.index() & 3
+        highs = self._shared[layout.numbers.words + layout.groups.words :]
+
+        def both_rows(run: int) -> Word:
+            index = layout.lows.unpack(words[layout.codes.words :].__getitem__, run)
+            own = step * layout.lows.bundles + run
+            return index | layout.highs.unpack(highs.__getitem__, own) << 8 if highs else index
+
+        pairs = self._format.run // 2  # in an entry
+        if pairs == 4:
+            indices = both_rows(eight)
+        else:
+            indices = jnp.where(q < 2, both_rows(2 * eight), both_rows(2 * eight + 1))
+        levels = []
+        for half, index in enumerate((indices & 0xFFFF, indices >> 16)):
+            (level,) = t.load(self._grid, index * pairs + (q & pairs - 1))
+            signs = layout.codes.parts(words.__getitem__, 2 * eight + half, lift=15)
+            levels.append(reduce(operator.xor, (word & mask for word, mask in signs), level))
+        return levels
 
     def _look_up(self, word: Word) -> list[Word]:
         """The levels of a word's four pairs of 4-bit codes."""
@@ -109,15 +146,26 @@ class Record:
         factors = []
         for kind, number in enumerate(fmt.numbers):
             bundle = group * fmt.group // fmt.block * len(fmt.numbers) + kind
-            factor = layout.numbers.unpack(self._shared.__getitem__, bundle)
-            if number.encoding != "float16":
+            factor, constant = self._t.each(ONE), number.factor
+            if number.nbytes:
+                factor = layout.numbers.unpack(self._shared.__getitem__, bundle)
+            if number.encoding == "e8m0":
                 factor = t.pair(decode_number(number, factor), decode_number(number, factor >> 16))
-            elif number.sign < 0:
-                factor = factor ^ MINUS_ZERO
-            if field := (fmt.group_scales, fmt.group_minimums)[kind]:
-                words = self._shared[layout.numbers.words :]
-                values = layout.groups.parts(words.__getitem__, kind * field.count + group)
-                factor = t.pair_fma(small_integers(t, values, field.zero), factor, MINUS_ZERO)
+            if fmt.group_fields:  # the constant goes with these, where it cannot underflow
+                values = self._group_values(fmt.group_fields[kind], kind, group, constant)
+                factor = t.pair_fma(values, factor, MINUS_ZERO)
             factors.append(factor)
         rows = [[t.permute(x, 0, half) for x in factors] for half in (_LOW_TWICE, _HIGH_TWICE)]
         return [(row[0], row[1] if fmt.minimum else MINUS_ZERO) for row in rows]
+
+    def _group_values(self, field: Field, kind: int, group: int, constant: float) -> Word:
+        t, words = self._t, self._shared[self._layout.numbers.words :]
+        packing, bundle = self._layout.groups, kind * field.count + group
+        if field.minifloat:
+            bits = minifloat_bits(packing.unpack(words.__getitem__, bundle), 0x10001)
+            return t.pair_fma(bits, constant_pair(256 * constant), MINUS_ZERO)
+        parts = packing.parts(words.__getitem__, bundle)
+        if field.step * constant == 1:
+            return small_integers(t, parts, field.zero)
+        terms = constant_pair(field.step * constant), constant_pair(-field.zero * constant)
+        return t.pair_fma(small_integers(t, parts, 0), *terms)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.fragments import TILE_ROWS, Fragments
 from pallas_kernels.matrix import Matrix, decode_number, dequantize
-from pallas_kernels.planes import UNUSED, Packing
+from pallas_kernels.planes import UNUSED
 
 
 def take_rows(matrix: Matrix, rows: jax.Array) -> jax.Array:
@@ -20,27 +22,26 @@ def take_rows(matrix: Matrix, rows: jax.Array) -> jax.Array:
     tile, units = (rows // TILE_ROWS)[:, None, None], np.arange(matrix.words.shape[1])[:, None]
 
     def read(addresses: np.ndarray) -> jax.Array:
-        """A field, as [rows, blocks, count]."""
-        bits, total = addresses.shape[1], jnp.int32(0)
-        runs = (
-            [(0, 32)]
-            if bits == 32
-            else [(p.position, p.width) for p in Packing(1, bits, 16).planes]
-        )
-        for position, width in runs:
-            place = jnp.asarray(places[layout.addresses(addresses)[..., position]])[
-                rows % TILE_ROWS, None
-            ]
+        """A field, as [rows, blocks, count, 1]. Each run of bits that stayed together is one read."""
+        addresses = addresses[:, (addresses != UNUSED).all(0)]
+        where, width = places[layout.addresses(addresses)], addresses.shape[1]
+        total = jnp.zeros((len(rows), len(units), where.shape[1]), jnp.int32)
+        apart = ((np.diff(where) != 1) | (where[..., 1:] % 32 == 0)).any((0, 1))
+        for first, end in pairwise(
+            [0, *(np.flatnonzero(apart) + 1).tolist(), width] if width else []
+        ):
+            place = jnp.asarray(where[..., first])[rows % TILE_ROWS, None]
             part = matrix.words[tile, units, place // 32] >> place % 32
-            total = total | (part if width == 32 else (part & (1 << width) - 1) << position)
-        return total.reshape(len(rows), -1, len(addresses))
+            total |= part if end - first == 32 else (part & (1 << end - first) - 1) << first
+        return total.reshape(len(rows), -1, len(addresses), 1)
 
     numbers = [
-        decode_number(n, read(bits[None]))
-        for n, bits in zip(fmt.numbers, layout.number_bits, strict=True)
+        decode_number(n, read(layout.number_bits[i, None])) for i, n in enumerate(fmt.numbers)
     ]
-    if not fmt.codes:
-        return numbers[0].reshape(len(rows), -1)
-    codes = read(fmt.codes.addresses).reshape(len(rows), -1, fmt.block // fmt.group, fmt.group)
-    groups = [read(f.addresses)[..., None] for f in (fmt.group_scales, fmt.group_minimums) if f]
-    return dequantize(fmt, codes, groups, [n[..., None] for n in numbers]).reshape(len(rows), -1)
+    weights = numbers[0]
+    if fmt.codes:
+        codes, groups = read(fmt.codes.addresses), [read(f.addresses) for f in fmt.group_fields]
+        weights = dequantize(
+            fmt, codes, read(fmt.grid.indices) if fmt.grid else codes, groups, numbers
+        )
+    return weights.reshape(len(rows), -1)[:, : matrix.columns]

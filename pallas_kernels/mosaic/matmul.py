@@ -28,6 +28,7 @@ from pallas_kernels.mosaic.projection import (
     largest_unit,
     output_type,
     run_with,
+    with_grids,
 )
 from pallas_kernels.mosaic.threads import WARPS, Ref, Threads, Word
 from pallas_kernels.operands import Linear, Norm, group_by_expert
@@ -68,7 +69,7 @@ def matmul(
     rounds = columns // span // splits
 
     def body(refs: Any, y: Ref, *scratch: Ref) -> None:
-        x, linears, live, residual, groups = refs
+        x, weights, live, residual, groups = refs
         token_tile, split = lax.axis_index("tokens"), lax.axis_index("split")
         own_first = token_tile * tile.tokens
         end = own_first + groups[1][token_tile] if groups else live[0]
@@ -80,12 +81,12 @@ def matmul(
         def store(segment: Segment, tiles: list[Word], sums: Sums, tokens: range) -> None:
             for (i, row_tile), half in product(enumerate(tiles), range(2)):
                 row = row_tile * TILE_ROWS + half * 8 + (t.index() >> 2 & 7)
-                biases = [source.bias(row) * (split == 0) for source in segment.sources]
+                finishers = [source.finisher(row, split == 0) for source in segment.sources]
                 for eight, odd in product(tokens, range(2)):
                     token = window.first_row + eight + (t.index() & 3) * 2 + odd
                     y_row = t.load(groups[2], token)[0] if groups else token + split * lead[0]
                     own = [each[eight // 2 + half * 2 + odd] for each in sums[i :: len(tiles)]]
-                    totals = [value + bias for value, bias in zip(own, biases, strict=True)]
+                    totals = [finish(x) for finish, x in zip(finishers, own, strict=True)]
                     valid = (token >= own_first) & (token < end)
                     segment.finish(totals, y, residual, y_row, row, valid)
 
@@ -101,13 +102,13 @@ def matmul(
         @pl.when(own_first < end)
         def _() -> None:
             expert = groups[0][token_tile] if groups else 0
-            for_own_segment(t, linears, gate, expert, lax.axis_index("rows"), block_rows, compute)
+            for_own_segment(t, weights, gate, expert, lax.axis_index("rows"), block_rows, compute)
 
     y = run_with(
         t,
         body,
         "wgmma" if feed_type is WgmmaFeed else "mma",
-        (x, list(linears), live, residual if splits == 1 else None, groups),
+        (x, with_grids(linears), live, residual if splits == 1 else None, groups),
         out_type=jax.ShapeDtypeStruct((splits, *lead, width), dtype),
         scratch_types=feed_type.scratch(tile, span),
         # Neighbouring blocks share their weights, so those come from memory once.

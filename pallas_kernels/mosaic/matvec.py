@@ -29,6 +29,7 @@ from pallas_kernels.mosaic.projection import (
     largest_unit,
     output_type,
     run_with,
+    with_grids,
 )
 from pallas_kernels.mosaic.staging import Staged
 from pallas_kernels.mosaic.threads import THREADS, WARPS, Ref, Threads, Word, as_float, as_word
@@ -66,7 +67,7 @@ def matvec(
     padded = columns + -columns % (depth * WARPS * unit)
 
     def body(refs: Any, y: Ref, shared: Ref, sums: Ref) -> None:
-        x, linears, live, norm, residual, routes = refs
+        x, weights, live, norm, residual, routes = refs
         pair, staged = lax.axis_index("pair"), Staged(t, shared, tokens, padded)
 
         def compute(segment: Segment, row_tile: jax.Array) -> None:
@@ -76,20 +77,29 @@ def matvec(
             parts = _multiply(segment.sources, staged, row_tile, starts, loaded)
             totals = _sum_over_warps(t, parts, sums)
             token, row = t.index() >> 4, row_tile * TILE_ROWS + (t.index() & 15)
-            totals = [total + s.bias(row) for total, s in zip(totals, segment.sources, strict=True)]
+            totals = [
+                s.finisher(row)(total) for total, s in zip(totals, segment.sources, strict=True)
+            ]
             segment.finish(totals, y, residual, pair + token, row, token < tokens)
 
         @pl.when(pair < live[0] * used)
         def _() -> None:
             expert = 0 if routes is None else routes[pair]
-            for_own_segment(t, linears, gate, expert, lax.axis_index("rows"), TILE_ROWS, compute)
+            for_own_segment(t, weights, gate, expert, lax.axis_index("rows"), TILE_ROWS, compute)
 
     x = x if norm else x.astype(jnp.float16)
     return run_with(
         t,
         body,
         "matvec",
-        (x, list(linears), live, norm, residual, None if routes is None else routes.reshape(-1)),
+        (
+            x,
+            with_grids(linears),
+            live,
+            norm,
+            residual,
+            None if routes is None else routes.reshape(-1),
+        ),
         out_type=jax.ShapeDtypeStruct((*lead, width), dtype),
         scratch_types=[
             plgpu.SMEM((Staged.words(tokens, padded),), jnp.int32),

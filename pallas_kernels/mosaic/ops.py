@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.fragments import STEP
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import Heads
 from pallas_kernels.mosaic import attention, embedding, matvec
@@ -70,6 +71,11 @@ class MosaicOps:
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
+        if missing := -x.shape[-1] % STEP:  # the weights are padded with zeros too
+            x, norm = (
+                jnp.pad(norm(x) if norm else x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]),
+                None,
+            )
         key = self.project_key(len(x), linears, 0 if routes is None else routes.shape[1])
         tile, operands = (
             self._tile(key),

@@ -13,11 +13,12 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.fragments import TILE_ROWS, Fragments, fragments
 from pallas_kernels.gate import Gate
-from pallas_kernels.mosaic.decoding import Record, load_section
+from pallas_kernels.mosaic.decoding import Record, grid_pairs, load_section
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.operands import Linear
 
 Loaded = list[list[list[Word]]]  # [record][section][word]
+Weights = list[tuple[Linear, Any]]  # each with the table of its grid, if it has one
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Source:
 
     t: Threads
     linear: Linear  # holding refs
+    grid: Ref
     expert: Any
 
     @property
@@ -47,7 +49,7 @@ class Source:
         """
         following = self._records(tile, next_column, len(loaded) * self.layout.unit)
         for sections, next_record in zip(loaded, following, strict=True):
-            record = Record(self.t, self.layout, sections)
+            record = Record(self.t, self.layout, sections, self.grid)
             sections[0] = self._section(next_record, 0)
             for step in range(len(sections) - 1):
                 operands = record.operands(step)
@@ -65,13 +67,14 @@ class Source:
     def _section(self, record: Word, section: int) -> list[Word]:
         return load_section(self.t, self.layout, self.linear.matrix.words, record, section)
 
-    def bias(self, row: Word) -> jax.Array | float:
-        rows = self.linear.matrix.rows
-        if self.linear.bias is None:
-            return 0.0
-        return as_float(
-            self.t.load(self.linear.bias, self.expert * rows + jnp.minimum(row, rows - 1))[0]
-        )
+    def finisher(self, row: Word, with_bias: Any = 1) -> Callable[[jax.Array], jax.Array]:
+        """Loads what turns a row's sums into its products: the scale and the bias."""
+        t, linear, rows = self.t, self.linear, self.linear.matrix.rows
+        scale = 1.0 if linear.scale is None else as_float(t.load(linear.scale, self.expert)[0])
+        if linear.bias is None:
+            return lambda total: total * scale
+        bias = as_float(t.load(linear.bias, self.expert * rows + jnp.minimum(row, rows - 1))[0])
+        return lambda total: total * scale + bias * with_bias
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,10 @@ class Segment:
             t.store(y, place, [as_word(value)], where=valid)
 
 
+def with_grids(linears: Sequence[Linear]) -> Weights:
+    return [(linear, grid_pairs(linear.matrix.format)) for linear in linears]
+
+
 def output_type(linears: Sequence[Linear], gate: Gate | None) -> tuple[int, Any]:
     """The output's width and dtype. A gate's goes into another matmul, which wants float16."""
     if gate:
@@ -121,7 +128,7 @@ def block_counts(linears: Sequence[Linear], gate: Gate | None, rows: int) -> lis
 
 def for_own_segment(
     t: Threads,
-    linears: Sequence[Linear],
+    weights: Weights,
     gate: Gate | None,
     expert: Any,
     block: jax.Array,
@@ -129,7 +136,8 @@ def for_own_segment(
     compute: Callable[[Segment, jax.Array], None],
 ) -> None:
     """Calls compute(segment, first 16-row tile) for the block, which covers `rows` rows."""
-    sources, first_block, first_column = [Source(t, linear, expert) for linear in linears], 0, 0
+    sources, linears = [Source(t, *each, expert) for each in weights], [each[0] for each in weights]
+    first_block = first_column = 0
     for i, blocks in enumerate(block_counts(linears, gate, rows)):
         segment, own = (
             Segment(sources if gate else [sources[i]], gate, first_column),

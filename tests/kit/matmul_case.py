@@ -12,7 +12,7 @@ from tests.kit.blocks import random_matrix
 def matmul_error(
     kernel, layout, types, rows, columns, tokens, *, live=None, gate=None, experts=0, extras=""
 ):
-    """The worst token's relative error. `extras` may name norm, bias, residual and per_pair."""
+    """The worst token's relative error. `extras` may name norm, scale, bias, residual and per_pair."""
     rng, live, used = np.random.default_rng(1), live or tokens, 2
     stack = (experts,) if experts else ()
     routes = np.int32([rng.permutation(experts)[:used] for _ in range(tokens)]) if stack else None
@@ -27,7 +27,11 @@ def matmul_error(
     for name in types:
         raw, values = random_matrix(name, (*stack, rows, columns), rng)
         bias = np.float32(rng.normal(size=values.shape[:-1])) if "bias" in extras else None
-        linears.append(Linear(Matrix.from_gguf(layout(FORMATS[name]), raw, values.shape), bias))
+        scale = np.float32(rng.uniform(0.5, 2, experts or 1)) if "scale" in extras else None
+        values = values if scale is None else (values.T * scale).T
+        linears.append(
+            Linear(Matrix.from_gguf(layout(FORMATS[name]), raw, values.shape), bias, scale)
+        )
         if stack:
             y = (values[routes] @ exact.reshape(tokens, -1, columns, 1))[..., 0]
         else:

@@ -216,6 +216,14 @@ class Function:
     def address_of(self, name: str) -> Value:
         return Value(self, self.builder.ptrtoint(self.module.globals[name], I64))
 
+    def table(self, name: str, words: list[int]) -> Value:
+        """The address of constant int32 values."""
+        if name not in self.module.globals:
+            kind = ir.ArrayType(I32, len(words))
+            data = ir.GlobalVariable(self.module, kind, name)
+            data.initializer, data.global_constant, data.linkage = kind(words), True, "internal"
+        return self.address_of(name)
+
     def pointer(self, address: Value, kind: ir.Type = I8) -> Any:
         return self.builder.inttoptr(address.ir, kind.as_pointer())
 

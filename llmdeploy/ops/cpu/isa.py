@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import cache, reduce
 
 import llvmlite.binding as llvm
+from llvmlite.ir import IntType
 
-from llmdeploy.ops.cpu.code import I8, I16, I32, VOID, Function, Value, vector
+from llmdeploy.ops.cpu.code import I8, I16, I32, I64, VOID, Function, Value, vector
 
 
 class Dot:
@@ -77,6 +78,14 @@ class InstructionSet:
             choices = [odd.choose(b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)]
         return choices[0].view(I32)
 
+    def gather(self, table: Value, indices: Value) -> Value:
+        """int32 table[index] for each lane."""
+        f, result = table.f, indices.ir
+        for lane in range(self.lanes):
+            entry = f.load(table + 4 * indices.lane(lane).to(I64), I32)
+            result = f.builder.insert_element(result, entry.ir, I32(lane))
+        return Value(f, result)
+
     def pause(self, f: Function) -> None:
         """Tells the processor that a loop only waits."""
 
@@ -110,6 +119,12 @@ class Avx512Vnni(Avx2):
 
     def target(self) -> tuple[str, str]:
         return _host()
+
+    def gather(self, table: Value, indices: Value) -> Value:
+        f, every = table.f, table.f.constant(vector(IntType(1), self.lanes), 1)
+        operands = f.constant(indices.type, 0), Value(f, f.pointer(table)), indices, every
+        name = "llvm.x86.avx512.mask.gather.dpi.512"
+        return f.call(name, *operands, f.constant(I32, 4), returns=indices.type)
 
 
 @cache

@@ -9,12 +9,14 @@ F16_MAX = 65504.0
 
 def load_floats(address: Value, encoding: str, lanes: int) -> Value:
     f = address.f
+    if encoding == "one":
+        return f.constant(vector(F32, lanes), 1)
     if encoding in ("float32", "float16"):
         return f.load(address, vector(F32 if encoding == "float32" else F16, lanes)).to(F32)
     if encoding == "bfloat16":
         return (f.load(address, vector(I16, lanes)).to(I32, unsigned=True) << 16).view(F32)
     exponents = f.load(address, vector(I8, lanes)).to(I32, unsigned=True)
-    return ((exponents - 1).at_least(0) << 23).view(F32)
+    return (exponents << 23).view(F32)
 
 
 def narrow(values: Value, encoding: str) -> Value:

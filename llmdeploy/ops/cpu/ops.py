@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import jax
@@ -53,7 +54,11 @@ class CpuOps:
             live=live, x=x, norm=norm.weight if norm else None, residual=residual, routes=routes
         )
         for i, linear in enumerate(linears):
-            arrays |= _present(**{f"matrix{i}": linear.matrix.words, f"bias{i}": linear.bias})
+            bias = linear.bias
+            if bias is not None and (missing := -linear.matrix.rows % TILE_ROWS):
+                bias = jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, missing)])
+            own = _present(matrix=linear.matrix.words, scale=linear.scale, bias=bias)
+            arrays |= {f"{name}{i}": array for name, array in own.items()}
         handler = Project(
             self._isa,
             self._threads,
@@ -74,8 +79,11 @@ class CpuOps:
             rounded=scratch(x.size // x.shape[-1] * handler.rounded_row_bytes),
             lists=scratch(handler.list_bytes(len(x) * handler.used)),
         )["y"]
-        # Only a matrix that stands alone, such as the vocabulary, may end within a tile.
-        return y[..., : matrices[0].rows] if len(matrices) == 1 else y
+        rows = [matrix.rows for matrix in matrices[: 1 if gate else None]]
+        if sum(rows) == y.shape[-1]:
+            return y
+        starts = accumulate((TILE_ROWS * tiles for tiles in handler.tiles), initial=0)
+        return jnp.concatenate([y[..., s : s + n] for s, n in zip(starts, rows, strict=False)], -1)
 
     def attend(
         self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None

@@ -22,7 +22,7 @@ _ROWS_WORTH_SHARING = 4
 
 @dataclass(frozen=True)
 class Project(Handler):
-    """Inputs: live, x, matrix0, ..., and optionally norm, bias0, ..., residual and routes.
+    """Inputs: live, x, matrix0, ..., and optionally norm, scale0, bias0, ..., residual and routes.
 
     With `experts`, routes[token, :used] picks a matrix of each stack, and there is one output row
     for each such pair. `x` then has a row for each token, or for each pair if `x_per_pair`.
@@ -177,11 +177,15 @@ class Project(Handler):
         ahead = last.choose(f.integer(tile_bytes), _PREFETCH_BYTES)
         weights = buffers[f"matrix{m}"] + tile * tile_bytes
         f.call(kernel.symbol, weights, blocks, rows, count, out, ahead)
-        if f"bias{m}" in buffers:
-            floats = vector(F32, TILE_ROWS)
-            bias = f.load(buffers[f"bias{m}"] + tile * (4 * TILE_ROWS), floats)
+        floats = vector(F32, TILE_ROWS)
+        if f"scale{m}" in buffers or f"bias{m}" in buffers:
             with f.loop(count * (4 * TILE_ROWS), step=4 * TILE_ROWS) as at:
-                f.store(out + at, f.load(out + at, floats) + bias)
+                y = f.load(out + at, floats)
+                if f"scale{m}" in buffers:
+                    y *= f.load(buffers[f"scale{m}"] + tile // self.tiles[m] * 4, F32)
+                if f"bias{m}" in buffers:
+                    y += f.load(buffers[f"bias{m}"] + tile * (4 * TILE_ROWS), floats)
+                f.store(out + at, y)
 
     def _store_row(self, buffers: Buffers, sums: list[Value], place: Value) -> None:
         f, floats = place.f, vector(F32, TILE_ROWS)
