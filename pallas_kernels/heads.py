@@ -43,6 +43,7 @@ class Heads:
     adjacent_pairs: bool  # RoPE turns neighbours; otherwise the two halves of `rotary`
     window: int = 0  # tokens that a query sees, itself included; 0 for all
     latent: int = 0  # if set, a value is this many trailing values of its key, stored once
+    normed_values: bool = False  # values are RMS-normed too, without weights, if the heads are
 
     @property
     def group(self) -> int:
@@ -78,3 +79,17 @@ class Heads:
     def page_bytes(self, kind: CacheType) -> int:
         bits = kind.bits * self.size + (16 * self.size // CACHE_BLOCK if kind.quantized else 0)
         return self.keys * self.planes * PAGE * bits // 8
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """A gated delta net. Value head v uses key head v % keys, and keeps a [size, size] state."""
+
+    keys: int
+    values: int
+    size: int
+
+    @property
+    def channels(self) -> int:
+        """A token's input is queries, keys, then values."""
+        return (2 * self.keys + self.values) * self.size

@@ -32,6 +32,9 @@ class Norm:
         return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.weight
 
 
+HeadNorms = tuple[Norm, Norm]  # of each query head, and of each key head
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cache:
@@ -54,6 +57,16 @@ class Positions:
     cos: jax.Array  # float32 [tokens, head size]; RoPE is x * cos + x[partners] * sin
     sin: jax.Array
     tile_tokens: int = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Runs:
+    """Where the tokens of a step stand, for layers that keep a state and no cache."""
+
+    live: jax.Array  # int32 [2]: how many tokens, and how many sequences, are not padding
+    table: jax.Array  # int32 [sequences, 4]: first token, count, first position, slot
+    owner: jax.Array  # int32 [tokens]: each token's sequence
 
 
 def cut_into_tiles(counts: jax.Array, size: int, total: int) -> tuple[jax.Array, ...]:

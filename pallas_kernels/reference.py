@@ -17,7 +17,7 @@ from pallas_kernels.gate import Gate
 from pallas_kernels.heads import CACHE_BLOCK, PAGE, Heads
 from pallas_kernels.lanes import TILE_ROWS, Lanes
 from pallas_kernels.matrix import Matrix, decode_tiles
-from pallas_kernels.operands import Cache, Linear, Norm, Positions, group_by_expert
+from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, group_by_expert
 from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE, FUSED_ROWS, PAGES_AT_ONCE
 
 _EXACT = lax.Precision.HIGHEST
@@ -107,7 +107,7 @@ def _zeros_after(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.Array) -> jax.Array:
     x = jnp.broadcast_to(x.reshape(len(x), -1, x.shape[-1]), (*routes.shape, x.shape[-1]))
     x = x.reshape(routes.size, -1)
-    if len(routes) == 1:
+    if len(routes) == 1 and routes.size <= EXPERT_TILE // 2:
         rows = [_multiply(x[i : i + 1], matrix, matrix.words[e]) for i, e in enumerate(routes[0])]
         return jnp.concatenate(rows)[None]
     size = 1 if routes.size <= matrix.shape[0] else EXPERT_TILE
@@ -122,13 +122,21 @@ def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.
 
 
 def attend(
-    qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None = None
+    qkv: jax.Array,
+    cache: Cache,
+    heads: Heads,
+    at: Positions,
+    sinks: jax.Array | None = None,
+    norms: HeadNorms | None = None,
 ) -> tuple[jax.Array, Cache]:
-    """Applies RoPE, caches the keys and values, and attends. The result is [tokens, features]."""
+    """Norms and turns the heads, caches keys and values, and attends: [tokens, features]."""
     split = qkv.reshape(len(qkv), -1, heads.size)
-    turned, values = jnp.split(split, [heads.queries + heads.keys], 1)
-    turned = turned * at.cos[:, None] + turned[..., np.array(heads.partners)] * at.sin[:, None]
-    queries, keys = jnp.split(turned, [heads.queries], 1)
+    queries, keys, values = jnp.split(split, [heads.queries, heads.queries + heads.keys], 1)
+    if norms:
+        queries, keys = norms[0](queries), norms[1](keys)
+        values = Norm(jnp.ones(1), norms[1].epsilon)(values) if heads.normed_values else values
+    cos, sin, partners = at.cos[:, None], at.sin[:, None], np.array(heads.partners)
+    queries, keys = (x * cos + x[..., partners] * sin for x in (queries, keys))
     cache = _write(cache, jnp.stack([keys, values][: heads.planes], 2), at)
 
     first, count, position, sequence = at.tiles.T

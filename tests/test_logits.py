@@ -14,10 +14,12 @@ import pytest
 import llmdeploy
 from llmdeploy.engine.program import Program, trace_step
 from llmdeploy.engine.scheduler import Request
-from llmdeploy.models import blocks
+from llmdeploy.models import feed_forward
 from llmdeploy.ops.interface import select
 from llmdeploy.spec.recipe import Sampling
 from tests.kit import oracle
+from tests.kit.logits import divergence, ids, recipe
+from tests.kit.make_gguf import TINY
 from tests.kit.reference import Reference
 
 TEXT = (
@@ -30,24 +32,11 @@ TEXT = (
 )
 
 
-def recipe(path, kernels="xla", cache="f32", **serving):
-    return {
-        "model": {"source": path},
-        "kernels": kernels,
-        "quantization": {"kv_cache": cache},
-        "serving": {"context": 1024, "parallel": 3} | serving,
-    }
-
-
-@pytest.fixture(scope="module", params=["tiny-llama", "tiny-gpt-oss"])
+@pytest.fixture(scope="module", params=TINY)
 def exact(request, model_file):
     path = model_file(request.param)
     with llmdeploy.load(recipe(path)) as llm:
         yield llm, Reference(path)
-
-
-def ids(count, seed=0):
-    return np.random.default_rng(seed).integers(0, 384, count).tolist()
 
 
 def greedy_ids(llm, prompt, count):
@@ -62,11 +51,6 @@ def greedy_ids(llm, prompt, count):
     llm.engine.submit(Request(prompt, count, Sampling(temperature=0), random.Random(), deliver))
     assert finished.wait(120), drawn
     return drawn
-
-
-def divergence(exact_logits, logits):
-    p, q = (np.asarray(jax.nn.log_softmax(x), np.float64) for x in (exact_logits, logits))
-    return (np.exp(p) * (p - q)).sum(-1).mean()
 
 
 def test_the_exact_path_matches_float64(exact):
@@ -93,18 +77,18 @@ def test_weights_and_cache_are_what_the_plan_counted(exact):
     program = exact[0].engine.program
     pool = program.plan.memory["host"]
     assert sum(x.nbytes for x in jax.tree.leaves(program.weights)) == pool.weights
-    assert sum(x.nbytes for x in jax.tree.leaves(program.state.caches)) == pool.cache
+    assert sum(x.nbytes for x in jax.tree.leaves(program.state.layers)) == pool.cache
     assert (
         max(s.memory_analysis().temp_size_in_bytes for s in program.steps.values()) <= pool.scratch
     )
 
 
-@pytest.mark.parametrize(("name", "limit"), [("tiny-llama", 1e-6), ("tiny-gpt-oss", 0.01)])
-def test_the_cpu_kernels_match_float64(model_file, name, limit):
+@pytest.mark.parametrize("name", TINY)
+def test_the_cpu_kernels_match_float64(model_file, name):
     tokens, path = ids(700), model_file(name)
-    expected = Reference(path).logits(tokens)
-    with llmdeploy.load(recipe(path, "cpu")) as llm:
-        assert abs(divergence(expected, llm.logits(tokens))) < limit
+    expected, limit = Reference(path).logits(tokens), 0.01 if name == "tiny-gpt-oss" else 1e-6
+    with llmdeploy.load(recipe(path, "cpu", parallel=1)) as llm:
+        assert abs(divergence(expected, llm.logits(tokens))) < limit  # only gpt-oss is quantized
         temporaries = [
             s.memory_analysis().temp_size_in_bytes for s in llm.engine.program.steps.values()
         ]
@@ -144,14 +128,14 @@ def test_the_plain_step_lowers_for_rocm(model_file):
 
 
 def test_random_weights_spread_tokens_over_the_experts(model_file, monkeypatch):
-    chosen, route = [], blocks._route
+    chosen, route = [], feed_forward.route
 
-    def recorded(scores, used):
-        routes, shares = route(scores, used)
+    def recorded(*arguments):
+        routes, shares = route(*arguments)
         jax.debug.callback(lambda routes: chosen.append(np.array(routes)), routes)
         return routes, shares
 
-    monkeypatch.setattr(blocks, "_route", recorded)
+    monkeypatch.setattr(feed_forward, "route", recorded)
     model = {"source": model_file("gpt-oss-20b", 2), "weights": "random"}
     with llmdeploy.load({"model": model, "serving": {"context": 512, "parallel": 1}}) as llm:
         chosen.clear()

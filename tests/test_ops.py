@@ -17,9 +17,10 @@ from llmdeploy.ops.interface import XlaOps
 from llmdeploy.spec.machine import instruction_sets
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.gate import Gate
-from pallas_kernels.heads import CACHE_TYPES, Heads
+from pallas_kernels.heads import CACHE_TYPES, DeltaHeads, Heads
 from pallas_kernels.lanes import lanes
 from tests.kit.attention_case import TOLERANCE, attention_error
+from tests.kit.delta_case import delta_error
 from tests.kit.matmul_case import matmul_error
 
 STEPS = [[70, 0, 3], [1, 130, 1], [1, 1, 66]]
@@ -92,6 +93,23 @@ def test_attention_with_sinks_and_windows(ops, heads):
     assert attention_error(ops.attend, size, heads, "f32", STEPS, sinks=True) < TOLERANCE["f32"]
 
 
+@pytest.mark.parametrize("normed_values", [False, True])
+def test_attention_with_head_norms(ops, normed_values):
+    heads = Heads(4, 2, 96, 0.1, 32, adjacent_pairs=False, normed_values=normed_values)
+    assert attention_error(ops.attend, 8, heads, "f32", STEPS, norms=True) < TOLERANCE["f32"]
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES)
+def test_latent_attention(ops, cache_type):
+    heads = Heads(40, 1, 96, 0.1, 32, adjacent_pairs=True, latent=64)
+    error = attention_error(ops.attend, 1, heads, cache_type, [[66, 2], [1, 1]], stale=float("nan"))
+    assert error < TOLERANCE[cache_type]
+
+
+def test_the_delta_rule(ops):
+    assert delta_error(ops.delta_rule, DeltaHeads(2, 4, 64), STEPS) < 1e-4
+
+
 def test_callers_share_the_workers_which_then_sleep():
     def call(threads):
         ops = CpuOps(instruction_sets()[0], threads)
@@ -110,5 +128,5 @@ def test_the_portable_version_compiles_for_arm():
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
     isa = INSTRUCTION_SETS["portable"]
-    for unit in (Pool(isa), Tile(isa, FORMATS["IQ4_XS"]), Absorb(isa, 64, 0, "float16")):
+    for unit in (Pool(isa), Tile(isa, FORMATS["IQ4_XS"]), Absorb(isa, 64, 64, 0, "float16")):
         assert jit.compile_unit(unit, machine)[18] == 183  # ELF's number for AArch64

@@ -3,6 +3,7 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+from gguf.vocab import bytes_to_unicode
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,53 +11,26 @@ from llmdeploy import InputError
 from llmdeploy.checkpoint.folders import LocalFolder
 from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.text import template
+from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
 from llmdeploy.text.reply import Reply
 from llmdeploy.text.template import ChatTemplate
 from llmdeploy.text.tokenizer import Tokenizer
+from tests.kit.editing import rewrite
 from tests.kit.gguf_payload import CHAT_TEMPLATE
 
-FRAGMENTS = [
-    "the",
-    " ",
-    " ",
-    "  ",
-    "   ",
-    "\n",
-    "\n\n",
-    "\r\n",
-    "\t",
-    "Hello",
-    "world",
-    "HTTPServer",
-    "it's",
-    "WE'LL",
-    "1",
-    "23",
-    "4567",
-    "3.14",
-    "...",
-    "?!",
-    "(x)",
-    "/",
-    "é",
-    "Straße",
-    "日本語",
-    "привет",
-    "🦙",
-    "é",
-    "\xa0",
-    "½",
-    "_",
-    "<b>",
-]
+FRAGMENTS = (  # noqa: SIM905
+    "the| | |  |   |\n|\n\n|\r\n|\t|Hello|world|HTTPServer|it's|WE'LL|1|23|4567|3.14|...|?!|(x)|/|"
+    "é|Straße|日本語|привет|🦙|e\u0301|\u00a0|½|_|<b>|$+^|한글|ひらがな|，。|١٢٣|.get|camelCase"
+).split("|")
 
 
 def header_of(path):
     return read_gguf(LocalFolder(path.parent), path.name)
 
 
-def generated_text(seed):
-    return "".join(random.Random(seed).choices(FRAGMENTS, k=1500))
+def generated_text(seed, without=()):
+    fragments = [fragment for fragment in FRAGMENTS if fragment not in without]
+    return "".join(random.Random(seed).choices(fragments, k=1500))
 
 
 def llama_cpp_ids(program, model, text, folder):
@@ -81,7 +55,7 @@ def toy(tiny):
     return Tokenizer(header_of(tiny))
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "deepseek-llm"])
 def test_published_vocabularies_give_their_expected_ids(public_data, name):
     path = public_data / "vocab" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(header_of(path))
@@ -97,6 +71,61 @@ def test_generated_text_agrees_with_llama_cpp(public_data, llama_cpp, name, tmp_
     path, text = public_data / "vocab" / f"ggml-vocab-{name}.gguf", generated_text(0)
     expected = llama_cpp_ids(llama_cpp("llama-tokenize"), path, text, tmp_path)
     assert Tokenizer(header_of(path)).encode(text) == expected
+
+
+def pairing_vocabulary(symbols, text):
+    """Joins every two neighbours of a text, so that each cut between words changes the ids."""
+    pairs = list(dict.fromkeys(zip(text, text[1:], strict=False)))
+    tokens = [*symbols, *dict.fromkeys(a + b for a, b in pairs)]
+    merges = [f"{a} {b}" for a, b in pairs]
+    return {"tokens": tokens, "merges": merges, "token_type": [1] * len(tokens)}
+
+
+def assert_agrees(llama_cpp, tiny, folder, text, **tokenizer):
+    settings = {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
+    size = {"llama.vocab_size": len(tokenizer["tokens"])}
+    path = rewrite(tiny, folder / "vocabulary.gguf", settings | size)
+    expected = llama_cpp_ids(llama_cpp("llama-tokenize"), path, text, folder)
+    assert Tokenizer(header_of(path)).encode(text) == expected
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_every_pre_tokenizer_agrees_with_llama_cpp(tiny, llama_cpp, name, tmp_path):
+    # llama.cpp departs from these models' own patterns at combining marks and Kimi's capitals.
+    capitals = [f for f in FRAGMENTS if f != f.lower() and name == "kimi-k2"]
+    marks = ["e\u0301"] * (name in ("gpt-4o", "tekken", "kimi-k2"))
+    symbols, text = bytes_to_unicode(), generated_text(2, without=capitals + marks)
+    vocabulary = pairing_vocabulary(symbols.values(), [symbols[byte] for byte in text.encode()])
+    assert_agrees(llama_cpp, tiny, tmp_path, text, pre=name, **vocabulary)
+
+
+def test_gemma_4s_tokenizer_agrees_with_llama_cpp(tiny, llama_cpp, tmp_path):
+    text = generated_text(3)
+    known = text.replace(" ", "▁").replace("🦙", "")
+    symbols = [*(f"<0x{byte:02X}>" for byte in range(256)), *sorted(set(known)), "\n\n\n"]
+    vocabulary = pairing_vocabulary(symbols, known)
+    vocabulary["token_type"][:256] = [6] * 256
+    assert_agrees(llama_cpp, tiny, tmp_path, text, model="gemma4", **vocabulary)
+
+
+@pytest.mark.parametrize(
+    ("spellings", "ends"),
+    [
+        ("<|eot_id|> <|eom_id|> <|start_header_id|>", 2),
+        ("<|return|> <|call|> <|end|> <|channel|>", 2),
+        ("<turn|> <|tool_response> <eos> </s> <|turn>", 3),
+        ("<｜end▁of▁sentence｜> [EOS] <｜User｜>", 2),
+    ],
+)
+def test_every_end_of_turn_token_stops(tiny, spellings, ends):
+    header, added = header_of(tiny), [spelling.encode() for spelling in spellings.split()]
+    tokens, types = (header.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    more = {
+        "tokenizer.ggml.tokens": tokens + added,
+        "tokenizer.ggml.token_type": [*types, *[3] * len(added)],
+    }
+    tokenizer = Tokenizer(replace(header, metadata=header.metadata | more))
+    assert {i - len(tokens) for i in tokenizer.turn_ends if i >= len(tokens)} == set(range(ends))
 
 
 def test_smollm2_agrees_with_its_own_tokenizer_json(smollm2):

@@ -20,6 +20,7 @@ from llmdeploy.checkpoint.folders import Folder, LocalFolder
 from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.checkpoint.hub_vocabulary import add_vocabulary
+from llmdeploy.checkpoint.quantizer import quantize
 from llmdeploy.checkpoint.safetensors_header import ROPE_DIVISORS, read_config
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
@@ -27,6 +28,7 @@ from llmdeploy.errors import InputError
 from llmdeploy.models.description import EMBEDDING
 from llmdeploy.progress import stage
 from llmdeploy.storage import cache_dir, replacing
+from pallas_kernels.formats import FORMATS
 
 _RECIPE_VERSION = 1  # raise it when the same inputs should give another file
 _WEIGHTS_AT_ONCE = 1 << 18
@@ -40,7 +42,7 @@ def runnable(source: Source, types: Mapping[str, str], threads: int) -> tuple[Fo
     inputs = (_RECIPE_VERSION, source, folder.fingerprint(), sorted(types.items()))
     stem = Path(source.file).stem if source.file else Path(source.location).name
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-    path = cache_dir("models") / f"{stem}-{_commonest(types)}-{digest}.gguf"
+    path = cache_dir("models") / f"{stem}-{source.mix or 'converted'}-{digest}.gguf"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             for abandoned in path.parent.glob(f"*{digest}*.partial"):
@@ -51,18 +53,14 @@ def runnable(source: Source, types: Mapping[str, str], threads: int) -> tuple[Fo
     return cached, read_gguf(cached, path.name)
 
 
-def _commonest(types: Mapping[str, str]) -> str:
-    kinds = [kind for name, kind in types.items() if "norm" not in name and "bias" not in name]
-    return max(sorted(set(kinds)), key=kinds.count)
-
-
 def _write(source: Source, types: Mapping[str, str], out: Path, threads: int) -> None:
-    folder, header, label = source.folder(), source.header(), _commonest(types)
+    folder, header, label = source.folder(), source.header(), source.mix
     writer = GGUFWriter(out, header.architecture)
     for key, value in header.metadata.items():
         if key not in _REWRITTEN and not key.startswith("split."):
             _add_setting(writer, key, value)
-    writer.add_file_type(LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"])
+    if label:
+        writer.add_file_type(LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if not source.file:
         writer.add_name(Path(source.location).name)
@@ -81,7 +79,7 @@ def _write(source: Source, types: Mapping[str, str], out: Path, threads: int) ->
         TensorReader(folder, header) as reader,
         out.open("r+b") as file,
         ThreadPoolExecutor(threads) as pool,
-        stage(f"Quantizing to {label}", total) as advance,
+        stage(f"Quantizing to {label}" if label else "Converting", total) as advance,
     ):
         for name, info in header.tensors.items():
             start = file.truncate(writer.ggml_pad(file.seek(0, 2), writer.data_alignment))
@@ -89,9 +87,11 @@ def _write(source: Source, types: Mapping[str, str], out: Path, threads: int) ->
             if config and name == ROPE_DIVISORS:
                 os.pwrite(file.fileno(), config.rope_divisors().tobytes(), start)
                 continue
-            turned = (
-                config.head_size if config and name.split(".")[-2] in ("attn_q", "attn_k") else 0
+            interleaved = header.architecture == "llama" and name.split(".")[-2] in (
+                "attn_q",
+                "attn_k",
             )
+            turned = config.head_size if config and interleaved else 0
             step = max(1, _WEIGHTS_AT_ONCE // info.shape[-1] // (turned or 1)) * (turned or 1)
             convert = partial(_convert_rows, reader, name, info, made, turned, step, file.fileno())
             for _ in pool.map(convert, range(0, info.rows, step)):
@@ -128,7 +128,10 @@ def _convert_rows(
             values = (
                 values.reshape(-1, 2, head_size // 2, columns).swapaxes(1, 2).reshape(values.shape)
             )
-        data = gguf.quantize(values, GGMLQuantizationType[made.type])
+        if FORMATS[made.type].codes:
+            data = quantize(values, FORMATS[made.type])
+        else:
+            data = gguf.quantize(values, GGMLQuantizationType[made.type])
     rest, at = memoryview(data.tobytes()), made.offset + first * made.row_bytes
     while rest:  # a full disk first shows as a short write
         written = os.pwrite(descriptor, rest, at)

@@ -149,4 +149,6 @@ def _tensor_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], str, int]:
         raise _Damaged(f"{name:.80} has the unknown type {number}") from None
     if not shape or not all(shape) or shape[-1] % block_size(kind)[0]:
         raise _Damaged(f"{name:.80} has the shape {shape}, which {kind} cannot hold")
+    while len(shape) > 1 and shape[0] == 1 and len(shape) != 3:  # [1, n] is a vector
+        shape = shape[1:]
     return name, shape, kind, cursor.scalar("Q")

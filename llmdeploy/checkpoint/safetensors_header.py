@@ -1,4 +1,4 @@
-"""Reads a llama checkpoint in safetensors as if it were a GGUF file."""
+"""Reads a dense checkpoint in safetensors as if it were a GGUF file."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from llmdeploy.errors import InputError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 ROPE_DIVISORS = "rope_freqs.weight"
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _SUPPORTED = {
-    "model_type": ("llama", "mistral"),
+    "model_type": tuple(_ARCHITECTURES),
     "hidden_act": ("silu", None),
     "partial_rotary_factor": (1, None),
     "quantization_config": (None,),
-    "sliding_window": (None,),
 }
 
 
@@ -38,6 +38,9 @@ class _Rope(BaseModel):
 class Config(BaseModel):
     """config.json, with the defaults that transformers gives a llama."""
 
+    model_type: str
+    sliding_window: int | None = None
+    use_sliding_window: bool = True
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: int = Field(gt=0, le=1024)
@@ -102,6 +105,11 @@ def read_config(folder: Folder) -> Config:
         raise InputError(
             f"{name}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         ) from None
+    if (
+        config.use_sliding_window
+        and 0 < (config.sliding_window or 0) < config.max_position_embeddings
+    ):
+        raise InputError(f"{name}: sliding_window is not supported from safetensors")
     if config.rope.rope_type not in ("default", "linear", "llama3"):
         raise InputError(f"{name}: RoPE scaling of type {config.rope.rope_type} is not supported")
     return config
@@ -113,7 +121,9 @@ def read_safetensors(folder: Folder) -> Header:
         files = sorted(
             set(read_json(folder, "model.safetensors.index.json").get("weight_map", {}).values())
         )
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[_ARCHITECTURES[config.model_type].upper()], config.num_hidden_layers
+    )
     tensors = {}
     for file in files:
         if file not in folder.names():
@@ -142,7 +152,8 @@ def _metadata(config: Config) -> dict[str, Any]:
     }
     if config.rope.rope_type == "linear":
         settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": config.rope.factor}
-    return {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in settings.items()}
+    name = _ARCHITECTURES[config.model_type]
+    return {"general.architecture": name} | {f"{name}.{k}": v for k, v in settings.items()}
 
 
 def _entries(folder: Folder, name: str) -> dict[str, TensorInfo]:

@@ -11,14 +11,12 @@ from gguf import LlamaFileType
 
 from llmdeploy.checkpoint.folders import HUB, Folder, open_folder
 from llmdeploy.checkpoint.gguf_header import SHARD, read_gguf
-from llmdeploy.checkpoint.header import Header, block_size
+from llmdeploy.checkpoint.header import Header
+from llmdeploy.checkpoint.mixes import FALLBACKS, FLOATS, MIXES, fitting, mix_types
 from llmdeploy.checkpoint.safetensors_header import read_safetensors
 from llmdeploy.errors import InputError
-from llmdeploy.models.description import EMBEDDING, HEAD, is_matrix
+from llmdeploy.models.description import is_matrix
 from llmdeploy.spec.recipe import Quantization, Recipe
-
-FLOATS = ("F32", "F16", "BF16")
-MADE_HERE = ("Q8_0", "Q4_0", *FLOATS)
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,7 @@ class Source:
     commit: str | None
     file: str | None  # a GGUF file in it; None for safetensors
     convert: bool = False  # whether a GGUF file has to be made first
+    mix: str | None = None  # the name of its quantization
 
     def folder(self) -> Folder:
         return open_folder(self.location, self.commit)
@@ -40,10 +39,17 @@ def inspect(recipe: Recipe) -> tuple[Source, Header]:
     """The source, and the header that the model will have once it is quantized."""
     source = _locate(recipe)
     stored = source.header()
-    types = _types(stored, recipe.quantization, source.file)
-    changed = any(types[name] != info.type for name, info in stored.tensors.items())
+    wanted, file = recipe.quantization, source.file
+    as_stored = (
+        wanted.weights == _file_type(stored) or file and _is_named(file, wanted.weights or "")
+    )
+    mix = None if as_stored else wanted.weights
+    types = _types(stored, wanted, mix)
+    if file is None:  # llama.cpp wants vectors in F32
+        types |= {n: "F32" for n, info in stored.tensors.items() if not is_matrix(n, info.shape)}
     tensors = {name: replace(info, type=types[name]) for name, info in stored.tensors.items()}
-    return replace(source, convert=changed or not source.file), replace(stored, tensors=tensors)
+    convert = not file or tensors != stored.tensors
+    return replace(source, convert=convert, mix=mix), replace(stored, tensors=tensors)
 
 
 def _locate(recipe: Recipe) -> Source:
@@ -86,44 +92,34 @@ def _is_named(file: str, label: str) -> bool:
     return bool(re.search(rf"(^|[-./_])(?<!UD-){re.escape(label)}$", stem, re.IGNORECASE))
 
 
-def _types(stored: Header, wanted: Quantization, file: str | None) -> dict[str, str]:
-    matrices = [name for name, info in stored.tensors.items() if is_matrix(name, info.shape)]
-    types = {
-        name: info.type if file or name in matrices else "F32"
-        for name, info in stored.tensors.items()
+def _types(stored: Header, wanted: Quantization, mix: str | None) -> dict[str, str]:
+    matrices = {
+        name: info.shape for name, info in stored.tensors.items() if is_matrix(name, info.shape)
     }
-    label = _file_type(stored)
-    if (
-        wanted.weights
-        and wanted.weights != label
-        and not (file and _is_named(file, wanted.weights))
-    ):
-        head = HEAD if HEAD in types else EMBEDDING
-        for name in matrices:
-            if "ffn_gate_inp" not in name:  # routers are tiny, and their errors flip experts
-                # The output head loses far more to 4 bits than its size is worth.
-                types[name] = (
-                    "Q8_0" if name == head and wanted.weights == "Q4_0" else wanted.weights
-                )
+    if mix and mix not in MIXES:
+        raise InputError(
+            f"{stored.name} is not stored as {mix}, and llmdeploy quantizes "
+            f"only to {', '.join(MIXES)}"
+        )
+    asked = mix_types(mix, matrices) if mix and matrices else {}
     for override in reversed(wanted.overrides):
         if not (caught := [name for name in matrices if fnmatchcase(name, override.match)]):
             raise InputError(f"quantization.overrides: '{override.match}' matches no matrix")
-        types |= dict.fromkeys(caught, override.type)
-    for name in matrices:
-        info = stored.tensors[name]
-        if types[name] != info.type:
-            if info.type not in FLOATS:
-                raise InputError(
-                    f"{stored.name} is already quantized ({label or info.type}), and quantizing it "
-                    f"again to {types[name]} would lose accuracy; start from a 16-bit model"
-                )
-            if types[name] not in MADE_HERE:
-                raise InputError(
-                    f"cannot quantize to {types[name]}: llmdeploy makes {', '.join(MADE_HERE)}, "
-                    "and runs other types from GGUF files that hold them"
-                )
-            if info.shape[-1] % block_size(types[name])[0]:
-                types[name] = info.type
+        asked |= dict.fromkeys(caught, override.type)
+    types = {name: info.type for name, info in stored.tensors.items()}
+    for name, kind in asked.items():
+        if kind == types[name]:
+            continue
+        if kind not in FALLBACKS:
+            raise InputError(f"cannot quantize to {kind}; llmdeploy makes {', '.join(FALLBACKS)}")
+        kind = fitting(kind, matrices[name][-1])
+        if types[name] not in (kind, *FLOATS) and not wanted.requantize:
+            raise InputError(
+                f"{stored.name} is already quantized ({_file_type(stored) or types[name]}), and "
+                "quantizing it again loses accuracy. Start from a 16-bit model, or set "
+                "quantization.requantize: true"
+            )
+        types[name] = kind
     return types
 
 

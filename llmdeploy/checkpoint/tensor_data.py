@@ -6,6 +6,7 @@ import os
 from contextlib import ExitStack
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 from llmdeploy.checkpoint.folders import Folder
@@ -31,4 +32,6 @@ class TensorReader(ExitStack):
 
 
 def to_floats(data: np.ndarray, type_name: str) -> np.ndarray:
+    if type_name == "BF16":  # several times faster than the gguf package's way
+        return data.view(ml_dtypes.bfloat16).astype(np.float32)
     return gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])

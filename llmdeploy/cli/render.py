@@ -132,7 +132,13 @@ def _tensors(plan: Plan) -> Table:
 
 
 def _part(name: str) -> str:
-    return "experts" if "_exps" in name else "attention" if ".attn_" in name else "feed-forward"
+    return (
+        "experts"
+        if "_exps" in name
+        else "attention"
+        if ".attn_" in name or ".ssm_" in name
+        else "feed-forward"
+    )
 
 
 def show_bench(rows: Sequence[Row]) -> None:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from llmdeploy.engine import batch
-from llmdeploy.models.blocks import rotation
-from llmdeploy.models.description import Layer
+from llmdeploy.models.attention import rotation
+from llmdeploy.models.description import DeltaNet, Mixer
 from llmdeploy.ops.interface import Ops
 from llmdeploy.planner.plan import Plan, StepShape
 from pallas_kernels.heads import PAGE, Heads
-from pallas_kernels.operands import Positions, cut_into_tiles, running_total
+from pallas_kernels.operands import Positions, Runs, cut_into_tiles, running_total
 
 
 class Inputs:
@@ -31,8 +31,12 @@ class Inputs:
         passed = jnp.arange(self._shape.tokens)[:, None] >= self.ends[:-1]
         return passed.sum(1)
 
-    def positions(self, layer: Layer, divisors: jax.Array | None) -> Positions:
-        shape, heads, starts = self._shape, layer.heads, self.ends - self.count
+    def places(self, mixer: Mixer, divisors: jax.Array | None) -> Positions | Runs:
+        shape, starts = self._shape, self.ends - self.count
+        if isinstance(mixer, DeltaNet):
+            table = jnp.stack([starts, self.count, self._position, self.slot], 1)
+            return Runs(jnp.stack([self.ends[-1], (self.count > 0).sum()]), table, self.owner)
+        heads = mixer.heads
         position = jnp.arange(shape.tokens) + (self._position - starts)[self.owner]
         pages = self._table(heads)
         slots = pages.at[self.owner, position // PAGE].get(mode="clip") * PAGE + position % PAGE
@@ -40,7 +44,7 @@ class Inputs:
         sequence, offset, count = cut_into_tiles(self.count, size, shape.tokens)
         tiles = [starts[sequence] + offset, count, self._position[sequence] + offset, sequence]
         live = jnp.stack([self.ends[-1], (count > 0).sum()])
-        cos, sin = rotation(heads, layer.rope, position, divisors)
+        cos, sin = rotation(heads, mixer.rope, position, divisors)
         return Positions(live, jnp.stack(tiles, 1), pages, slots, cos, sin, size)
 
     def _table(self, heads: Heads) -> jax.Array:

@@ -19,9 +19,9 @@ import numpy as np
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
-from llmdeploy.engine.step import weight_specs
+from llmdeploy.engine.step import part_spec
 from llmdeploy.errors import InputError
-from llmdeploy.models.description import EMBEDDING, HEAD
+from llmdeploy.models.description import EMBEDDING, HEAD, Part, is_matrix
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import stage
 from pallas_kernels.formats import FORMATS
@@ -39,31 +39,43 @@ def load_weights(
     plan: Plan, stored: tuple[Folder, Header] | None, device: jax.Device
 ) -> dict[str, Any]:
     """Without a stored model, the weights are random."""
-    specs = weight_specs(plan)
-    sizes = {name: 4 * jax.tree.leaves(spec)[0].size for name, spec in specs.items()}
-    allocate = _Arena(sizes).take if device.platform == "cpu" else partial(np.empty, dtype=np.int32)
+    total = plan.memory[plan.kernels.device].weights
+    on_host = device.platform == "cpu"
+    allocate = (
+        _Arena(total, 2 * len(plan.tensors)).take if on_host else partial(np.empty, dtype=np.int32)
+    )
     weights = {}
     with ExitStack() as stack:
         if stored:
             _check_unchanged(plan, stored[1])
             reader = stack.enter_context(TensorReader(*stored))
         pool = stack.enter_context(ThreadPoolExecutor(plan.kernels.threads))
-        advance = stack.enter_context(stage("Loading weights", sum(sizes.values())))
-        for name, spec in specs.items():
-            if stored:
-                read: ReadRows = partial(reader.rows, stored[1].tensors[name])
-            else:
-                read = partial(_random_rows, plan, name)
-            if isinstance(spec, Matrix):
-                words = allocate(spec.words.shape)
-                (_repack if stored else _fill_by_repeating)(spec, read, words, pool)
-                weights[name] = replace(spec, words=jax.device_put(words, device, may_alias=True))
-                weights[name].words.block_until_ready()  # the host holds one tensor at a time
-            else:
-                values = to_floats(read(0, math.prod(spec.shape[:-1])), plan.tensors[name].type)
-                weights[name] = jax.device_put(values.reshape(spec.shape), device)
-            advance(sizes[name])
+        advance = stack.enter_context(stage("Loading weights", total))
+        for source, tensor in plan.tensors.items():
+            for name, part in plan.model.parts(source, tensor.shape).items():
+                read: ReadRows = partial(_random_rows, plan, source, name)
+                if stored:
+                    read = _of_part(partial(reader.rows, stored[1].tensors[source]), part)
+                if isinstance(spec := part_spec(plan, name, tensor.type, part), Matrix):
+                    words = allocate(spec.words.shape)
+                    (_repack if stored else _fill_by_repeating)(spec, read, words, pool)
+                    # Waiting for the copy to a GPU keeps one tensor at a time on the host.
+                    held = jax.device_put(words, device, may_alias=True).block_until_ready()
+                    weights[name] = replace(spec, words=held)
+                else:
+                    values = to_floats(read(0, math.prod(spec.shape[:-1])), tensor.type)
+                    weights[name] = jax.device_put(values.reshape(spec.shape), device)
+            advance(sum(tensor.bytes.values()))
     return weights
+
+
+def _of_part(read: ReadRows, part: Part) -> ReadRows:
+    def read_half(first: int, count: int) -> np.ndarray:
+        turn, within = np.divmod(np.arange(first, first + count), part.run)
+        rows = (2 * turn + part.half) * part.run + within
+        return read(int(rows[0]), int(rows[-1] - rows[0]) + 1)[rows - rows[0]]
+
+    return read_half if part.run else read
 
 
 def _check_unchanged(plan: Plan, header: Header) -> None:
@@ -97,12 +109,13 @@ def _fill_by_repeating(matrix: Matrix, read: ReadRows, words: np.ndarray, pool: 
     list(pool.map(lambda part: np.copyto(part, distinct[: len(part)]), rest))
 
 
-def _random_rows(plan: Plan, name: str, first: int, count: int) -> np.ndarray:
+def _random_rows(plan: Plan, source: str, name: str, first: int, count: int) -> np.ndarray:
     """Projections keep unit variance. Norms are 1 and biases 0, so routers favour no expert."""
-    tensor = plan.tensors[name]
+    tensor = plan.tensors[source]
     fmt, columns = FORMATS[tensor.type], tensor.shape[-1]
-    if len(tensor.shape) == 1 or name.endswith(".bias"):
-        values = np.full((count, columns), float(name.endswith(".weight")), np.float32)
+    if not is_matrix(name, tensor.shape):
+        value = {"bias": 0, "ssm_a": -0.1}.get(name.rpartition(".")[2], 1)
+        values = np.full((count, columns), value, np.float32)
         return gguf.quantize(values, gguf.GGMLQuantizationType[tensor.type]).view(np.uint8)
     # Layers add little to large embeddings, so each token keeps its own choice of experts.
     deviation = 8.0 if name == EMBEDDING and HEAD in plan.tensors else columns**-0.5
@@ -113,8 +126,8 @@ def _random_rows(plan: Plan, name: str, first: int, count: int) -> np.ndarray:
 class _Arena:
     """One mapping for all matrices, in huge pages where the system has them."""
 
-    def __init__(self, sizes: dict[str, int]) -> None:
-        total = sum(sizes.values()) + _ALIGNMENT * len(sizes)
+    def __init__(self, nbytes: int, arrays: int) -> None:
+        total = nbytes + _ALIGNMENT * arrays
         self._memory, self._used = mmap.mmap(-1, total, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), 0
         with suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from llmdeploy.planner.plan import Kernels
-from pallas_kernels import reference
+from pallas_kernels import reference, reference_delta
 from pallas_kernels.gate import Gate
-from pallas_kernels.heads import Heads
+from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 
 class Ops(Protocol):
-    """`pallas_kernels.reference` defines what each operation means."""
+    """The reference kernels of `pallas_kernels` define what each operation means."""
 
     compiler_options: ClassVar[dict[str, Any]]
 
@@ -40,8 +40,24 @@ class Ops(Protocol):
     ) -> jax.Array: ...
 
     def attend(
-        self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None
+        self,
+        qkv: jax.Array,
+        cache: Cache,
+        heads: Heads,
+        at: Positions,
+        sinks: jax.Array | None,
+        norms: HeadNorms | None,
     ) -> tuple[jax.Array, Cache]: ...
+
+    def delta_rule(
+        self,
+        qkv: jax.Array,
+        log_decay: jax.Array,
+        beta: jax.Array,
+        states: jax.Array,
+        heads: DeltaHeads,
+        runs: Runs,
+    ) -> tuple[jax.Array, jax.Array]: ...
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         """How many tokens of one sequence `attend` wants in a tile."""
@@ -53,6 +69,7 @@ class XlaOps:
     take_rows = staticmethod(reference.take_rows)
     project = staticmethod(reference.project)
     attend = staticmethod(reference.attend)
+    delta_rule = staticmethod(reference_delta.delta_rule)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         return min(TILE_TOKENS, -(-tokens // sequences))

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from llmdeploy.errors import InputError
-from llmdeploy.models.description import Description
-from llmdeploy.planner.plan import Kernels, StepShape
+from llmdeploy.models.description import DeltaNet, Description, LatentAttention
+from llmdeploy.planner.plan import Capacity, Kernels, PlacedTensor, StepShape, format_bytes
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Family, Recipe
 from pallas_kernels.heads import CACHE_BLOCK, CACHE_TYPES
 
 # The CPU kernels skip padding, so they need few sizes; plain XLA computes all of it.
 _STEP_TOKENS = {
-    "cpu": (1, 4, 16, 64, 512),
+    "cpu": (1, 4, 16, 64, 128, 512),
     "xla": (1, 4, 16, 64, 256),
     "pallas": (1, 4, 8, 16, 32, 64, 256, 2048),
 }
-_MULTIPLES = {"cpu": (32, 16), "xla": (1, 1), "pallas": (64, 64)}  # of widths, and of head sizes
+# What the sizes of a layer must be multiples of: matrices' columns, key heads, then value heads.
+_MULTIPLES = {"cpu": (16, 16, 16), "xla": (1, 1, 1), "pallas": (1, 32, 64)}
+_LARGEST_GPU_ARRAY = 8 << 30  # bytes; the kernels index with 32 bits
 
 
 def choose_kernels(recipe: Recipe, profile: Profile, model: Description) -> Kernels:
@@ -42,21 +46,48 @@ def choose_kernels(recipe: Recipe, profile: Profile, model: Description) -> Kern
 
 
 def _check_sizes(family: Family, model: Description, cache_type: str) -> None:
-    width, head = _MULTIPLES[family]
+    columns, key, value = _MULTIPLES[family]
     for layer in set(model.layers):
-        heads = layer.heads
-        if CACHE_TYPES[cache_type].quantized and heads.size % CACHE_BLOCK:
-            raise InputError(
-                f"kv_cache: {cache_type} needs a head size that is a multiple of {CACHE_BLOCK}, "
-                f"and this model's is {heads.size}"
-            )
-        widths = (model.width, layer.hidden, heads.queries * heads.size, heads.keys * heads.size)
-        if any(size % width for size in widths) or heads.size % head:
-            raise InputError(
-                f"the {family} kernels need widths that are multiples of {width} and a head size "
-                f"that is one of {head}; this model has {widths} and {heads.size}. "
-                "Set `kernels: xla` to run it on the slower reference kernels"
-            )
+        mixer, experts = layer.mixer, layer.experts
+        widths = [
+            model.width,
+            layer.hidden,
+            *((experts.hidden, experts.shared_hidden) if experts else ()),
+        ]
+        needs = [("widths", size, columns) for size in widths]
+        if isinstance(mixer, DeltaNet):
+            needs.append(("states", mixer.delta.size, key))
+        else:
+            heads = mixer.heads
+            needs += [("heads", heads.size, key), ("values", heads.value_size, value)]
+            needs.append(("rotary parts", heads.rotary, 4 if family == "pallas" else 2))
+            if CACHE_TYPES[cache_type].quantized and heads.size % CACHE_BLOCK:
+                raise InputError(
+                    f"kv_cache: {cache_type} needs a head size that is a multiple of "
+                    f"{CACHE_BLOCK}, and this model's is {heads.size}"
+                )
+        if isinstance(mixer, LatentAttention):
+            needs += [
+                ("widths", size, columns)
+                for size in (mixer.query_rank, mixer.plain_size, mixer.output_size)
+            ]
+        for what, size, multiple in needs:
+            if size % multiple:
+                raise InputError(
+                    f"the {family} kernels need {what} in multiples of {multiple}, and this model "
+                    f"has {size}. Set `kernels: xla` to run it on the slower reference kernels"
+                )
+
+
+def check_addressable(
+    model: Description, tensors: Mapping[str, PlacedTensor], kernels: Kernels, capacity: Capacity
+) -> None:
+    sizes = {name: sum(tensor.bytes.values()) for name, tensor in tensors.items()}
+    sizes["one layer's cache"] = max(map(capacity.state_bytes, model.layers))
+    name = max(sizes, key=sizes.__getitem__)
+    if kernels.family == "pallas" and sizes[name] > _LARGEST_GPU_ARRAY:
+        limit = format_bytes(_LARGEST_GPU_ARRAY)
+        raise InputError(f"{name} takes {format_bytes(sizes[name])}, past the GPU kernels' {limit}")
 
 
 def step_shapes(kernels: Kernels, context: int, parallel: int) -> tuple[StepShape, ...]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from llmdeploy.models.description import Description, Layer
+from llmdeploy.models.description import DeltaNet, Description, Layer
 from llmdeploy.planner.plan import GPU, HOST, Capacity, Kernels, Memory, PlacedTensor, StepShape
 from llmdeploy.spec.profile import Profile
 from pallas_kernels import reference_sizes as xla
-from pallas_kernels.heads import CACHE_TYPES, PAGE
+from pallas_kernels.heads import PAGE
 
 # Python, JAX and its compiler, the tokenizer and the loader's buffers.
 _HOST_RESERVE = {"cpu": 560 << 20, "xla": 900 << 20}
@@ -26,12 +26,10 @@ def count_memory(
     capacity: Capacity,
     profile: Profile,
 ) -> dict[str, Memory]:
-    kind, host = CACHE_TYPES[capacity.cache_type], int(profile.host.memory.value)
+    host = int(profile.host.memory.value)
     held = {
-        "weights": sum(tensor.bytes[kernels.device] for tensor in tensors.values()),
-        "cache": sum(
-            capacity.layer_pages(x.heads) * x.heads.page_bytes(kind) for x in model.layers
-        ),
+        "weights": sum(tensor.bytes.get(kernels.device, 0) for tensor in tensors.values()),
+        "cache": sum(map(capacity.state_bytes, model.layers)),
         "scratch": max(_scratch(model, kernels, step) for step in capacity.steps),
     }
     if kernels.backend == "cpu":
@@ -56,16 +54,21 @@ def _scratch(model: Description, kernels: Kernels, step: StepShape) -> int:
 
 def _layer_floats(model: Description, layer: Layer, kernels: Kernels, step: StepShape) -> int:
     """An upper bound on the float32 values that one layer holds at once."""
-    heads, pairs = layer.heads, max(1, layer.experts_used)
-    projected = (heads.queries + 2 * heads.keys) * heads.size
-    floats = step.tokens * (
-        4 * model.width + 2 * projected + 2 * pairs * (layer.hidden + model.width)
-    )
-    if kernels.family == "xla":
-        tiles = 2 * step.sequences + step.tokens // xla.TILE_TOKENS
-        largest = max(layer.hidden, projected, model.vocabulary) * model.width
-        decoded = min(largest, xla.DECODED_AT_ONCE["cpu" if kernels.backend == "cpu" else "gpu"])
-        keys = xla.PAGES_AT_ONCE * PAGE
+    mixer, experts = layer.mixer, layer.experts
+    if isinstance(mixer, DeltaNet):
+        projected = 2 * mixer.delta.channels
+        attention = 4 * mixer.delta.values * mixer.delta.size**2 + 8 * step.sequences * projected
+    else:
+        heads = mixer.heads
+        projected = (heads.queries * (2 if heads.latent else 1) + 2 * heads.keys) * heads.size
+        tiles, keys = 2 * step.sequences + step.tokens // xla.TILE_TOKENS, xla.PAGES_AT_ONCE * PAGE
         attention = 4 * keys * (tiles * heads.keys * heads.size + 2 * step.tokens * heads.queries)
+    hidden = layer.hidden + model.width
+    if experts:
+        hidden += experts.used * (experts.hidden + model.width) + experts.shared_hidden
+    floats = 2 * step.tokens * (2 * model.width + projected + hidden)
+    if kernels.family == "xla":
+        largest = max(hidden, projected, model.vocabulary) * model.width
+        decoded = min(largest, xla.DECODED_AT_ONCE["cpu" if kernels.backend == "cpu" else "gpu"])
         floats = 2 * floats + attention + 4 * decoded
     return floats

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from llmdeploy.checkpoint.source import Source
-from llmdeploy.models.description import Description
+from llmdeploy.models.description import DeltaNet, Description, Layer
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Family, Mode, Sampling, Weights
 from llmdeploy.spec.values import Strict
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
-from pallas_kernels.heads import PAGE, Heads
+from pallas_kernels.heads import CACHE_TYPES, PAGE, Heads
 from pallas_kernels.lanes import lanes
 from pallas_kernels.layout import Layout
 from pallas_kernels.tiles import Tile
@@ -64,8 +65,25 @@ class Capacity(Strict):
         span = heads.window - 1 + self.steps[-1].tokens
         return min(-(-span // PAGE) + 1, self.pages_per_sequence)
 
-    def layer_pages(self, heads: Heads) -> int:
-        return self.ring_pages(heads) * self.parallel if heads.window else self.pool_pages
+    def state_shapes(self, layer: Layer) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each array that a layer keeps between steps."""
+        if isinstance(mixer := layer.mixer, DeltaNet):
+            delta, slots = mixer.delta, self.parallel
+            return {
+                "history": ((slots, mixer.taps - 1, delta.channels), "float32"),
+                "matrices": ((slots, delta.values, delta.size, delta.size), "float32"),
+            }
+        heads = mixer.heads
+        pages = self.ring_pages(heads) * self.parallel if heads.window else self.pool_pages
+        shapes = heads.page_shapes(CACHE_TYPES[self.cache_type])
+        return {name: ((pages, *shape), dtype) for name, (shape, dtype) in shapes.items()}
+
+    def state_bytes(self, layer: Layer) -> int:
+        sizes = {"float32": 4, "int8": 1}
+        return sum(
+            math.prod(shape) * sizes.get(dtype, 2)
+            for shape, dtype in self.state_shapes(layer).values()
+        )
 
 
 class Interface(Strict):

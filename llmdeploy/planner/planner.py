@@ -10,7 +10,7 @@ from llmdeploy.checkpoint.source import inspect
 from llmdeploy.errors import InputError
 from llmdeploy.models.architectures import describe
 from llmdeploy.models.description import Description, is_matrix
-from llmdeploy.planner.kernel_choice import choose_kernels, step_shapes
+from llmdeploy.planner.kernel_choice import check_addressable, choose_kernels, step_shapes
 from llmdeploy.planner.memory import count_memory
 from llmdeploy.planner.plan import Capacity, Interface, Kernels, PlacedTensor, Plan
 from llmdeploy.planner.speed import Work, predict
@@ -29,12 +29,13 @@ def make_plan(loaded: Loaded) -> Plan:
     source, header = inspect(recipe)
     model = describe(header)
     kernels = choose_kernels(recipe, profile, model)
-    tensors = _place(header, kernels)
+    tensors = _place(header, model, kernels)
     for capacity in _capacities(recipe, model, kernels):
         memory = count_memory(model, tensors, kernels, capacity, profile)
         share = {device: _SHARE_FOR_A_DEFAULT if device == "host" else 1 for device in memory}
         if all(pool.total <= pool.capacity * share[device] for device, pool in memory.items()):
             break
+    check_addressable(model, tensors, kernels, capacity)
     notices = loaded.notices
     if capacity.context > model.trained_context:
         notices += (
@@ -57,17 +58,19 @@ def make_plan(loaded: Loaded) -> Plan:
     )
 
 
-def _place(header: Header, kernels: Kernels) -> dict[str, PlacedTensor]:
+def _place(header: Header, model: Description, kernels: Kernels) -> dict[str, PlacedTensor]:
     placed = {}
     for name, info in header.tensors.items():
-        if info.type not in FORMATS:
+        parts, words = model.parts(name, info.shape), 0
+        if parts and info.type not in FORMATS:
             raise InputError(
                 f"{header.name}: {name} is {info.type}, which is not supported; "
                 f"llmdeploy runs {', '.join(FORMATS)}"
             )
-        matrix = is_matrix(name, info.shape)
-        held = packed_shape(kernels.layout(info.type), info.shape) if matrix else info.shape
-        nbytes = {kernels.device: 4 * math.prod(held)}
+        for shape in (part.shape for part in parts.values()):
+            matrix = is_matrix(name, shape)
+            words += math.prod(packed_shape(kernels.layout(info.type), shape) if matrix else shape)
+        nbytes = {kernels.device: 4 * words} if parts else {}
         placed[name] = PlacedTensor(type=info.type, shape=info.shape, bytes=nbytes)
     return placed
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from llmdeploy.models.description import EMBEDDING, HEAD, Description, layer_of
+from llmdeploy.models.description import EMBEDDING, HEAD, DeltaNet, Description, layer_of
 from llmdeploy.planner.plan import Kernels, PlacedTensor, Prediction
 from llmdeploy.spec.profile import Profile
 from pallas_kernels.formats import FORMATS
@@ -45,29 +45,32 @@ class Work:
     def bytes_read(self, tokens: int, sequences: int, depth: float) -> float:
         total, kind = 0.0, CACHE_TYPES[self.cache_type]
         for name, tensor in self.tensors.items():
-            if name != EMBEDDING or HEAD not in self.tensors:
+            if tensor.bytes and (name != EMBEDDING or HEAD not in self.tensors):
                 total += sum(tensor.bytes.values()) * (1 - (1 - self._share(name)) ** tokens)
-        for heads in (layer.heads for layer in self.model.layers):
+        for heads in self.model.attention_heads:
             total += sequences * min(depth, heads.window or depth) * heads.page_bytes(kind) / PAGE
-        return total
+        return total + 2 * 4 * sequences * self._state_values
 
     def operations(self, tokens: int, sequences: int, depth: float) -> tuple[float, float]:
         """With quantized weights, and in floating point."""
         counts = [0.0, 0.0]
         for name, tensor in self.tensors.items():
-            if name != EMBEDDING or HEAD not in self.tensors:
+            if tensor.bytes and (name != EMBEDDING or HEAD not in self.tensors):
                 rows = sequences if layer_of(name) is None else tokens * self._share(name)
                 counts[not FORMATS[tensor.type].codes] += 2 * rows * math.prod(tensor.shape)
-        for heads in (layer.heads for layer in self.model.layers):
+        for heads in self.model.attention_heads:
             counts[1] += 4 * tokens * heads.queries * heads.size * min(depth, heads.window or depth)
-        return counts[0], counts[1]
+        return counts[0], counts[1] + 7 * tokens * self._state_values
+
+    @property
+    def _state_values(self) -> int:
+        nets = (layer.mixer for layer in self.model.layers if isinstance(layer.mixer, DeltaNet))
+        return sum(net.delta.values * net.delta.size**2 for net in nets)
 
     def _share(self, name: str) -> float:
         """How much of a tensor one token uses."""
-        if "_exps" not in name:
-            return 1.0
-        layer = self.model.layers[layer_of(name) or 0]
-        return layer.experts_used / layer.experts
+        experts = self.model.layers[layer_of(name) or 0].experts
+        return experts.used / experts.count if experts and "_exps" in name else 1.0
 
 
 def peak_rates(kernels: Kernels, profile: Profile) -> tuple[float, float, float]:

@@ -64,6 +64,7 @@ class Quantization(Strict):
         None, description="Picks the repository's file, or quantizes. Default: as stored"
     )
     overrides: tuple[Override, ...] = ()
+    requantize: bool = Field(False, description="Allows quantizing weights that already are")
     kv_cache: Annotated[str, one_of(CACHE_TYPES)] = "f16"
 
 

@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer: SentencePiece or byte-level BPE."""
+"""A GGUF file's tokenizer: SentencePiece, Gemma 4's, or byte-level BPE."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ _SPACE = "▁"
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _TURN_ENDS = {
     "</s>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
-    "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>",
+    "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>",
+    "[EOS]", "[EOT]", "<EOT>", "<|EOT|>", "<｜end▁of▁sentence｜>",
 }  # fmt: skip
 # gpt-oss separates its reasoning from its answer with these, so they end no turn and stay visible.
 _HARMONY = {"<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"}
@@ -34,9 +35,9 @@ class Tokenizer:
         self._settings = {
             k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)
         }
-        if (kind := self._settings.get("model")) not in ("llama", "gpt2"):
+        if (kind := self._settings.get("model")) not in ("llama", "gpt2", "gemma4"):
             raise InputError(f"{self._name}: the tokenizer '{kind}' is not supported")
-        self._sentencepiece = kind == "llama"
+        self._kind, self._sentencepiece = kind, kind != "gpt2"
         try:
             self._build()
         except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
@@ -51,19 +52,26 @@ class Tokenizer:
             map(int, settings.get("token_type", [TokenType.NORMAL] * len(self.spellings)))
         )
         self._ids = {spelling: i for i, spelling in enumerate(self.spellings)}
-        self.bos: int | None = settings.get("bos_token_id", 1 if self._sentencepiece else None)
-        self.eos: int | None = settings.get("eos_token_id", 2 if self._sentencepiece else None)
-        self._inner, adds_bos = self._pieces() if self._sentencepiece else self._byte_level()
-        self._adds_bos = settings.get("add_bos_token", adds_bos) and self.bos is not None
+        legacy = self._kind == "llama"  # whose files may leave these out
+        self.bos: int | None = settings.get("bos_token_id", 1 if legacy else None)
+        self.eos: int | None = settings.get("eos_token_id", 2 if legacy else None)
+        self._prefix = " " if legacy and settings.get("add_space_prefix", True) else ""
+        build = {"llama": self._pieces, "gpt2": self._byte_level, "gemma4": self._gemma}
+        self._inner, adds_bos = build[self._kind]()
+        # Early Gemma 4 files say that it needs no BOS, and it does.
+        wanted = settings.get("add_bos_token", adds_bos) or self._kind == "gemma4"
+        self._adds_bos = wanted and self.bos is not None
 
         control = self._spelled(TokenType.CONTROL, TokenType.UNKNOWN)
         harmony = _HARMONY if "<|return|>" in self._ids else set()
-        ends = (_TURN_ENDS - harmony) & (control | self._spelled(TokenType.USER_DEFINED))
+        ends = (_TURN_ENDS - harmony) & self._ids.keys()
+        if "<|tool_response>" in ends:  # in Gemma 4, </s> is just HTML
+            ends.discard("</s>")
         stated = (settings.get(f"{name}_token_id") for name in ("eot", "eom"))
         self.turn_ends = {self.eos, *stated, *(self._ids[end] for end in ends)} - {None}
         self._silent = {self._ids[spelling] for spelling in (control | ends) - harmony}
         self._control = _any_of(control | ends | harmony & self._ids.keys())
-        self._special = _any_of(control | self._spelled(TokenType.USER_DEFINED))
+        self._special = _any_of(control | self._spelled(TokenType.USER_DEFINED) | ends)
         self.longest_spelling = max(map(len, self.spellings))
 
     def _spelled(self, *kinds: TokenType) -> set[str]:
@@ -77,12 +85,25 @@ class Tokenizer:
                 f"llmdeploy knows {', '.join(PRE_TOKENIZERS)}"
             )
         family = PRE_TOKENIZERS[name]
-        merges = [tuple(merge.decode().split(" ", 1)) for merge in self._settings["merges"]]
+        merges = self._merges()
         model = models.BPE(self._ids, merges, ignore_merges=family.whole_words, byte_level=True)
         inner = tokenizers.Tokenizer(model)
         cuts = [pre_tokenizers.Split(Regex(pattern)) for pattern in family.patterns]
         inner.pre_tokenizer = pre_tokenizers.Sequence(cuts)
         return inner.compile(), family.adds_bos
+
+    def _merges(self) -> list[tuple[str, str]]:
+        """Some files hold merges of pieces that they lack, and these can never apply."""
+        pairs = (
+            merge.decode(errors="replace").partition(" ")[::2] for merge in self._settings["merges"]
+        )
+        return [
+            (a, b) for a, b in pairs if a in self._ids and b in self._ids and a + b in self._ids
+        ]
+
+    def _gemma(self) -> tuple[Any, bool]:
+        model = models.BPE(self._ids, self._merges(), byte_fallback=True)
+        return tokenizers.Tokenizer(model).compile(), True
 
     def _pieces(self) -> tuple[Any, bool]:
         """SentencePiece joins the neighbours whose union scores best: BPE in that order."""
@@ -107,11 +128,21 @@ class Tokenizer:
                 ids.append(self._ids[part])
             elif part := part.replace(TEXT_MARK, ""):
                 if self._sentencepiece:
-                    part = (" " * self._settings.get("add_space_prefix", True) + part).replace(
-                        " ", _SPACE
-                    )
-                ids += self._inner.encode(part).ids
+                    part = (self._prefix + part).replace(" ", _SPACE)
+                ids += self._encode_plain(part)
         return ids
+
+    def _encode_plain(self, text: str) -> list[int]:
+        if self._kind != "gemma4":
+            return self._inner.encode(text).ids
+        # A run of line breaks that is a token stays whole, whatever the merges would make of it.
+        lines = filter(None, re.split(r"(\n+)", text))
+        whole = ((self._ids.get(line) if line[0] == "\n" else None, line) for line in lines)
+        return [
+            i
+            for one, line in whole
+            for i in (self._inner.encode(line).ids if one is None else [one])
+        ]
 
     def encode_prompt(self, text: str) -> list[int]:
         """With exactly one BOS, if the model wants one."""

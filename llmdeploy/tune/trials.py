@@ -26,7 +26,7 @@ from pallas_kernels.lanes import lanes
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic.ops import MosaicOps
 from pallas_kernels.mosaic.projection import output_type
-from pallas_kernels.operands import Cache, Linear
+from pallas_kernels.operands import Cache, Linear, Positions
 from pallas_kernels.random_blocks import random_blocks
 
 _DEPTH = 4096  # tokens that each sequence holds while attention is timed
@@ -79,6 +79,7 @@ class AttendCall:
     def trial(self, plan: Plan, rng: np.random.Generator) -> Trial:
         """Decode if the step has no more tokens than sequences; else one chunk of a prompt."""
         shape, heads, context = self.shape, self.layer.heads, min(plan.capacity.context, _DEPTH)
+        assert heads
         counts = (
             [1] * shape.tokens if shape.tokens == shape.sequences else [min(shape.tokens, context)]
         )
@@ -91,7 +92,7 @@ class AttendCall:
         ]
         packed = jnp.asarray(batch.pack(runs, shape, pages.shape[1]))
         cache = jax.tree.map(
-            partial(_random, rng), state_specs(plan).caches[plan.model.layers.index(self.layer)]
+            partial(_random, rng), state_specs(plan).layers[plan.model.layers.index(self.layer)]
         )
         if cache.scales is not None:
             cache = replace(cache, scales=cache.scales / (1 << cache.kind.bits - 1))
@@ -102,8 +103,8 @@ class AttendCall:
         def call(
             ops: Ops, cache: Cache, qkv: Any, packed: Any, sinks: Any
         ) -> tuple[jax.Array, Cache]:
-            at = Inputs(plan, ops, shape, packed).positions(self.layer, None)
-            return ops.attend(qkv, cache, heads, at, sinks)
+            at = Inputs(plan, ops, shape, packed).places(self.layer.mixer, None)
+            return ops.attend(qkv, cache, heads, cast(Positions, at), sinks, None)
 
         others = jax.device_put((qkv, packed, sinks))
         expected = jax.jit(partial(call, XlaOps()))(cache, *others)[0]
@@ -157,8 +158,15 @@ class _Recorder:
         width, dtype = output_type(linears, gate)
         return jnp.zeros((*(x.shape[:1] if routes is None else routes.shape), width), dtype)
 
-    def attend(self, qkv: jax.Array, cache: Cache, heads: Heads, at: Any, sinks: Any) -> Any:
+    def attend(
+        self, qkv: jax.Array, cache: Cache, heads: Heads, at: Any, sinks: Any, norms: Any
+    ) -> Any:
         layer = next(layer for layer in self._plan.model.layers if layer.heads == heads)
         call = AttendCall(layer, self._shape, sinks is not None)
         self._calls[self._ops.attention_key(heads, len(qkv))][call] += 1
         return jnp.zeros((len(qkv), heads.queries * heads.value_size), jnp.float16), cache
+
+    def delta_rule(
+        self, qkv: jax.Array, log_decay: jax.Array, beta: Any, states: Any, *_: Any
+    ) -> Any:
+        return qkv[:, -log_decay.shape[1] :], states  # it has no settings

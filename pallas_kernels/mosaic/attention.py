@@ -192,7 +192,7 @@ class _Warp:
                 jnp.where(visible, score, 2 * NEVER)
                 for visible, (_, score) in zip(seen, own, strict=True)
             ]
-            top = self._over_quad(reduce(jnp.maximum, masked, tops[i]), jnp.maximum)
+            top = t.over_lanes(reduce(jnp.maximum, masked, tops[i]), jnp.maximum, 4)
             powers, fade = [jnp.exp2(score - top) for score in masked], jnp.exp2(tops[i] - top)
             weights.append([t.pair(*powers[n : n + 2]) for n in range(0, len(powers), 2)])
             fades.append(fade)
@@ -246,15 +246,10 @@ class _Warp:
                 for each, a in zip(outputs, weights, strict=True):
                     each[column // 8 + j] = t.mma(each[column // 8 + j], a, b)
 
-    def _over_quad(self, value: jax.Array, combine: Any) -> jax.Array:
-        for distance in (1, 2):
-            value = combine(value, self._t.exchange(value, distance))
-        return value
-
     def store(self, state: Any, split: Word, refs: tuple[Ref, ...], sinks: Ref) -> None:
         t, shape, (tops, totals, outputs) = self._t, self._shape, state
         for i, valid in enumerate(self._valid):
-            total, row = self._over_quad(totals[i], jnp.add), self._rows[i] * shape.splits + split
+            total, row = t.over_lanes(totals[i], jnp.add, 4), self._rows[i] * shape.splits + split
             if shape.splits > 1:
                 leads = valid & (self._q == 0) & (self._first_column == 0)
                 t.store(refs[1], 2 * row, [as_word(tops[i]), as_word(total)], where=leads)

@@ -69,10 +69,9 @@ class CacheRow:
         self, feature: Word, low: jax.Array, high: jax.Array, where: jax.Array
     ) -> None:
         t, bits = self.t, self.cache.kind.bits
-        least, most, half = jnp.minimum(low, high), jnp.maximum(low, high), 1 << bits - 1
-        for distance in (1, 2, 4, 8):
-            least = jnp.minimum(least, t.exchange(least, distance))
-            most = jnp.maximum(most, t.exchange(most, distance))
+        least = t.over_lanes(jnp.minimum(low, high), jnp.minimum, CACHE_BLOCK // 2)
+        most = t.over_lanes(jnp.maximum(low, high), jnp.maximum, CACHE_BLOCK // 2)
+        half = 1 << bits - 1
         scale = (
             (jnp.where(most > -least, most, least) / -half).astype(jnp.float16).astype(jnp.float32)
         )

@@ -139,8 +139,7 @@ def _stage(staged: Staged, x: Ref, first_row: jax.Array, norm: Norm | None, sums
 
 
 def _sum_over_threads(t: Threads, value: Any, sums: Ref, token: jax.Array) -> Any:
-    for distance in (16, 8, 4, 2, 1):
-        value += t.exchange(value, distance)
+    value = t.over_lanes(value, jnp.add, 32)
     t.store(sums, WARPS * token + (t.index() >> 5), [as_word(value)], where=t.index() & 31 == 0)
     t.sync()
     return sum(map(as_float, t.load(sums, WARPS * token, WARPS)))

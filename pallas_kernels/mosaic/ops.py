@@ -12,12 +12,13 @@ import jax.numpy as jnp
 
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gate import Gate
-from pallas_kernels.heads import Heads
+from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.mosaic import attention, embedding, matvec
+from pallas_kernels.mosaic.delta_rule import delta_rule
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.rope import rotate_and_cache
 from pallas_kernels.mosaic.threads import Threads
-from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
 from pallas_kernels.tiles import MATVEC_TOKENS, Tile, key_for, look_up, shared_memory
 
 
@@ -86,13 +87,30 @@ class MosaicOps:
         return matmul(self.threads, tile, self.architecture, self.processors, *operands)
 
     def attend(
-        self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None
+        self,
+        qkv: jax.Array,
+        cache: Cache,
+        heads: Heads,
+        at: Positions,
+        sinks: jax.Array | None,
+        norms: HeadNorms | None,
     ) -> tuple[jax.Array, Cache]:
         tile = self._tile(self.attention_key(heads, len(qkv)))
-        queries, cache = rotate_and_cache(self.threads, qkv, cache, heads, at)
+        queries, cache = rotate_and_cache(self.threads, qkv, cache, heads, at, norms)
         return attention.attention(
             self.threads, tile, self.processors, queries, cache, heads, at, sinks
         ), cache
+
+    def delta_rule(
+        self,
+        qkv: jax.Array,
+        log_decay: jax.Array,
+        beta: jax.Array,
+        states: jax.Array,
+        heads: DeltaHeads,
+        runs: Runs,
+    ) -> tuple[jax.Array, jax.Array]:
+        return delta_rule(self.threads, qkv, log_decay, beta, states, heads, runs)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         return attention.tile_tokens(heads, self._tile(self.attention_key(heads, tokens)), tokens)

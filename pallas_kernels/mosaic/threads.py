@@ -63,8 +63,10 @@ class Threads:
     def load(
         self, ref: Ref, index: Any, count: int = 1, *, offset: int = 0, bits: int = 32
     ) -> list[Word]:
-        """`count` aligned words from word index + offset of a ref that the kernel never writes,
-        or of shared memory. The index is unsigned. With `bits` 16 it loads one half-word."""
+        """`count` aligned words from word index + offset, or with `bits` 16 one half-word.
+
+        The index is unsigned. Global memory must not have been written earlier in the kernel.
+        """
 
         def emit(memory: Any, at: Any) -> list[Any]:
             kind = ir.VectorType.get((count,), ir.IntegerType.get_signless(bits))
@@ -104,6 +106,12 @@ class Threads:
         text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
         (word,) = self._inline(lambda x: _assembly(text, [x], 1, True), [as_word(value)], 1)
         return lax.bitcast_convert_type(word, value.dtype)
+
+    def over_lanes(self, value: jax.Array, combine: Callable, lanes: int) -> jax.Array:
+        """Reduces over each run of so many lanes, leaving the result in all of them."""
+        for bit in range(lanes.bit_length() - 1):
+            value = combine(value, self.exchange(value, 1 << bit))
+        return value
 
     def permute(self, low: Any, high: Any, selector: Any) -> Word:
         """Byte i is the one of the eight that nibble i of the selector names, from 0 to 7."""

@@ -1,7 +1,8 @@
 import pytest
 
-from pallas_kernels.heads import CACHE_TYPES, Heads
+from pallas_kernels.heads import CACHE_TYPES, DeltaHeads, Heads
 from tests.kit.attention_case import TOLERANCE, attention_error
+from tests.kit.delta_case import delta_error
 
 DECODE, PREFILL = [[60, 2], [9, 1], [1, 1]], [[70, 3], [1, 66]]
 
@@ -39,3 +40,18 @@ def test_sinks_windows_and_head_sizes(mosaic, heads, steps):
 def test_keys_split_over_several_blocks_and_rounds(mosaic):
     heads = Heads(1, 1, 128, 0.09, 128, adjacent_pairs=True)
     assert error(mosaic(processors=1), heads, "q8_0", [[56]] * 5) < TOLERANCE["q8_0"]
+
+
+@pytest.mark.parametrize("normed_values", [False, True])
+def test_head_norms(mosaic, normed_values):
+    heads = Heads(2, 1, 128, 0.1, 32, adjacent_pairs=False, normed_values=normed_values)
+    assert error(mosaic(), heads, "f16", [[3], [1]], norms=True) < TOLERANCE["f16"]
+
+
+def test_a_quantized_latent_that_ends_within_a_warp(mosaic):
+    heads = Heads(4, 1, 96, 0.1, 32, adjacent_pairs=True, latent=64)
+    assert error(mosaic(), heads, "q4_0", [[5], [1]]) < TOLERANCE["q4_0"]
+
+
+def test_the_delta_rule(mosaic):
+    assert delta_error(mosaic().delta_rule, DeltaHeads(2, 4, 64), [[5, 0, 3], [1, 2, 1]]) < 1e-4

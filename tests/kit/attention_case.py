@@ -5,13 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.heads import CACHE_TYPES, PAGE
-from pallas_kernels.operands import Cache, Positions
+from pallas_kernels.operands import Cache, Norm, Positions
 from tests.kit.reference import attend
 
 TOLERANCE = {"f32": 2e-5, "f16": 3e-3, "bf16": 2e-2, "q8_0": 3e-2, "q4_0": 0.3}
 
 
-def attention_error(kernel, tile_tokens, heads, cache_type, steps, *, sinks=False, stale=0.0):
+def attention_error(
+    kernel, tile_tokens, heads, cache_type, steps, *, sinks=False, norms=False, stale=0.0
+):
     """The relative error. `steps` lists, for each step, the new tokens of each sequence."""
     rng, kind, lengths = np.random.default_rng(0), CACHE_TYPES[cache_type], np.sum(steps, 0)
     count, most = heads.queries + heads.planes * heads.keys, -(-max(lengths) // PAGE)
@@ -21,6 +23,8 @@ def attention_error(kernel, tile_tokens, heads, cache_type, steps, *, sinks=Fals
     turned = np.sign(np.arange(heads.size) - heads.partners)
     cos, sin = np.where(turned, np.cos(angles), 1), np.sin(angles) * turned
     sink = rng.normal(2, 1, heads.queries).astype(np.float32) if sinks else None
+    weights = rng.uniform(0.5, 1.5, (2, heads.size)).astype(np.float32)
+    head_norms = tuple(Norm(weight, 1e-6) for weight in weights) if norms else None
     table = rng.permutation(len(lengths) * most).reshape(-1, most).astype(np.int32)
     arrays = {
         name: jnp.full((table.size, *shape), 0 if dtype == "int8" else stale, dtype)
@@ -44,7 +48,7 @@ def attention_error(kernel, tile_tokens, heads, cache_type, steps, *, sinks=Fals
         at = Positions(live, np.int32(tiles), table, np.int32(slots), *rotation, tile_tokens)
         x = np.stack([qkv[a][b].reshape(-1) for a, b in zip(s, p, strict=True)])
         x[len(where) :] = np.nan
-        out, cache = run(x, cache, heads, at, sink)
+        out, cache = run(x, cache, heads, at, sink, head_norms)
         for row, (sequence, _) in zip(np.float64(out[: len(where)]), where, strict=True):
             got[sequence].append(row)
         done += counts
@@ -52,6 +56,13 @@ def attention_error(kernel, tile_tokens, heads, cache_type, steps, *, sinks=Fals
     expected = []
     for x in qkv:
         n = len(x)
+        if norms:
+            normed, x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6), x.copy()
+            scales = np.repeat(
+                [*weights, np.ones(heads.size)], [heads.queries, heads.keys, heads.keys], 0
+            )
+            end = None if heads.normed_values else -heads.keys
+            x[:, :end] = (normed * scales)[:, :end]
         rotated = x * cos[:n, None] + x[..., heads.partners] * sin[:n, None]
         q, k = rotated[:, : heads.queries], rotated[:, heads.queries :][:, : heads.keys]
         v = k[..., -heads.latent :] if heads.latent else x[:, -heads.keys :]

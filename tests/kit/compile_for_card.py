@@ -71,7 +71,10 @@ def single_kernels(card, ops, tokens):
         at = Positions(live, *tables, *[floats((tokens, heads.size))] * 2, size)
         qkv = floats((tokens, (heads.queries + heads.planes * heads.keys) * heads.size))
         attend = jax.jit(ops.attend, static_argnums=2)
-        yield f"attention-{heads.size}", attend.lower(qkv, Cache(kind, **pages), heads, at, None)
+        yield (
+            f"attention-{heads.size}",
+            attend.lower(qkv, Cache(kind, **pages), heads, at, None, None),
+        )
 
 
 def reports(args):

@@ -7,7 +7,8 @@ def rewrite(source, target, settings=None, tensors=None, **writer_options):
     stored = reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(target, settings.pop("general.architecture", stored), **writer_options)
     for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")) and key not in settings:
+        dropped = ("GGUF.", "general.architecture", *[f"{stored}."] * (writer.arch != stored))
+        if not key.startswith(dropped) and key not in settings:
             writer.add_key_value(key, field.contents(), *field.types)
     for key, value in settings.items():
         kind = (

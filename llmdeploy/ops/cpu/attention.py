@@ -15,6 +15,7 @@ from pallas_kernels.heads import PAGE, CacheType, Heads
 
 TILE_QUERIES = 64  # query vectors that share one pass over the cache
 _ROWS = 4  # of those, how many are in registers at once
+_SHARE = 32
 _NEVER = -1e30
 
 
@@ -40,13 +41,14 @@ class Absorb(jit.Unit):
     """symbol(queries, count, keys, values, first position, next page) attends to one page."""
 
     size: int
+    value_size: int
     window: int
     encoding: str
 
     def emit(self, module: ir.Module) -> None:
         f = Function(module, self.symbol, 6)
         start, count, keys, values, position, ahead = f.args
-        page, stride = Floats(keys, values, self.encoding, self.size), Query.nbytes(self.size)
+        page, stride = Floats(keys, values, self.encoding, self.value_size), Query.nbytes(self.size)
         with f.loop(count, step=_ROWS) as first:
             for rows in range(1, _ROWS + 1):
                 with f.when((count - first).at_most(_ROWS).equals(rows)):
@@ -108,8 +110,8 @@ class Absorb(jit.Unit):
         self, queries: list[Query], page: Floats, weights: Value, fades: list[Value], keys: Value
     ) -> None:
         f = weights.f
-        for first in range(0, self.size, self._span):
-            floats = vector(F32, min(self._span, self.size - first))
+        for first in range(0, self.value_size, self._span):
+            floats = vector(F32, min(self._span, self.value_size - first))
             sums = [f.variable(floats) for _ in queries]
             with f.loop(keys) as key:
                 row = page.value_row(key, first, floats.count)
@@ -125,6 +127,7 @@ class Attention(Handler):
     heads: Heads
     kind: CacheType
     pages_per_sequence: int
+    epsilon: float  # of the head norms, if there are any
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -132,8 +135,13 @@ class Attention(Handler):
 
     @property
     def _absorb(self) -> Absorb:
-        encoding = "float32" if self.kind.quantized else self.kind.dtype
-        return Absorb(self.isa, self.heads.size, self.heads.window, encoding)
+        encoding = "float32" if self.kind.quantized or self.heads.latent else self.kind.dtype
+        return Absorb(self.isa, self.heads.size, self.heads.value_size, self.heads.window, encoding)
+
+    @property
+    def _shares(self) -> int:
+        """Tasks for a tile's key head. Latent attention has one such head, with many queries."""
+        return -(-self.heads.group // _SHARE) if self.heads.latent else 1
 
     def requires(self) -> Iterable[jit.Unit]:
         return (*super().requires(), self._absorb)
@@ -141,7 +149,7 @@ class Attention(Handler):
     def run(self, f: Function, buffers: Buffers) -> None:
         tasks = f.index(buffers["live"], 1) * self.heads.keys
         self.parallel(buffers, self._write_tile, tasks, None)
-        self.parallel(buffers, self._attend_tile, tasks, None)
+        self.parallel(buffers, self._attend_tile, tasks * self._shares, None)
 
     def _tile(self, buffers: Buffers, task: Value) -> tuple[Value, ...]:
         """A task's key head, first token, count of tokens, first position and sequence."""
@@ -149,11 +157,16 @@ class Attention(Handler):
         tiles = f.index(buffers["live"], 1)
         return task // tiles, *(f.index(buffers["tiles"], task % tiles * 4 + i) for i in range(4))
 
-    def _head(self, buffers: Buffers, token: Value, head: Value, *, turn: bool) -> Value:
+    def _head(self, buffers: Buffers, token: Value, head: Value, kind: str) -> Value:
+        """A query, key or value, normed and turned."""
         f, heads, floats = token.f, self.heads, vector(F32, self.heads.size)
-        index = token * (heads.queries + 2 * heads.keys) + head
+        first = {"query": 0, "key": heads.queries, "value": heads.queries + heads.keys}[kind]
+        index = token * (heads.queries + heads.planes * heads.keys) + head + first
         x = f.load(buffers["qkv"] + index * (4 * heads.size), floats)
-        if not turn:
+        if "key_norm" in buffers and (kind != "value" or heads.normed_values):
+            x *= 1.0 / ((x * x).sum() / heads.size + self.epsilon).apply("sqrt")
+            x = x if kind == "value" else x * f.load(buffers[f"{kind}_norm"], floats)
+        if kind == "value":
             return x
         cos, sin = (f.load(buffers[n] + token * (4 * heads.size), floats) for n in ("cos", "sin"))
         return x * cos + x.shuffle(heads.partners) * sin
@@ -162,29 +175,33 @@ class Attention(Handler):
         (head, first, count, _, _), heads = self._tile(buffers, task), self.heads
         with f.loop(first + count, start=first) as token:
             slot = f.index(buffers["slots"], token)
-            key = self._head(buffers, token, head + heads.queries, turn=True)
-            value = self._head(buffers, token, head + (heads.queries + heads.keys), turn=False)
-            Page(buffers, heads, self.kind, slot // PAGE, head).write(slot % PAGE, key, value)
+            rows = [self._head(buffers, token, head, k) for k in ("key", "value")[: heads.planes]]
+            Page(buffers, heads, self.kind, slot // PAGE, head).write(slot % PAGE, rows)
 
     def _attend_tile(self, f: Function, buffers: Buffers, task: Value) -> None:
-        (head, first, count, position, sequence), heads = self._tile(buffers, task), self.heads
-        floats, totals = vector(F32, heads.size), vector(F32, self.isa.lanes)
-        stride, rows = Query.nbytes(heads.size), count * heads.group
-        state = f.stack(stride * max(TILE_QUERIES, heads.group))
+        heads, shares = self.heads, self._shares
+        head, first, count, position, sequence = self._tile(buffers, task // shares)
+        floats, totals = vector(F32, heads.value_size), vector(F32, self.isa.lanes)
+        first_row, end = (count * heads.group * (task % shares + n) // shares for n in (0, 1))
+        stride, rows = Query.nbytes(heads.size), end - first_row
+        state = f.stack(stride * -(-max(TILE_QUERIES, heads.group) // shares))
 
         def locate(row: Value) -> tuple[Query, Value, Value]:
-            query = Query(state + row * stride, heads.size)
-            return query, first + row // heads.group, head * heads.group + row % heads.group
+            """A row's state, its token's offset in the tile, and its query head."""
+            number, query = first_row + row, Query(state + row * stride, heads.size)
+            return query, number // heads.group, head * heads.group + number % heads.group
 
         with f.loop(rows) as row:
-            query, token, own = locate(row)
+            query, offset, own = locate(row)
             sink = "sinks" in buffers  # a key that is always seen, and has no value
             top = f.load(buffers["sinks"] + 4 * own, F32) if sink else f.constant(F32, _NEVER)
-            f.store(query.field("q"), self._head(buffers, token, own, turn=True) * heads.scale)
+            f.store(
+                query.field("q"), self._head(buffers, first + offset, own, "query") * heads.scale
+            )
             f.store(query.field("out"), f.constant(floats, 0))
             f.store(query.field("total"), f.constant(totals, sink / totals.count))
             f.store(query.field("top"), top)
-            f.store(query.field("at"), (position + row // heads.group).to(I32))
+            f.store(query.field("at"), (position + offset).to(I32))
         table = buffers["pages"] + sequence * (4 * self.pages_per_sequence)
         start = (position - (heads.window - 1)).at_least(0) // PAGE if heads.window else 0
         last = (position + count - 1) // PAGE
@@ -204,8 +221,7 @@ class Attention(Handler):
                 following.data[0],
             )
         with f.loop(rows) as row:
-            query, token, own = locate(row)
-            out = f.load(query.field("out"), floats) * (
-                1.0 / f.load(query.field("total"), totals).sum()
-            )
-            f.store(buffers["y"] + (token * heads.queries + own) * (4 * heads.size), out)
+            query, offset, own = locate(row)
+            factor = 1.0 / f.load(query.field("total"), totals).sum()
+            place = ((first + offset) * heads.queries + own) * (4 * heads.value_size)
+            f.store(buffers["y"] + place, f.load(query.field("out"), floats) * factor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -142,7 +143,12 @@ class Value:
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduces the lanes to a scalar."""
-        value = self
+        value, count = self, self.type.count
+        if count & count - 1:  # first down to the largest power of two that divides the lanes
+            size = count & -count
+            value = reduce(
+                combine, (self.shuffle(range(i, i + size)) for i in range(0, count, size))
+            )
         while (half := value.type.count // 2) >= 1:
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
         return value.lane(0)

@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 
 from llmdeploy.ops.cpu.attention import TILE_QUERIES, Attention
+from llmdeploy.ops.cpu.delta_rule import DeltaRule
 from llmdeploy.ops.cpu.handler import scratch
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.ops.cpu.project import Project
 from llmdeploy.ops.cpu.untouched import Untouched
 from pallas_kernels import reference
 from pallas_kernels.gate import Gate
-from pallas_kernels.heads import Heads
+from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.lanes import TILE_ROWS
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
 
 
 class CpuOps:
@@ -86,13 +87,21 @@ class CpuOps:
         return jnp.concatenate([y[..., s : s + n] for s, n in zip(starts, rows, strict=False)], -1)
 
     def attend(
-        self, qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, sinks: jax.Array | None
+        self,
+        qkv: jax.Array,
+        cache: Cache,
+        heads: Heads,
+        at: Positions,
+        sinks: jax.Array | None,
+        norms: HeadNorms | None,
     ) -> tuple[jax.Array, Cache]:
         arrays = _present(qkv=qkv, old_data=cache.data, old_scales=cache.scales, sinks=sinks)
         arrays |= _present(
             live=at.live, tiles=at.tiles, pages=at.pages, slots=at.slots, cos=at.cos, sin=at.sin
         )
-        shape = (heads, cache.kind, at.pages.shape[1])
+        if norms:
+            arrays |= {"query_norm": norms[0].weight, "key_norm": norms[1].weight}
+        shape = (heads, cache.kind, at.pages.shape[1], norms[0].epsilon if norms else 0.0)
         out = Attention(self._isa, self._threads, tuple(arrays), *shape)(
             arrays,
             y=jax.ShapeDtypeStruct((len(qkv), heads.queries * heads.value_size), jnp.float32),
@@ -100,6 +109,29 @@ class CpuOps:
             scales="old_scales",
         )
         return out["y"], Cache(cache.kind, out["data"], out.get("scales"))
+
+    def delta_rule(
+        self,
+        qkv: jax.Array,
+        log_decay: jax.Array,
+        beta: jax.Array,
+        states: jax.Array,
+        heads: DeltaHeads,
+        runs: Runs,
+    ) -> tuple[jax.Array, jax.Array]:
+        arrays = _present(
+            qkv=qkv,
+            log_decay=log_decay,
+            beta=beta,
+            old_states=states,
+            live=runs.live,
+            runs=runs.table,
+        )
+        y = jax.ShapeDtypeStruct((len(qkv), heads.values, heads.size), jnp.float32)
+        out = DeltaRule(self._isa, self._threads, tuple(arrays), heads)(
+            arrays, y=y, states="old_states"
+        )
+        return out["y"], out["states"]
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         return max(1, TILE_QUERIES // heads.group)

@@ -14,6 +14,7 @@ from llmdeploy.ops.cpu.numbers import load_floats, narrow
 from pallas_kernels.heads import CACHE_BLOCK, PAGE, CacheType, Heads
 
 _HALF_BLOCK = CACHE_BLOCK // 2
+_SQUARE = 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Floats:
     keys: Value
     values: Value
     encoding: str
-    size: int
+    value_size: int
 
     def _load(self, base: Value, index: Value, lanes: int) -> Value:
         return load_floats(
@@ -34,7 +35,7 @@ class Floats:
         return self._load(self.keys, feature * PAGE + first_key, lanes)
 
     def value_row(self, key: Value, first_feature: int, lanes: int) -> Value:
-        return self._load(self.values, key * self.size + first_feature, lanes)
+        return self._load(self.values, key * self.value_size + first_feature, lanes)
 
 
 class Page:
@@ -43,21 +44,23 @@ class Page:
     ) -> None:
         self._f, self._size, self._kind = page.f, heads.size, kind
         self.plane_bytes = PAGE * heads.size * kind.bits // 8
-        planes = [(page * heads.keys + head) * 2 + plane for plane in range(2)]
+        planes = [(page * heads.keys + head) * heads.planes + n for n in range(heads.planes)]
+        self._latent = heads.latent
         self.data = [buffers["data"] + plane * self.plane_bytes for plane in planes]
         if kind.quantized:
             scale_bytes = 2 * PAGE * heads.size // CACHE_BLOCK
             self._scales = [buffers["scales"] + plane * scale_bytes for plane in planes]
 
-    def write(self, offset: Value, key: Value, value: Value) -> None:
+    def write(self, offset: Value, rows: list[Value]) -> None:
         f = self._f
-        stored = [self._encode(plane, offset, row) for plane, row in enumerate((key, value))]
+        stored = [self._encode(plane, offset, row) for plane, row in enumerate(rows)]
         row_bytes, element = self.plane_bytes // PAGE, stored[0].type.element
         each, spare = row_bytes // stored[0].type.count, f.stack(row_bytes)
         f.store(spare, stored[0])
         for i in range(stored[0].type.count):
             f.store(self.data[0] + (offset + i * PAGE) * each, f.load(spare + i * each, element))
-        f.store(self.data[1] + offset * row_bytes, stored[1])
+        if not self._latent:
+            f.store(self.data[1] + offset * row_bytes, stored[1])
 
     def _encode(self, plane: int, offset: Value, row: Value) -> Value:
         if not self._kind.quantized:
@@ -78,31 +81,59 @@ class Page:
         return f.load(codes, vector(I8, self.plane_bytes // PAGE))
 
     def floats(self) -> Floats:
-        """The page itself or, if it is quantized, a decoded copy on the stack."""
-        f, size = self._f, self._size
-        if not self._kind.quantized:
+        """The page itself or, if it is quantized or latent, a decoded copy on the stack."""
+        f, size, latent = self._f, self._size, self._latent
+        if not self._kind.quantized and not latent:
             return Floats(self.data[0], self.data[1], self._kind.dtype, size)
         keys, values = (f.stack(4 * PAGE * size) for _ in range(2))
-        block_bytes = CACHE_BLOCK * self._kind.bits // 8
-        with f.loop(size // CACHE_BLOCK) as block:
+        self._decode_keys(keys)
+        if latent:
+            with f.loop(latent, step=_SQUARE) as feature, f.loop(PAGE, step=_SQUARE) as key:
+                source = keys + ((feature + (size - latent)) * PAGE + key) * 4
+                square = [
+                    f.load(source + 4 * PAGE * i, vector(F32, _SQUARE)) for i in range(_SQUARE)
+                ]
+                for i, row in enumerate(_transposed(square)):
+                    f.store(values + ((key + i) * latent + feature) * 4, row)
+        else:
+            self._decode_values(values)
+        return Floats(keys, values, "float32", latent or size)
+
+    def _decode_keys(self, keys: Value) -> None:
+        f, kind, block_bytes = self._f, self._kind, CACHE_BLOCK * self._kind.bits // 8
+        if not kind.quantized:
+            with f.loop(self._size) as i:
+                row = load_floats(self.data[0] + i * (PAGE * kind.bits // 8), kind.dtype, PAGE)
+                f.store(keys + i * (4 * PAGE), row)
+            return
+        with f.loop(self._size // CACHE_BLOCK) as block, f.loop(block_bytes) as i:
             scales = load_floats(self._scales[0] + block * (2 * PAGE), "float16", PAGE)
-            with f.loop(block_bytes) as i:
-                parts = self._levels(self.data[0] + (block * block_bytes + i) * PAGE, PAGE)
-                for n, part in enumerate(parts):
-                    feature = block * CACHE_BLOCK + i + n * _HALF_BLOCK
-                    f.store(keys + feature * (4 * PAGE), part * scales)
-            with f.loop(PAGE) as key:
-                scale = f.load(self._scales[1] + (block * PAGE + key) * 2, F16).to(F32)
-                at = key * (self.plane_bytes // PAGE) + block * block_bytes
-                for n, part in enumerate(self._levels(self.data[1] + at, block_bytes)):
-                    f.store(
-                        values + (key * size + block * CACHE_BLOCK + n * _HALF_BLOCK) * 4,
-                        part * scale,
-                    )
-        return Floats(keys, values, "float32", size)
+            parts = self._levels(self.data[0] + (block * block_bytes + i) * PAGE, PAGE)
+            for n, part in enumerate(parts):
+                feature = block * CACHE_BLOCK + i + n * _HALF_BLOCK
+                f.store(keys + feature * (4 * PAGE), part * scales)
+
+    def _decode_values(self, values: Value) -> None:
+        f, size, block_bytes = self._f, self._size, CACHE_BLOCK * self._kind.bits // 8
+        with f.loop(PAGE) as key, f.loop(size // CACHE_BLOCK) as block:
+            scale = f.load(self._scales[1] + (block * PAGE + key) * 2, F16).to(F32)
+            at = key * (self.plane_bytes // PAGE) + block * block_bytes
+            for n, part in enumerate(self._levels(self.data[1] + at, block_bytes)):
+                feature = block * CACHE_BLOCK + n * _HALF_BLOCK
+                f.store(values + (key * size + feature) * 4, part * scale)
 
     def _levels(self, address: Value, count: int) -> list[Value]:
         codes = self._f.load(address, vector(I8, count)).to(I32)
         if self._kind.bits == 8:
             return [codes.to(F32)]
         return [(codes << 28).signed_shift(28).to(F32), codes.signed_shift(4).to(F32)]
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Interleaving the two halves of a square, once for each bit of its size, transposes it."""
+    size, half = len(rows), len(rows) // 2
+    zipped = [lane for i in range(size) for lane in (i, i + size)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.shuffle(zipped[at : at + size], b) for a, b in pairs for at in (0, size)]
+    return rows

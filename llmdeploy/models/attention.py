@@ -1,0 +1,64 @@
+"""Attention blocks. Each returns what its output projection takes, and the updated cache."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from llmdeploy.models.description import Attention, LatentAttention, Rope
+from llmdeploy.models.scope import Scope
+from pallas_kernels.heads import Heads
+from pallas_kernels.operands import Cache, Positions
+
+
+def rotation(
+    heads: Heads, rope: Rope, positions: jax.Array, divisors: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The cosines and signed sines of `Positions`."""
+    index, half = np.arange(heads.size), heads.rotary // 2
+    pair = np.minimum(index // 2, half - 1) if heads.adjacent_pairs else index % half
+    frequencies = jnp.asarray(rope.frequencies(heads.rotary), jnp.float32)
+    if rope.divided and divisors is not None:
+        frequencies /= divisors
+    angles, signs = positions[:, None] * frequencies[pair], np.sign(index - heads.partners)
+    cos = jnp.where(signs != 0, rope.magnitude * jnp.cos(angles), 1)
+    return cos, jnp.sin(angles) * (rope.magnitude * signs).astype(np.float32)
+
+
+def attention(
+    s: Scope, mixer: Attention, x: jax.Array, cache: Cache, at: Positions
+) -> tuple[jax.Array, Cache]:
+    separate = "attn_q", "attn_k", "attn_v" if s.has("attn_v") else "attn_k"
+    qkv = s.project(x, *("attn_qkv",) if s.has("attn_qkv") else separate, norm="attn_norm")
+    norms = (s.norm("attn_q_norm"), s.norm("attn_k_norm")) if mixer.head_norms else None
+    mixed, cache = s.ops.attend(
+        qkv, cache, mixer.heads, at, s.weights.get("attn_sinks.weight"), norms
+    )
+    if mixer.gated:
+        mixed *= jax.nn.sigmoid(s.project(x, "attn_gate", norm="attn_norm"))
+    return mixed, cache
+
+
+def latent_attention(
+    s: Scope, mixer: LatentAttention, x: jax.Array, cache: Cache, at: Positions
+) -> tuple[jax.Array, Cache]:
+    heads, first = mixer.heads, "attn_q_a" if mixer.query_rank else "attn_q"
+    both = s.project(x, first, "attn_kv_a_mqa", norm="attn_norm")
+    queries, latent, key_rotary = (
+        both[:, : -heads.size],
+        both[:, -heads.size : -heads.rotary],
+        both[:, -heads.rotary :],
+    )
+    if mixer.query_rank:
+        queries = s.project(queries, "attn_q_b", norm="attn_q_a_norm")
+    plain, rotary = jnp.split(queries.reshape(len(x), heads.queries, -1), [mixer.plain_size], 2)
+    # A matrix for each head is a stack of experts, of which every token uses all.
+    every_head = jnp.broadcast_to(jnp.arange(heads.queries), (len(x), heads.queries))
+    queries = jnp.concatenate([rotary, s.project(plain, "attn_k_b", routes=every_head)], 2)
+    qk = jnp.concatenate(
+        [queries.reshape(len(x), -1), key_rotary, s.norm("attn_kv_a_norm")(latent)], 1
+    )
+    mixed, cache = s.ops.attend(qk, cache, heads, at, None, None)
+    values = s.project(mixed.reshape(len(x), heads.queries, -1), "attn_v_b", routes=every_head)
+    return values.reshape(len(x), -1), cache

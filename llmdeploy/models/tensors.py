@@ -1,0 +1,141 @@
+"""Checks that a header holds exactly the tensors that its Description will use."""
+
+from __future__ import annotations
+
+from llmdeploy.models.description import (
+    EMBEDDING,
+    HEAD,
+    Attention,
+    DeltaNet,
+    Description,
+    Experts,
+    LatentAttention,
+    Layer,
+)
+from llmdeploy.models.reading import Reading
+
+
+def check_tensors(reading: Reading, model: Description) -> None:
+    claims, width = _Claims(reading, model.width), model.width
+    claims.tensor(EMBEDDING, model.vocabulary, width)
+    if claims.has(HEAD):
+        claims.linear("output", model.vocabulary, width)
+    claims.tensor("output_norm.weight", width)
+    for i, layer in enumerate(model.layers):
+        if not isinstance(layer.mixer, DeltaNet) and layer.mixer.rope.divided:
+            claims.prefix = ""
+            claims.tensor("rope_freqs.weight", layer.mixer.heads.rotary // 2, optional=True)
+        claims.prefix = f"blk.{i}."
+        claims.layer(layer)
+    drafting = tuple(f"blk.{i}." for i in range(len(model.layers), reading.stored_layers))
+    if extra := sorted(name for name in claims.unclaimed if not name.startswith(drafting)):
+        raise reading.refusal(f"the tensor {extra[0]} is not supported")
+
+
+class _Claims:
+    def __init__(self, reading: Reading, width: int) -> None:
+        self._reading, self._tensors, self._width = reading, reading.header.tensors, width
+        self.unclaimed, self.prefix = set(self._tensors), ""
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self._tensors
+
+    def tensor(self, name: str, *shape: int, optional: bool = False) -> None:
+        name = self.prefix + name
+        self.unclaimed.discard(name)
+        if (found := self._tensors.get(name)) is None:
+            if not optional:
+                raise self._reading.refusal(f"the tensor {name} is missing")
+        elif found.shape != shape:
+            raise self._reading.refusal(
+                f"{name} has the shape {found.shape}, but its settings imply {shape}"
+            )
+
+    def linear(self, name: str, *shape: int, bias: bool = True) -> None:
+        self.tensor(f"{name}.weight", *shape)
+        if bias:
+            self.tensor(f"{name}.bias", *shape[:-1], optional=True)
+        for kind in ("scale", "input_scale"):
+            self.tensor(f"{name}.{kind}", *shape[:-2] or (1,), optional=True)
+
+    def norms(self, *names: str, size: int = 0) -> None:
+        for name in names:
+            self.tensor(f"{name}.weight", size or self._width)
+
+    def layer(self, layer: Layer) -> None:
+        self.norms("attn_norm", layer.feed_forward_norm)
+        if isinstance(layer.mixer, Attention):
+            self._attention(layer.mixer)
+        elif isinstance(layer.mixer, LatentAttention):
+            self._latent_attention(layer.mixer)
+        else:
+            self._delta_net(layer.mixer)
+        if layer.hidden:
+            self._network("", layer.hidden)
+        if layer.experts:
+            self._experts(layer.experts, layer.sandwich)
+        if layer.sandwich:
+            self.norms("post_attention_norm", "post_ffw_norm")
+            self.tensor("layer_output_scale.weight", 1, optional=True)
+
+    def _attention(self, mixer: Attention) -> None:
+        heads, width = mixer.heads, self._width
+        queries, keys = heads.queries * heads.size, heads.keys * heads.size
+        if self.has("attn_qkv.weight") and not mixer.gated:
+            self.linear("attn_qkv", queries + 2 * keys, width)
+        else:
+            self.linear("attn_q", queries * (1 + mixer.gated), width, bias=not mixer.gated)
+            self.linear("attn_k", keys, width)
+            if self.has("attn_v.weight") or not heads.normed_values:
+                self.linear("attn_v", keys, width)
+        self.linear("attn_output", width, queries)
+        self.tensor("attn_sinks.weight", heads.queries, optional=True)
+        if mixer.head_norms:
+            self.norms("attn_q_norm", "attn_k_norm", size=heads.size)
+
+    def _latent_attention(self, mixer: LatentAttention) -> None:
+        heads, width = mixer.heads, self._width
+        queries = heads.queries * (mixer.plain_size + heads.rotary)
+        if mixer.query_rank:
+            self.linear("attn_q_a", mixer.query_rank, width)
+            self.norms("attn_q_a_norm", size=mixer.query_rank)
+        self.linear(
+            "attn_q_b" if mixer.query_rank else "attn_q", queries, mixer.query_rank or width
+        )
+        self.linear("attn_kv_a_mqa", heads.size, width)
+        self.norms("attn_kv_a_norm", size=heads.latent)
+        self.tensor("attn_k_b.weight", heads.queries, heads.latent, mixer.plain_size)
+        self.tensor("attn_v_b.weight", heads.queries, mixer.output_size, heads.latent)
+        self.linear("attn_output", width, heads.queries * mixer.output_size)
+
+    def _delta_net(self, mixer: DeltaNet) -> None:
+        delta, width = mixer.delta, self._width
+        self.linear("attn_qkv", delta.channels, width)
+        self.linear("attn_gate", delta.values * delta.size, width)
+        self.tensor("ssm_conv1d.weight", delta.channels, mixer.taps)
+        for name in ("ssm_alpha", "ssm_beta"):
+            self.linear(name, delta.values, width)
+        for name in ("ssm_dt.bias", "ssm_a"):
+            self.tensor(name, delta.values)
+        self.norms("ssm_norm", size=delta.size)
+        self.linear("ssm_out", width, delta.values * delta.size)
+
+    def _network(self, suffix: str, hidden: int, *stack: int) -> None:
+        if stack and self.has("ffn_gate_up_exps.weight"):
+            self.tensor("ffn_gate_up_exps.weight", *stack, 2 * hidden, self._width)
+        else:
+            for name in ("gate", "up"):
+                self.linear(f"ffn_{name}{suffix}", *stack, hidden, self._width)
+        self.linear(f"ffn_down{suffix}", *stack, self._width, hidden)
+
+    def _experts(self, experts: Experts, sandwich: bool) -> None:
+        self.tensor("ffn_gate_inp.weight", experts.count, self._width)
+        for name in ("ffn_gate_inp.bias", "exp_probs_b.bias"):
+            self.tensor(name, experts.count, optional=True)
+        self._network("_exps", experts.hidden, experts.count)
+        if experts.shared_hidden:
+            self._network("_shexp", experts.shared_hidden)
+            self.tensor("ffn_gate_inp_shexp.weight", self._width, optional=True)
+        if sandwich:
+            self.tensor("ffn_gate_inp.scale", self._width)
+            self.norms("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")

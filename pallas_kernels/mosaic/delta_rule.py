@@ -1,0 +1,90 @@
+"""The gated delta rule. Four threads share a column of a state, and keep it in registers for all
+of the sequence's tokens in the step. States are stored in the order in which threads load them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.heads import DeltaHeads
+from pallas_kernels.mosaic.projection import run_with
+from pallas_kernels.mosaic.threads import THREADS, Ref, Threads, as_float, as_word
+from pallas_kernels.operands import Runs
+
+_COLUMNS = THREADS // 4  # of a block
+
+
+def delta_rule(
+    t: Threads,
+    qkv: jax.Array,
+    log_decay: jax.Array,
+    beta: jax.Array,
+    states: jax.Array,
+    heads: DeltaHeads,
+    runs: Runs,
+) -> tuple[jax.Array, jax.Array]:
+    size, strips = heads.size, heads.values * heads.size // _COLUMNS
+
+    def body(refs: Any, y: Ref) -> None:
+        qkv, log_decay, beta, states, table = refs
+        first, count, position, slot = (table[lax.axis_index("sequence"), i] for i in range(4))
+        strip, quarter = lax.axis_index("strip"), t.index() & 3
+        head, column = lax.div(strip * _COLUMNS, size), strip * _COLUMNS + (t.index() >> 2)
+        places = [
+            (slot * strips + strip) * size * _COLUMNS + 4 * t.index() + at
+            for at in range(0, size * _COLUMNS, 4 * THREADS)
+        ]
+
+        def features(token: jax.Array, number: jax.Array) -> list[jax.Array]:
+            place = token * heads.channels + number * size + 4 * quarter
+            return [
+                as_float(word)
+                for at in range(0, size, 16)
+                for word in t.load(qkv, place, 4, offset=at)
+            ]
+
+        def dot(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
+            products = [x * y for x, y in zip(a, b, strict=True)]
+            w, x, y, z = (sum(products[i + 4 :: 4], products[i]) for i in range(4))
+            return t.over_lanes((w + x) + (y + z), jnp.add, 4)
+
+        def advance(token: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
+            q, k = (features(token, lax.rem(head, heads.keys) + n) for n in (0, heads.keys))
+            (v,) = map(
+                as_float, t.load(qkv, token * heads.channels + 2 * heads.keys * size + column)
+            )
+            rate, strength = (
+                as_float(t.load(ref, token * heads.values + head)[0]) for ref in (log_decay, beta)
+            )
+            decay = jnp.exp(rate)
+            correction = strength * (v - decay * dot(k, state))
+            state = [value * decay + key * correction for value, key in zip(state, k, strict=True)]
+            t.store(
+                y, token * strips * _COLUMNS + column, [as_word(dot(q, state))], where=quarter == 0
+            )
+            return state
+
+        @pl.when(count > 0)
+        def _() -> None:
+            words = [word for place in places for word in t.load(states, place, 4)]
+            state = [as_float(jnp.where(t.each(position) > 0, word, 0)) for word in words]
+            state = lax.fori_loop(first, first + count, advance, state)
+            for i, place in enumerate(places):
+                t.store(states, place, list(map(as_word, state[4 * i : 4 * i + 4])))
+
+    held = jax.new_ref(states)
+    y = run_with(
+        t,
+        body,
+        "delta_rule",
+        (qkv, log_decay, beta, held, runs.table),
+        out_type=jax.ShapeDtypeStruct((len(qkv), heads.values, size), jnp.float32),
+        grid=(len(runs.table), strips),
+        grid_names=("sequence", "strip"),
+    )
+    return y, jax.freeze(held)

@@ -1,0 +1,66 @@
+"""The gated delta rule in plain XLA, a chunk of tokens at a time."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.heads import DeltaHeads
+from pallas_kernels.operands import Runs, cut_into_tiles
+from pallas_kernels.reference_sizes import TILE_TOKENS
+
+_einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def delta_rule(
+    qkv: jax.Array,
+    log_decay: jax.Array,
+    beta: jax.Array,
+    states: jax.Array,
+    heads: DeltaHeads,
+    runs: Runs,
+) -> tuple[jax.Array, jax.Array]:
+    """For each token and value head: S *= decay; S += beta * k (v - S'k)'; the output is S'q.
+
+    qkv is [tokens, heads, size], and the output [tokens, value heads, size]. A sequence's state
+    starts as zero at position 0.
+    """
+    first, counts, position, slot = runs.table.T
+    size = min(TILE_TOKENS, -(-len(qkv) // len(counts)))
+    sequence, offset, count = cut_into_tiles(counts, size, len(qkv))
+
+    def advance(i: jax.Array, carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (out, states), own = carried, sequence[i]
+        tokens = jnp.where(
+            jnp.arange(size) < count[i], first[own] + offset[i] + jnp.arange(size), len(qkv)
+        )
+        chunk = (x.at[tokens].get(mode="fill", fill_value=0) for x in (qkv, log_decay, beta))
+        state = jnp.where(position[own] + offset[i] > 0, states[slot[own]], 0)
+        result, state = _chunk(heads, state, *chunk)
+        return out.at[tokens].set(result, mode="drop"), states.at[slot[own]].set(state)
+
+    return lax.fori_loop(0, (count > 0).sum(), advance, (qkv[:, -heads.values :], states))
+
+
+def _chunk(heads: DeltaHeads, state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each token's correction depends on the earlier ones linearly, so one solve finds them all."""
+    qkv, log_decay, beta = (x.swapaxes(0, 1) for x in inputs)
+    q, k, v = jnp.split(qkv, [heads.keys, 2 * heads.keys])
+    q, k = (jnp.tile(x, (heads.values // heads.keys, 1, 1)) for x in (q, k))
+    total, beta = jnp.cumsum(log_decay, 1)[..., None], beta[..., None]
+    between = jnp.exp(
+        jnp.where(jnp.tri(q.shape[1], dtype=bool), total - total.swapaxes(1, 2), -jnp.inf)
+    )
+    corrections = beta * (v - jnp.exp(total) * _einsum("htk,hkv->htv", k, state))
+    if q.shape[1] > 1:
+        overlaps = beta * between * _einsum("htk,hsk->hts", k, k)
+        corrections = lax.linalg.triangular_solve(
+            overlaps, corrections, left_side=True, lower=True, unit_diagonal=True
+        )
+    out = jnp.exp(total) * _einsum("htk,hkv->htv", q, state)
+    out += _einsum("hts,hsv->htv", between * _einsum("htk,hsk->hts", q, k), corrections)
+    added = _einsum("htk,htv->hkv", between[:, -1, :, None] * k, corrections)
+    return out.swapaxes(0, 1), jnp.exp(total[:, -1:]) * state + added

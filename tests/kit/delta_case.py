@@ -1,0 +1,39 @@
+"""Sequences fed to a `delta_rule` kernel in steps, beside a float64 token-by-token answer."""
+
+import jax
+import numpy as np
+
+from pallas_kernels.operands import Runs
+
+
+def delta_error(kernel, heads, steps):
+    """The worst token's relative error. `steps` is as for `attention_error`."""
+    rng, slots = np.random.default_rng(0), len(steps[0])
+    states = np.full((slots, heads.values, heads.size, heads.size), np.nan, np.float32)
+    exact, done, errors = np.zeros(states.shape), [0] * slots, []
+    run, tokens = jax.jit(kernel, static_argnums=4), max(map(sum, steps)) + 1
+    for counts in steps:
+        qkv = rng.normal(0, heads.size**-0.5, (tokens, 2 * heads.keys + heads.values, heads.size))
+        log_decay, beta = (
+            -rng.random((tokens, heads.values)) / 2,
+            rng.random((tokens, heads.values)),
+        )
+        qkv[sum(counts) :] = np.nan
+        active = [s for s in reversed(range(slots)) if counts[s]]
+        starts = np.cumsum([0] + [counts[s] for s in active])
+        table = [(first, counts[s], done[s], s) for first, s in zip(starts, active, strict=False)]
+        padded = np.int32(table + [(starts[-1], 0, 0, 0)] * (slots - len(active)))
+        runs = Runs(np.int32([starts[-1], len(active)]), padded, np.zeros(tokens, np.int32))
+        out, states = run(*map(np.float32, (qkv, log_decay, beta)), states, heads, runs)
+        out = np.asarray(out)
+        for first, count, _, s in table:
+            for t in range(first, first + count):
+                q, k, v = np.split(qkv[t], [heads.keys, 2 * heads.keys])
+                q, k = (np.tile(x, (heads.values // heads.keys, 1)) for x in (q, k))
+                exact[s] *= np.exp(log_decay[t])[:, None, None]
+                error = v - np.einsum("hk,hkv->hv", k, exact[s])
+                exact[s] += np.einsum("h,hk,hv->hkv", beta[t], k, error)
+                expected = np.einsum("hk,hkv->hv", q, exact[s])
+                errors.append(np.linalg.norm(out[t] - expected) / np.linalg.norm(expected))
+            done[s] += count
+    return np.max(errors)
