@@ -22,6 +22,7 @@ from tests.kit.logits import divergence, ids, recipe
 from tests.kit.make_gguf import TINY
 from tests.kit.reference import Reference
 
+NAMES = [name for name in TINY if name != "tiny-qwen35"]  # its -mtp twin covers it
 TEXT = (
     "The lighthouse keeper climbed the stairs every evening at dusk. He trimmed the wick, wiped "
     "the salt from the glass, and wrote the weather in a ledger: wind from the west, 14 knots, "
@@ -32,7 +33,7 @@ TEXT = (
 )
 
 
-@pytest.fixture(scope="module", params=TINY)
+@pytest.fixture(scope="module", params=NAMES)
 def exact(request, model_file):
     path = model_file(request.param)
     with llmdeploy.load(recipe(path)) as llm:
@@ -75,6 +76,7 @@ def test_batched_decoding_follows_the_reference(exact, runs_ahead, monkeypatch):
 
 def test_weights_and_cache_are_what_the_plan_counted(exact):
     program = exact[0].engine.program
+    assert type(program.plan).model_validate_json(program.plan.model_dump_json()) == program.plan
     pool = program.plan.memory["host"]
     assert sum(x.nbytes for x in jax.tree.leaves(program.weights)) == pool.weights
     assert sum(x.nbytes for x in jax.tree.leaves(program.state.layers)) == pool.cache
@@ -83,7 +85,7 @@ def test_weights_and_cache_are_what_the_plan_counted(exact):
     )
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_cpu_kernels_match_float64(model_file, name):
     tokens, path = ids(700), model_file(name)
     expected, limit = Reference(path).logits(tokens), 0.01 if name == "tiny-gpt-oss" else 1e-6

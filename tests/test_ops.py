@@ -71,6 +71,11 @@ def test_fused_forms(ops, case, tokens):
     assert error < 2 * bound(ops, "Q8_0")
 
 
+@pytest.mark.parametrize(("types", "extras"), [(["F16"] * 2, "bias"), (["F32"], "residual")])
+def test_matrices_that_end_within_a_tile(ops, types, extras):
+    assert matmul_error(ops.project, lanes, types, 48, 48, 3, extras=extras) < 1e-5
+
+
 @pytest.mark.parametrize("cache_type", CACHE_TYPES)
 def test_attention_with_every_cache_type(ops, cache_type):
     heads = Heads(6, 2, 64, 0.125, 64, adjacent_pairs=True)

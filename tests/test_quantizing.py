@@ -85,6 +85,7 @@ def test_overrides_win_and_the_result_is_cached(tiny):
     )
     assert [types[f"{name}.weight"] for name in names] == ["F16", "Q4_K", "Q6_K", "F32"]
     written = path.stat().st_mtime_ns
+    tiny.with_name("neighbour.json").write_text("{}")
     assert converted(made).stat().st_mtime_ns == written
     assert not plan(path, weights="Q4_K_M").source.convert
     with pytest.raises(InputError, match="already quantized"):

@@ -65,6 +65,12 @@ def llama_with_fused_qkv(path, tensors, rng):
     ) | fused
 
 
+def qwen35_with_scales(path, tensors, rng):
+    return {}, {
+        f"blk.{n}.scale": random_like(1, rng, 2) for n in ("3.attn_q", "0.attn_qkv", "1.ssm_out")
+    }
+
+
 def dense_gemma4(path, tensors, rng):
     sparse = without(tensors, "_exps", "gate_inp", "_norm_1", "_norm_2")
     return {f"gemma4.expert_{key}": 0 for key in ("count", "used_count")}, sparse
@@ -92,6 +98,7 @@ def deepseek_with_fused_experts_and_softmax(path, tensors, rng):
         ("tiny-llama", llama_with_yarn_and_scales),
         ("tiny-llama", llama_with_fused_qkv),
         ("tiny-qwen3moe", mixtral),
+        ("tiny-qwen35", qwen35_with_scales),
         ("tiny-gemma4", dense_gemma4),
         ("tiny-deepseek2", deepseek_with_fused_experts_and_softmax),
     ],

@@ -36,10 +36,13 @@ _WEIGHTS_AT_ONCE = 1 << 18
 
 def runnable(source: Source, types: Mapping[str, str], threads: int) -> tuple[Folder, Header]:
     """The GGUF file to load, with `types` for its tensors. It is made now if it has to be."""
-    folder = source.folder()
+    folder, header = source.folder(), source.header()
     if not source.convert:
-        return folder, source.header()
-    inputs = (_RECIPE_VERSION, source, folder.fingerprint(), sorted(types.items()))
+        return folder, header
+    used = {info.file for info in header.tensors.values()}
+    if not source.file:
+        used |= {name for name in folder.names() if name.endswith((".json", ".jinja"))}
+    inputs = (_RECIPE_VERSION, source, folder.fingerprint(used), sorted(types.items()))
     stem = Path(source.file).stem if source.file else Path(source.location).name
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     path = cache_dir("models") / f"{stem}-{source.mix or 'converted'}-{digest}.gguf"

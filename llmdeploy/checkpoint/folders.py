@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Protocol
@@ -33,8 +33,8 @@ class Folder(Protocol):
     def fetch(self, name: str) -> Path:
         """The whole file on this machine."""
 
-    def fingerprint(self) -> str:
-        """Changes whenever a file does."""
+    def fingerprint(self, names: Iterable[str]) -> str:
+        """Changes whenever one of these files does."""
 
 
 class LocalFolder:
@@ -58,9 +58,8 @@ class LocalFolder:
     def fetch(self, name: str) -> Path:
         return self._path / name
 
-    def fingerprint(self) -> str:
-        models = (name for name in self.names() if name.endswith((".json", ".jinja", *_WEIGHTS)))
-        stats = {name: self.fetch(name).stat() for name in models}
+    def fingerprint(self, names: Iterable[str]) -> str:
+        stats = {name: self.fetch(name).stat() for name in sorted(names)}
         return repr([(name, s.st_size, s.st_mtime_ns) for name, s in stats.items()])
 
 
@@ -133,7 +132,7 @@ class HubFolder:
         path = try_to_load_from_cache(self._repository, name, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, names: Iterable[str]) -> str:
         return str(self.commit)
 
     @contextmanager

@@ -120,8 +120,10 @@ class Description:
         mixer = self.layers[number or 0].mixer
         if name.endswith("ffn_gate_up_exps.weight"):
             names, run = [name.replace("gate_up", half) for half in ("gate", "up")], halved[-2]
-        elif name.endswith("attn_q.weight") and isinstance(mixer, Attention) and mixer.gated:
+        elif isinstance(mixer, Attention) and mixer.gated and ".attn_q." in name:
             names, run = [name, name.replace("attn_q", "attn_gate")], mixer.heads.size
+            if name.endswith(".scale"):
+                return dict.fromkeys(names, Part(shape))
         else:
             return {name: Part(shape)}
         return {part: Part(halved, run, half) for half, part in enumerate(names)}

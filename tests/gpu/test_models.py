@@ -1,23 +1,46 @@
 """Whole steps on the GPU kernels, against the float64 reference."""
 
+from dataclasses import replace
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import llmdeploy
-from llmdeploy.engine import backend, program
-from llmdeploy.llm import Options
+from llmdeploy.engine import batch
+from llmdeploy.engine.step import state_specs, step
+from llmdeploy.engine.weights import load_weights
 from llmdeploy.planner.plan import StepShape
 from tests.kit import make_gguf
 from tests.kit.reference import Reference
 
 
-@pytest.mark.parametrize("name", ["tiny-llama", "tiny-gpt-oss"])
+# The interpreter runs one block at a time, so these are smaller still than the tiny models.
+SMALL = {"layers": 2, "dim": 64, "heads": 2, "kv_heads": 1, "ff": 96, "expert_ff": 32}
+MODELS = {
+    "tiny-llama": ({}, {}),
+    "tiny-gpt-oss": ({}, {}),
+    "tiny-gemma4": ({"period": 2}, {}),
+    "tiny-deepseek2": (
+        {"q_rank": 64, "kv_rank": 64, "dense_layers": 1},
+        {"experts": 8, "experts_used": 2},
+    ),
+    "tiny-qwen35moe": (
+        {"k_heads": 1, "v_heads": 2, "state": 32, "shared_ff": 32},
+        {"layers": 4, "head_dim": 64, "experts_used": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_a_prompt_and_a_decoded_token(name, mosaic, monkeypatch, tmp_path):
-    small = make_gguf.replace(
-        make_gguf.TINY[name].dims, layers=2, dim=64, heads=2, kv_heads=1, ff=64, expert_ff=64
+    tiny, (options, sizes) = make_gguf.TINY[name], MODELS[name]
+    small = replace(
+        tiny, build=partial(tiny.build, **options), dims=replace(tiny.dims, **SMALL | sizes)
     )
-    monkeypatch.setitem(make_gguf.MODELS, name, make_gguf.replace(make_gguf.TINY[name], dims=small))
+    monkeypatch.setitem(make_gguf.MODELS, name, small)
     make_gguf.write(name, path := tmp_path / "small.gguf")
     plan = llmdeploy.plan(
         {
@@ -28,15 +51,12 @@ def test_a_prompt_and_a_decoded_token(name, mosaic, monkeypatch, tmp_path):
     )
     steps = (StepShape(tokens=1, sequences=1), StepShape(tokens=16, sequences=1))
     plan = plan.model_copy(update={"capacity": plan.capacity.model_copy(update={"steps": steps})})
-    monkeypatch.setattr(backend, "open_device", lambda plan: jax.devices()[0])
-    monkeypatch.setattr(program, "select", lambda kernels: mosaic())
-    prompt, reference = list(range(40, 52)), Reference(path)
-    with llmdeploy.load(plan) as llm:
-        assert np.abs(llm.logits(prompt) - reference.logits(prompt)).max() < 0.05
-        pieces = llm.pieces(prompt, Options(max_tokens=3, temperature=0, ignore_eos=True))
-        text = "".join(piece.text for piece in pieces)
-        for _ in range(3):
-            prompt.append(reference.logits(prompt)[-1].argmax())
-        assert text == b"".join(map(llm.tokenizer.token_bytes, prompt[-3:])).decode(
-            errors="replace"
-        )
+    ops, prompt, reference = mosaic(), list(range(40, 52)), Reference(path)
+    weights = load_weights(plan, (plan.source.folder(), plan.source.header()), jax.devices()[0])
+    state, logits = jax.tree.map(jnp.zeros_like, state_specs(plan)), []
+    for shape, start, end in ((steps[1], 0, 11), (steps[0], 11, 12)):
+        run = batch.Run(prompt[start:end], start, 0, np.arange(1), plan.serving.sampling, 0)
+        traced = jax.jit(partial(step, plan, ops, shape, True))
+        rows, state = traced(weights, state, batch.pack([run], shape, 1))
+        logits.append(rows[: end - start])
+    assert np.abs(np.concatenate(logits) - reference.logits(prompt)).max() < 0.05

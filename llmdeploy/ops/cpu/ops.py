@@ -50,6 +50,8 @@ class CpuOps:
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
+        if residual is not None and residual.shape[-1] % TILE_ROWS:
+            return residual + self.project(x, linears, live, norm=norm, gate=gate, routes=routes)
         matrices: list[Matrix] = [linear.matrix for linear in linears]
         arrays = _present(
             live=live, x=x, norm=norm.weight if norm else None, residual=residual, routes=routes
