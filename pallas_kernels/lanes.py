@@ -2,7 +2,7 @@
 
 A tile is a run of records, one for each block of columns. A record holds, each for all 32 rows in
 turn and in the order that kernels read them: the scale and the minimum; the words of group fields
-and of grid indices' high bits; then for each span of 32 columns its codes and its indices' low bytes.
+and of grid indices' high bits; then for each span of 32 columns its codes and indices' low bytes.
 """
 
 from __future__ import annotations

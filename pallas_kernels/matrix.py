@@ -68,14 +68,13 @@ def dequantize(
     groups: list[jax.Array],
     numbers: list[jax.Array],
 ) -> jax.Array:
-    """The formats' formula. Each argument is [..., values of a block, rows], and so is the result."""
+    """The formats' formula. Arguments and the result are [..., values of a block, rows]."""
     assert fmt.codes
     lead, rows = codes.shape[:-2], codes.shape[-1]
     if fmt.grid:
         places = indices[..., None, :] * fmt.run + np.arange(fmt.run)[:, None]
-        levels = jnp.asarray(fmt.grid.entries.ravel())[places].reshape(codes.shape) * (
-            1 - 2 * codes
-        )
+        sizes = jnp.asarray(fmt.grid.entries.ravel())[places].reshape(codes.shape)
+        levels = sizes * (1 - 2 * codes)
     else:
         levels = jnp.array(fmt.table)[codes] if fmt.table else codes - fmt.codes.zero
     factors = [number[..., None, :] for number in numbers]

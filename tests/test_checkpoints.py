@@ -51,10 +51,8 @@ def test_a_fuzzed_header_plans_or_is_refused(tiny, tmp_path):
     size, refused = gguf.GGUFReader(tiny).data_offset, 0
     original = tiny.read_bytes()[:size]
     for _ in range(400):
-        data, at = (
-            bytearray(original),
-            rng.choice([rng.randrange(900), size - 1 - rng.randrange(2000)]),
-        )
+        data = bytearray(original)
+        at = rng.choice([rng.randrange(900), size - 1 - rng.randrange(2000)])
         data[at] = rng.choice([0, 1, 8, 9, 127, 255, rng.randrange(256)])
         with path.open("r+b") as file:
             file.write(data)

@@ -1,4 +1,4 @@
-"""hf:// sources: the real hub for safetensors, and a local stand-in for repositories of GGUF files."""
+"""hf:// sources: the real hub for safetensors, and a local stand-in for GGUF repositories."""
 
 import json
 import re

@@ -79,10 +79,8 @@ def test_a_mix_has_llama_quantizes_types_and_no_more_error(
 def test_overrides_win_and_the_result_is_cached(tiny):
     made = plan(tiny, weights="q4_k_m", overrides=[{"match": "blk.*.attn_v.weight", "type": "f16"}])
     path = converted(made)
-    types, names = (
-        types_of(tensors_of(path)),
-        ("blk.2.attn_v", "blk.0.attn_q", "output", "output_norm"),
-    )
+    types = types_of(tensors_of(path))
+    names = ("blk.2.attn_v", "blk.0.attn_q", "output", "output_norm")
     assert [types[f"{name}.weight"] for name in names] == ["F16", "Q4_K", "Q6_K", "F32"]
     written = path.stat().st_mtime_ns
     tiny.with_name("neighbour.json").write_text("{}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -32,6 +33,9 @@ from pallas_kernels.formats import FORMATS
 
 _RECIPE_VERSION = 1  # raise it when the same inputs should give another file
 _WEIGHTS_AT_ONCE = 1 << 18
+_REWRITTEN = re.compile(
+    r"split\.|general\.(architecture|alignment|file_type|quantization_version)$"
+)
 
 
 def runnable(source: Source, types: Mapping[str, str], threads: int) -> tuple[Folder, Header]:
@@ -51,23 +55,24 @@ def runnable(source: Source, types: Mapping[str, str], threads: int) -> tuple[Fo
             for abandoned in path.parent.glob(f"*{digest}*.partial"):
                 abandoned.unlink()
             with replacing(path) as unfinished:
-                _write(source, types, unfinished, threads)
+                _write_header(source, header, types, unfinished)
+                _write_tensors(source, header, types, unfinished, threads)
     cached = LocalFolder(path.parent)
     return cached, read_gguf(cached, path.name)
 
 
-def _write(source: Source, types: Mapping[str, str], out: Path, threads: int) -> None:
-    folder, header, label = source.folder(), source.header(), source.mix
+def _write_header(source: Source, header: Header, types: Mapping[str, str], out: Path) -> None:
+    label = source.mix
     writer = GGUFWriter(out, header.architecture)
     for key, value in header.metadata.items():
-        if key not in _REWRITTEN and not key.startswith("split."):
+        if not _REWRITTEN.match(key):
             _add_setting(writer, key, value)
     if label:
         writer.add_file_type(LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if not source.file:
         writer.add_name(Path(source.location).name)
-        add_vocabulary(writer, folder, header.tensors[EMBEDDING].shape[0])
+        add_vocabulary(writer, source.folder(), header.tensors[EMBEDDING].shape[0])
     for name, info in header.tensors.items():
         nbytes, kind = replace(info, type=types[name]).nbytes, GGMLQuantizationType[types[name]]
         writer.add_tensor_info(name, info.shape, np.dtype(np.float32), nbytes, kind)
@@ -76,6 +81,11 @@ def _write(source: Source, types: Mapping[str, str], out: Path, threads: int) ->
     writer.write_ti_data_to_file()
     writer.close()
 
+
+def _write_tensors(
+    source: Source, header: Header, types: Mapping[str, str], out: Path, threads: int
+) -> None:
+    folder, label = source.folder(), source.mix
     config = None if source.file else read_config(folder)
     total = sum(info.nbytes for info in header.tensors.values())
     with (
@@ -85,30 +95,19 @@ def _write(source: Source, types: Mapping[str, str], out: Path, threads: int) ->
         stage(f"Quantizing to {label}" if label else "Converting", total) as advance,
     ):
         for name, info in header.tensors.items():
-            start = file.truncate(writer.ggml_pad(file.seek(0, 2), writer.data_alignment))
+            start = file.truncate(GGUFWriter.ggml_pad(file.seek(0, 2), gguf.GGUF_DEFAULT_ALIGNMENT))
             made = replace(info, type=types[name], offset=start)
             if config and name == ROPE_DIVISORS:
                 os.pwrite(file.fileno(), config.rope_divisors().tobytes(), start)
                 continue
-            interleaved = header.architecture == "llama" and name.split(".")[-2] in (
-                "attn_q",
-                "attn_k",
-            )
+            interleaved = header.architecture == "llama" and re.search(r"\.attn_[qk]\.", name)
             turned = config.head_size if config and interleaved else 0
             step = max(1, _WEIGHTS_AT_ONCE // info.shape[-1] // (turned or 1)) * (turned or 1)
             convert = partial(_convert_rows, reader, name, info, made, turned, step, file.fileno())
             for _ in pool.map(convert, range(0, info.rows, step)):
                 pass
             advance(info.nbytes)
-        file.truncate(writer.ggml_pad(file.seek(0, 2), writer.data_alignment))
-
-
-_REWRITTEN = (
-    "general.architecture",
-    "general.alignment",
-    "general.file_type",
-    "general.quantization_version",
-)
+        file.truncate(GGUFWriter.ggml_pad(file.seek(0, 2), gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
 def _convert_rows(
@@ -128,9 +127,8 @@ def _convert_rows(
             raise InputError(f"the tensor {name} holds NaN or infinite values")
         if head_size:  # the hub's RoPE turns the halves of a head; GGUF's llama turns neighbours
             columns = values.shape[-1] if len(info.shape) > 1 else 1
-            values = (
-                values.reshape(-1, 2, head_size // 2, columns).swapaxes(1, 2).reshape(values.shape)
-            )
+            halves = values.reshape(-1, 2, head_size // 2, columns)
+            values = halves.swapaxes(1, 2).reshape(values.shape)
         if FORMATS[made.type].codes:
             data = quantize(values, FORMATS[made.type])
         else:

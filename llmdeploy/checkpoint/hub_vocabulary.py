@@ -63,10 +63,8 @@ def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 def _prepends_space(spec: dict[str, Any]) -> bool:
     steps = _steps(spec.get("normalizer")) + _steps(spec.get("pre_tokenizer"))
-    metaspace = (s for s in steps if s["type"] == "Metaspace")
-    return any(s["type"] == "Prepend" for s in steps) or any(
-        s.get("prepend_scheme") != "never" for s in metaspace
-    )
+    schemes = [step.get("prepend_scheme") for step in steps if step["type"] == "Metaspace"]
+    return any(step["type"] == "Prepend" for step in steps) or any(s != "never" for s in schemes)
 
 
 def _pre_tokenizer(spec: dict[str, Any], name: str) -> str:

@@ -172,10 +172,8 @@ class _Block:
     def _fit_groups(self, levels: _Rows) -> tuple[list[Value], list[_Rows]]:
         """The block's two numbers, and the whole multiples of them that each group takes."""
         f, fields = self._f, self._format.group_fields
-        ideal, extremes = (
-            [self._array(self._groups) for _ in range(2)],
-            [Variable(self._zero) for _ in range(2)],
-        )
+        ideal = [self._array(self._groups) for _ in range(2)]
+        extremes = [Variable(self._zero) for _ in range(2)]
         with f.loop(self._groups) as group:
             self._weigh(group)
             first = self._spanning(group, 0.0)

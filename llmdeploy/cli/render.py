@@ -121,13 +121,9 @@ def _tensors(plan: Plan) -> Table:
         for _, run in groupby(numbered, key=lambda pair: (pair[1] or 0) - pair[0]):
             numbers = [layer for _, layer in run]
             sizes = sum((layers[layer] for layer in numbers), Counter[str]())
-            span = (
-                ""
-                if numbers[0] is None
-                else "-".join(map(str, dict.fromkeys((numbers[0], numbers[-1]))))
-            )
+            ends = dict.fromkeys(str(n) for n in (numbers[0], numbers[-1]) if n is not None)
             types = ", ".join(kind for kind, _ in sizes.most_common() if kind)
-            table.add_row(span, part, device, format_bytes(sizes.total()), types)
+            table.add_row("-".join(ends), part, device, format_bytes(sizes.total()), types)
     return table
 
 

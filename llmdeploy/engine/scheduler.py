@@ -69,10 +69,8 @@ class Scheduler:
             if not request.ended:
                 if not self.free_slots or needed > len(self.free_pages):
                     return
-                request.slot, request.pages = (
-                    self.free_slots.pop(),
-                    np.array(self.free_pages[:needed]),
-                )
+                request.slot = self.free_slots.pop()
+                request.pages = np.array(self.free_pages[:needed])
                 del self.free_pages[:needed]
                 self.running.append(request)
             self.waiting.popleft()

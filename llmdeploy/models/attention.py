@@ -45,11 +45,9 @@ def latent_attention(
 ) -> tuple[jax.Array, Cache]:
     heads, first = mixer.heads, "attn_q_a" if mixer.query_rank else "attn_q"
     both = s.project(x, first, "attn_kv_a_mqa", norm="attn_norm")
-    queries, latent, key_rotary = (
-        both[:, : -heads.size],
-        both[:, -heads.size : -heads.rotary],
-        both[:, -heads.rotary :],
-    )
+    queries = both[:, : -heads.size]
+    latent = both[:, -heads.size : -heads.rotary]
+    key_rotary = both[:, -heads.rotary :]
     if mixer.query_rank:
         queries = s.project(queries, "attn_q_b", norm="attn_q_a_norm")
     plain, rotary = jnp.split(queries.reshape(len(x), heads.queries, -1), [mixer.plain_size], 2)

@@ -24,28 +24,20 @@ def delta_net(
     s: Scope, net: DeltaNet, x: jax.Array, state: Recurrence, runs: Runs
 ) -> tuple[jax.Array, Recurrence]:
     delta, w = net.delta, s.weights
-    mixed, history = _convolve(
-        s.project(x, "attn_qkv", norm="attn_norm"), w["ssm_conv1d.weight"], state.history, runs
-    )
-    heads = jax.nn.silu(mixed).reshape(len(x), -1, delta.size)
-    number, inverse_length = (
-        jnp.arange(heads.shape[1])[:, None],
-        lax.rsqrt((heads * heads).sum(-1, keepdims=True) + s.epsilon),
-    )
-    scales = jnp.where(number < delta.keys, delta.size**-0.5, 1) * inverse_length
-    heads *= jnp.where(number < 2 * delta.keys, scales, 1)
+    projected = s.project(x, "attn_qkv", norm="attn_norm")
+    mixed, history = _convolve(projected, w["ssm_conv1d.weight"], state.history, runs)
+    qkv = jax.nn.silu(mixed).reshape(len(x), -1, delta.size)
+    # Keys get unit length, queries that over the root of their size, and values stay.
+    head, squares = jnp.arange(qkv.shape[1])[:, None], (qkv * qkv).sum(-1, keepdims=True)
+    scales = jnp.where(head < delta.keys, delta.size**-0.5, 1) * lax.rsqrt(squares + s.epsilon)
+    qkv *= jnp.where(head < 2 * delta.keys, scales, 1)
 
     rest = s.project(x, "attn_gate", "ssm_alpha", "ssm_beta", norm="attn_norm")
-    gate, alpha, beta = jnp.split(
-        rest, [delta.values * delta.size, delta.values * (delta.size + 1)], 1
-    )
-    log_decay = w["ssm_a"] * jax.nn.softplus(alpha + w["ssm_dt.bias"])
-    out, matrices = s.ops.delta_rule(
-        heads, log_decay, jax.nn.sigmoid(beta), state.matrices, delta, runs
-    )
-    return s.norm("ssm_norm")(out).reshape(gate.shape) * jax.nn.silu(gate), Recurrence(
-        history, matrices
-    )
+    gate, alpha, beta = jnp.split(rest, [delta.values * n for n in (delta.size, delta.size + 1)], 1)
+    log_decay, beta = w["ssm_a"] * jax.nn.softplus(alpha + w["ssm_dt.bias"]), jax.nn.sigmoid(beta)
+    out, matrices = s.ops.delta_rule(qkv, log_decay, beta, state.matrices, delta, runs)
+    gated = s.norm("ssm_norm")(out).reshape(gate.shape) * jax.nn.silu(gate)
+    return gated, Recurrence(history, matrices)
 
 
 def _convolve(

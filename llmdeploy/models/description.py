@@ -113,7 +113,7 @@ class Description:
         return [layer.heads for layer in self.layers if layer.heads]
 
     def parts(self, name: str, shape: tuple[int, ...]) -> dict[str, Part]:
-        """The arrays that a file's tensor is held as: none, itself, or its two interleaved halves."""
+        """The arrays that a file's tensor is held as: none, itself, or its interleaved halves."""
         number, halved = layer_of(name), (*shape[:-2], shape[-2:][0] // 2, shape[-1])
         if name.endswith(".input_scale") or (number or 0) >= len(self.layers):
             return {}  # for 4-bit activations, and for drafting tokens

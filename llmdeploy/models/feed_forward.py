@@ -74,9 +74,8 @@ def route(
     if experts.groups > 1:
         grouped = merit.reshape(len(merit), experts.groups, -1)
         two_best = jnp.take_along_axis(grouped, _best(grouped, 2), -1).sum(-1)
-        chosen = (
-            _best(two_best, experts.groups_used)[..., None] == jnp.arange(experts.groups)
-        ).any(1)
+        groups = _best(two_best, experts.groups_used)
+        chosen = (groups[..., None] == jnp.arange(experts.groups)).any(1)
         merit = jnp.where(chosen[..., None], grouped, -jnp.inf).reshape(merit.shape)
     routes = _best(merit, experts.used)
     if plain and experts.normalized:  # the same shares, without the sum over all experts

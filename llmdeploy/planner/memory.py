@@ -16,6 +16,7 @@ _RESERVE_FOR_EACH_LAYER = {"cpu": 3 << 20, "xla": 40 << 20}  # compiling costs m
 _RESERVE_FOR_EACH_TOKEN = 1000  # of the vocabulary
 _HOST_RESERVE_WITH_GPU = 4 << 30
 _GPU_RESERVE = 768 << 20  # the driver's context, loaded code and graphs
+_SMALL = {"cpu": 4 << 20, "xla": 4 << 20, "pallas": 48 << 20}  # tables; partial sums of splits
 _LOGIT_COPIES = 4  # sampling holds the logits, two sets of weights and their sums
 
 
@@ -49,7 +50,7 @@ def count_memory(
 
 def _scratch(model: Description, kernels: Kernels, step: StepShape) -> int:
     layers = max(_layer_floats(model, layer, kernels, step) for layer in set(model.layers))
-    return 4 * (layers + _LOGIT_COPIES * step.sequences * model.vocabulary) + (4 << 20)
+    return 4 * (layers + _LOGIT_COPIES * step.sequences * model.vocabulary) + _SMALL[kernels.family]
 
 
 def _layer_floats(model: Description, layer: Layer, kernels: Kernels, step: StepShape) -> int:

@@ -146,4 +146,4 @@ class Plan(Strict):
 def format_bytes(count: float) -> str:
     if count >= 1000 << 20:
         return f"{count / 2**30:.2f} GiB"
-    return f"{count / 2**20:.{0 if count >= 10 << 20 else 1}f} MiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 10 << 20 else f"{count / 2**10:,.0f} KiB"

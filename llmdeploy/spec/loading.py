@@ -64,10 +64,8 @@ def _here(label: str) -> Origin:
 def _locate_recipe(name: str, origin: Origin) -> Path:
     if (path := origin.path(name)).exists() and not path.is_dir():
         return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    stem, names = (
-        name.lower().removeprefix("recipes/").removesuffix(".yaml"),
-        builtin_names("recipes"),
-    )
+    stem = name.lower().removeprefix("recipes/").removesuffix(".yaml")
+    names = builtin_names("recipes")
     if stem in names:
         return builtin_dir("recipes") / f"{stem}.yaml"
     raise InputError(f"{name} is neither a file nor a built-in recipe; {suggest(stem, names)}")

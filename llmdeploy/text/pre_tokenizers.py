@@ -50,7 +50,9 @@ _FAMILIES = {
     "qwen2 deepseek-r1-qwen": PreTokenizer((_by_letters(""),)),
     "qwen35": PreTokenizer((_by_letters("", r"\p{L}\p{M}"),)),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
-    "kimi-k2": PreTokenizer((r"\p{Han}+|" + _by_case(f"{_SUFFIX}?", "{1,3}", *_NOT_HAN, ""),)),
+    "kimi-k2": PreTokenizer(
+        (r"\p{Han}+|" + _by_case(f"{_SUFFIX}?", "{1,3}", _NOT_HAN[0], _NOT_HAN[1], ""),)
+    ),
     "deepseek-coder": PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK_AND_MORE, r"\p{N}")
     ),

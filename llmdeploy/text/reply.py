@@ -31,9 +31,8 @@ class Reply:
         self._count += 1
         ended = token in self._ends
         last = ended or self._count >= self._max_tokens
-        text = self._held + self._decoder.decode(
-            b"" if ended else self._tokenizer.token_bytes(token), last
-        )
+        data = b"" if ended else self._tokenizer.token_bytes(token)
+        text = self._held + self._decoder.decode(data, final=last)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             return Piece(text[: min(found)], self._count, "stop")
         if last:

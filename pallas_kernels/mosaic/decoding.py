@@ -93,9 +93,8 @@ class Record:
 
     def _linear(self, words: list[Word], bundle: int, zero: int) -> Word:
         packing = self._layout.codes
-        lift = (
-            bundle * packing.planes[0].width % 8
-        )  # staying in place within its byte saves a shift
+        # A value that can stay in place within its byte saves a shift.
+        lift = bundle * packing.planes[0].width % 8
         lift *= lift + packing.bits <= _MANTISSA_BITS
         return small_integers(self._t, packing.parts(words.__getitem__, bundle, lift), zero, lift)
 

@@ -22,7 +22,7 @@ def take_rows(matrix: Matrix, rows: jax.Array) -> jax.Array:
     tile, units = (rows // TILE_ROWS)[:, None, None], np.arange(matrix.words.shape[1])[:, None]
 
     def read(addresses: np.ndarray) -> jax.Array:
-        """A field, as [rows, blocks, count, 1]. Each run of bits that stayed together is one read."""
+        """A field, as [rows, blocks, count, 1]. Bits that stayed together take one read."""
         addresses = addresses[:, (addresses != UNUSED).all(0)]
         where, width = places[layout.addresses(addresses)], addresses.shape[1]
         total = jnp.zeros((len(rows), len(units), where.shape[1]), jnp.int32)

@@ -124,10 +124,8 @@ class Emulated(Threads):
     def store(
         self, ref: Ref, index: Any, words: Sequence[Word], *, where: Any = None, bits: int = 32
     ) -> None:
-        wanted, values = (
-            self.each(True if where is None else where, bool),
-            jnp.stack(list(map(self.each, words))),
-        )
+        wanted = self.each(True if where is None else where, bool)
+        values = jnp.stack(list(map(self.each, words)))
         ref[...] = _on_host(partial(_store, bits), ref, ref[...], self.each(index), wanted, values)
 
     def load_matrices(self, shared: Ref, index: Word, offset: int) -> list[Word]:
@@ -160,10 +158,8 @@ class Emulated(Threads):
         return list(_on_host(_mma, before, before, jnp.stack(list(a)), jnp.stack(list(b))))
 
     def to_matrix(self, pairs: Sequence[Word]) -> jax.Array:
-        shape, halves = (
-            (64, 4 * len(pairs)),
-            lax.bitcast_convert_type(jnp.stack(list(pairs), 1), jnp.float16),
-        )
+        shape = (64, 4 * len(pairs))
+        halves = lax.bitcast_convert_type(jnp.stack(list(pairs), 1), jnp.float16)
         return _on_host(
             lambda x: _assemble(mgpu.WGMMA_LAYOUT, shape, x.reshape(THREADS, -1), slice(None)),
             jax.ShapeDtypeStruct(shape, jnp.float16),

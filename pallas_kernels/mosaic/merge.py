@@ -65,14 +65,11 @@ def merge(
             used = jnp.minimum(KeyBlocks.of(tiles, number, heads, keys).count, splits)
 
             def add_parts(i: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-                for part in (
-                    (i * _AT_ONCE + j) * 8 + (t.index() >> 2 & 7) for j in range(_AT_ONCE)
-                ):
+                for j in range(_AT_ONCE):
+                    part = (i * _AT_ONCE + j) * 8 + (t.index() >> 2 & 7)
                     place = row * splits + jnp.minimum(part, used - 1)
-                    words = t.load(weights, 2 * place, 2) + t.load(
-                        outputs, place * size + feature, 4
-                    )
-                    top, *sums = map(as_float, words)
+                    four = t.load(outputs, place * size + feature, 4)
+                    top, *sums = map(as_float, t.load(weights, 2 * place, 2) + four)
                     state = _join(state, [jnp.where(part < used, top, 2 * NEVER), *sums])
                 return state
 

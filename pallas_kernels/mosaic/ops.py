@@ -34,6 +34,8 @@ class MosaicOps:
         "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CONDITIONAL,WHILE",
         "xla_gpu_graph_min_graph_size": 1,
         "xla_gpu_enable_dynamic_slice_fusion": False,  # such a fusion would cut the graph in two
+        "xla_gpu_enable_cub_radix_sort": False,  # that cannot be compiled without the card
+        "xla_disable_hlo_passes": "rematerialization",  # it takes a full card for a problem
     }
     allocate = staticmethod(jnp.zeros_like)
     take_rows = staticmethod(embedding.take_rows)
@@ -73,15 +75,11 @@ class MosaicOps:
         routes: jax.Array | None = None,
     ) -> jax.Array:
         if missing := -x.shape[-1] % STEP:  # the weights are padded with zeros too
-            x, norm = (
-                jnp.pad(norm(x) if norm else x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]),
-                None,
-            )
+            x = jnp.pad(norm(x) if norm else x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
+            norm = None
         key = self.project_key(len(x), linears, 0 if routes is None else routes.shape[1])
-        tile, operands = (
-            self._tile(key),
-            (x, linears, live, norm, gate, residual, routes),
-        )
+        tile = self._tile(key)
+        operands = (x, linears, live, norm, gate, residual, routes)
         if int(key.rpartition("/")[2]) <= MATVEC_TOKENS:
             return matvec.matvec(self.threads, tile, *operands)
         return matmul(self.threads, tile, self.architecture, self.processors, *operands)

@@ -139,10 +139,8 @@ def for_own_segment(
     sources, linears = [Source(t, *each, expert) for each in weights], [each[0] for each in weights]
     first_block = first_column = 0
     for i, blocks in enumerate(block_counts(linears, gate, rows)):
-        segment, own = (
-            Segment(sources if gate else [sources[i]], gate, first_column),
-            block - first_block,
-        )
+        segment = Segment(sources if gate else [sources[i]], gate, first_column)
+        own = block - first_block
         pl.when((own >= 0) & (own < blocks))(partial(compute, segment, own * (rows // TILE_ROWS)))
         first_block, first_column = first_block + blocks, first_column + segment.rows
 

@@ -61,18 +61,14 @@ def rotate_and_cache(
             plane = (page * heads.keys + key_head) * heads.planes + jnp.where(is_value, 1, 0)
             row, scale = CacheRow(t, cache, heads, plane, t.each(offset)), norms and inverse_rms()
             for feature in features:
-                x, across = (
-                    normed(feature, scale),
-                    jnp.where(feature < half, feature + half, feature - half),
-                )
+                x = normed(feature, scale)
+                across = jnp.where(feature < half, feature + half, feature - half)
                 partners = x[::-1] if heads.adjacent_pairs else normed(across, scale)
                 cosines, sines = two(at.cos, token, feature), two(at.sin, token, feature)
                 terms = zip(x, cosines, partners, sines, strict=True)
                 low, high = (jnp.where(is_value, v, v * cos + p * sin) for v, cos, p, sin in terms)
-                place, real = (
-                    (token * heads.queries + head) * size + feature,
-                    (number < count) & (feature < size),
-                )
+                place = (token * heads.queries + head) * size + feature
+                real = (number < count) & (feature < size)
                 t.store(
                     queries, place >> 1, [t.pair(low * gain, high * gain)], where=real & is_query
                 )

@@ -107,7 +107,7 @@ class Threads:
         (word,) = self._inline(lambda x: _assembly(text, [x], 1, True), [as_word(value)], 1)
         return lax.bitcast_convert_type(word, value.dtype)
 
-    def over_lanes(self, value: jax.Array, combine: Callable, lanes: int) -> jax.Array:
+    def over_lanes(self, value: Any, combine: Callable, lanes: int) -> jax.Array:
         """Reduces over each run of so many lanes, leaving the result in all of them."""
         for bit in range(lanes.bit_length() - 1):
             value = combine(value, self.exchange(value, 1 << bit))

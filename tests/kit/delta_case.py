@@ -14,10 +14,8 @@ def delta_error(kernel, heads, steps):
     run, tokens = jax.jit(kernel, static_argnums=4), max(map(sum, steps)) + 1
     for counts in steps:
         qkv = rng.normal(0, heads.size**-0.5, (tokens, 2 * heads.keys + heads.values, heads.size))
-        log_decay, beta = (
-            -rng.random((tokens, heads.values)) / 2,
-            rng.random((tokens, heads.values)),
-        )
+        log_decay = -rng.random((tokens, heads.values)) / 2
+        beta = rng.random((tokens, heads.values))
         qkv[sum(counts) :] = np.nan
         active = [s for s in reversed(range(slots)) if counts[s]]
         starts = np.cumsum([0] + [counts[s] for s in active])

@@ -12,7 +12,7 @@ from tests.kit.blocks import random_matrix
 def matmul_error(
     kernel, layout, types, rows, columns, tokens, *, live=None, gate=None, experts=0, extras=""
 ):
-    """The worst token's relative error. `extras` may name norm, scale, bias, residual and per_pair."""
+    """The worst token's relative error. `extras`: any of norm, scale, bias, residual, per_pair."""
     rng, live, used = np.random.default_rng(1), live or tokens, 2
     stack = (experts,) if experts else ()
     routes = np.int32([rng.permutation(experts)[:used] for _ in range(tokens)]) if stack else None

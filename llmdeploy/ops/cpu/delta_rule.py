@@ -34,10 +34,8 @@ class DeltaRule(Handler):
             f.index(buffers["runs"], task // self._strips * 4 + i) for i in range(4)
         )
         strip = task % self._strips
-        head, state = (
-            strip * self._strip // heads.size,
-            buffers["states"] + (slot * self._strips + strip) * (heads.size * row_bytes),
-        )
+        head = strip * self._strip // heads.size
+        state = buffers["states"] + (slot * self._strips + strip) * (heads.size * row_bytes)
         with f.when(position.equals(0)):
             f.call("memset", state, 0, heads.size * row_bytes)
         with f.loop(first + count, start=first) as token:
@@ -53,9 +51,8 @@ class DeltaRule(Handler):
                 recalled.add(f.load(state + i * row_bytes, floats) * f.load(k + 4 * i, F32))
             correction = (v - recalled.get() * decay) * beta
             with f.loop(heads.size) as i:
-                updated = f.load(state + i * row_bytes, floats) * decay + correction * f.load(
-                    k + 4 * i, F32
-                )
+                faded = f.load(state + i * row_bytes, floats) * decay
+                updated = faded + correction * f.load(k + 4 * i, F32)
                 f.store(state + i * row_bytes, updated)
                 out.add(updated * f.load(q + 4 * i, F32))
             f.store(buffers["y"] + (token * self._strips + strip) * row_bytes, out.get())

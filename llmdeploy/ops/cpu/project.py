@@ -75,11 +75,9 @@ class Project(Handler):
     def _round_row(self, f: Function, buffers: Buffers, row: Value) -> None:
         source, floats = buffers["x"] + row * (4 * self.columns), vector(F32, self.isa.lanes)
         if "norm" in buffers:
-            squares, normed, weights = (
-                f.variable(floats),
-                f.stack(4 * self.columns),
-                buffers["norm"],
-            )
+            squares = f.variable(floats)
+            normed = f.stack(4 * self.columns)
+            weights = buffers["norm"]
             with f.loop(4 * self.columns, step=4 * floats.count) as at:
                 x = f.load(source + at, floats)
                 squares.add(x * x)
@@ -134,14 +132,11 @@ class Project(Handler):
         with f.loop(end, start=first, step=width) as start:
             count = (end - start).at_most(width)
             with f.loop(count) as i:
+                place = self._place(pair_at(start + i), column)
                 for line in (0, 64):
-                    f.prefetch(
-                        buffers["y"] + self._place(pair_at(start + i), column) + line, write=True
-                    )
+                    f.prefetch(buffers["y"] + place + line, write=True)
                     if "residual" in buffers:
-                        f.prefetch(
-                            buffers["residual"] + self._place(pair_at(start + i), column) + line
-                        )
+                        f.prefetch(buffers["residual"] + place + line)
             for m, kernel in enumerate(self._kernels):
                 tile = column if self.gate else column - sum(self.tiles[:m])
                 with f.when((tile >= 0) & (tile < self.tiles[m])):

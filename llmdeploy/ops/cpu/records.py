@@ -86,7 +86,7 @@ class Record:
         return packing.unpack(lambda word: self._word(offset + WORD_BYTES * word), index)
 
     def quad(self, index: int, levels: Levels, highs: list[Value]) -> Value:
-        """Four neighbouring weights of each row of a span, whose grid indices have these `highs`."""
+        """Four neighbouring weights of each row of a span, whose indices have these `highs`."""
         codes = self._grid_codes(index, highs) if self.format.grid else self.bundle("codes", index)
         if levels.table:
             return self.isa.look_up(levels.table, codes)
