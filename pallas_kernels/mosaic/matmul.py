@@ -66,7 +66,7 @@ def matmul(
     span = unit * _divisor(columns // unit, tile.columns // operands // unit)
     wanted = min(MOST_SPLITS, -(-tile.waves * processors // math.prod(grid)))
     splits = 1 if gate or groups else _divisor(columns // span, wanted)
-    rounds = columns // span // splits
+    share = columns // splits
 
     def body(refs: Any, y: Ref, *scratch: Ref) -> None:
         x, weights, live, residual, groups = refs
@@ -74,16 +74,14 @@ def matmul(
         own_first = token_tile * tile.tokens
         end = own_first + groups[1][token_tile] if groups else live[0]
         # The last tile moves back to end where x does, and leaves the overlap to its neighbour.
-        window = Window(
-            x, jnp.minimum(own_first, len(x) - tile.tokens), split * rounds * span, rounds, span
-        )
+        first_row = jnp.minimum(own_first, len(x) - tile.tokens)
 
         def store(segment: Segment, tiles: list[Word], sums: Sums, tokens: range) -> None:
             for (i, row_tile), half in product(enumerate(tiles), range(2)):
                 row = row_tile * TILE_ROWS + half * 8 + (t.index() >> 2 & 7)
                 finishers = [source.finisher(row, split == 0) for source in segment.sources]
                 for eight, odd in product(tokens, range(2)):
-                    token = window.first_row + eight + (t.index() & 3) * 2 + odd
+                    token = first_row + eight + (t.index() & 3) * 2 + odd
                     y_row = t.load(groups[2], token)[0] if groups else token + split * lead[0]
                     own = [each[eight // 2 + half * 2 + odd] for each in sums[i :: len(tiles)]]
                     totals = [finish(x) for finish, x in zip(finishers, own, strict=True)]
@@ -91,13 +89,15 @@ def matmul(
                     segment.finish(totals, y, residual, y_row, row, valid)
 
         def compute(segment: Segment, first_tile: jax.Array) -> None:
+            # A type with shorter records takes shorter rounds, and so fewer registers.
+            own_unit = largest_unit([source.linear for source in segment.sources])
+            own_span = own_unit * _divisor(span // own_unit, tile.columns // operands // own_unit)
+            window = Window(x, first_row, split * share, share // own_span, own_span)
             tiles = [first_tile + (t.index() >> 5) + WARPS * i for i in range(block_rows // 64)]
             sums = _multiply(feed_type(t, tile, window, operands, scratch), window, segment, tiles)
             for first in range(0, tile.tokens, _STORED_AT_ONCE):
                 tokens = range(first, min(first + _STORED_AT_ONCE, tile.tokens), 8)
-                pl.when(window.first_row + first < end)(
-                    partial(store, segment, tiles, sums, tokens)
-                )
+                pl.when(first_row + first < end)(partial(store, segment, tiles, sums, tokens))
 
         @pl.when(own_first < end)
         def _() -> None:

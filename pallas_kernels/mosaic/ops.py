@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import DeltaHeads, Heads
+from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic import attention, embedding, matvec
 from pallas_kernels.mosaic.delta_rule import delta_rule
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.rope import rotate_and_cache
 from pallas_kernels.mosaic.threads import Threads
 from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
-from pallas_kernels.tiles import MATVEC_TOKENS, Tile, key_for, look_up, shared_memory
+from pallas_kernels.tiles import BATCHES, MATVEC_TOKENS, Tile, key_for, look_up, shared_memory
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,14 @@ class MosaicOps:
         return cls(architecture, processors, tuple(tuned.items()))
 
     def project_key(self, tokens: int, linears: Sequence[Linear], used: int) -> str:
-        """The heaviest type decides, since it needs the most registers."""
-        matrix = max(
-            (linear.matrix for linear in linears), key=lambda m: m.format.nbytes / m.format.block
-        )
+        """Of several types, the one that needs the most registers decides."""
+
+        def appetite(matrix: Matrix) -> tuple[int, float]:
+            fmt = matrix.format
+            widest = look_up(key_for(self.architecture, fmt.name, BATCHES[-1]), {})
+            return -widest.tokens, fmt.nbytes / fmt.block
+
+        matrix = max((linear.matrix for linear in linears), key=appetite)
         key = partial(key_for, self.architecture, matrix.format.name)
         own = 1 if used else tokens
         if tokens <= MATVEC_TOKENS:
