@@ -85,11 +85,10 @@ def _open_gpu(plan: Plan) -> jax.Device:
     with _plugin_complaints() as records:
         try:
             return jax.devices(kernels.backend)[0]
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:  # JAX asserts if it sees no device file
             causes = [str(record.exc_info[1]) for record in records if record.exc_info]
-            raise MachineError(
-                f"the {kernels.backend} plugin failed to start: {'; '.join(causes) or error}"
-            ) from None
+            cause = "; ".join(causes) or str(error) or "it sees no device"
+            raise MachineError(f"the {kernels.backend} plugin failed to start: {cause}") from None
 
 
 @contextmanager

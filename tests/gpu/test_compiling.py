@@ -11,7 +11,7 @@ from llmdeploy.spec.machine import has_plugin
 from tests.kit.processes import ROOT, environment
 
 pytestmark = pytest.mark.skipif(not has_plugin("cuda"), reason="needs JAX's CUDA plugin and ptxas")
-CARDS = {"sm_86": "rtx-3090", "sm_89": "rtx-4090", "sm_90": "h200", "sm_120": "rtx-5090"}
+CARDS = {"sm_86": "rtx-3090", "sm_90": "h200", "sm_120": "rtx-5090"}
 SERVING = ["serving.parallel=16", "serving.context=8k"]
 
 

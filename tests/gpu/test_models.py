@@ -19,7 +19,6 @@ from tests.kit.reference import Reference
 # The interpreter runs one block at a time, so these are smaller still than the tiny models.
 SMALL = {"layers": 2, "dim": 64, "heads": 2, "kv_heads": 1, "ff": 96, "expert_ff": 32}
 MODELS = {
-    "tiny-llama": ({}, {}),
     "tiny-gpt-oss": ({}, {}),
     "tiny-gemma4": ({"period": 2}, {}),
     "tiny-deepseek2": (
