@@ -18,6 +18,14 @@ class InputError(LlmdeployError, ValueError):
     status = 2
 
 
+class RecipeError(InputError):
+    """A key of the recipe does not suit the model or the profile. The planner adds its line."""
+
+    def __init__(self, key: tuple[str | int, ...], problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
 class MachineError(LlmdeployError):
     """The model does not fit, or this machine is not the profile's."""
 

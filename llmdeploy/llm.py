@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax.errors import JaxRuntimeError
 from pydantic import ValidationError
 
 from llmdeploy.checkpoint.convert import runnable
@@ -68,9 +69,11 @@ class LLM:
         self._template = ChatTemplate(
             header.metadata.get("tokenizer.chat_template"), self.tokenizer
         )
-        self._engine: Engine | None = Engine(
-            Program(plan, device, load_weights(plan, stored, device))
-        )
+        try:
+            program = Program(plan, device, load_weights(plan, stored, device))
+        except JaxRuntimeError as error:  # above all, a card that something else has filled
+            raise LlmdeployError(f"cannot start on {self.backend}: {error}") from None
+        self._engine: Engine | None = Engine(program)
 
     def __enter__(self) -> LLM:
         return self

@@ -133,7 +133,17 @@ def test_chat_in_a_terminal_remembers_earlier_turns(smollm2):
         command, stdin=theirs, capture_output=True, text=True, env=environment(), timeout=200
     )
     os.close(ours), os.close(theirs)
-    assert done.returncode == 0 and "Zed" in done.stdout.split("> ")[2]
+    first, second = (answer.removesuffix("\n") for answer in done.stdout.split("> ")[1:3])
+    turns = [
+        ("user", "My name is Zed. Say hello."),
+        ("assistant", first),
+        ("user", "What is my name?"),
+    ]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    with_history, alone = (
+        "".join(smollm2.chat(m, temperature=0)) for m in (messages, messages[2:])
+    )
+    assert done.returncode == 0 and second == with_history != alone
 
 
 def test_batch_keeps_the_order_and_reports_bad_lines(tiny_recipe):
@@ -192,6 +202,11 @@ def test_bench_sweeps_a_skeleton_with_random_weights(model_file, tmp_path):
         (8, 2, d, s) for d in (0, 70) for s in (1, 3)
     ]
     assert all(row["prefill_tps"] > 0 and row["decode_tps"] > 0 for row in rows)
+
+
+def test_output_is_utf8_in_any_locale(tiny_recipe):
+    done = run("plan", tiny_recipe, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done.returncode == 0 and "█" in done.stdout
 
 
 def test_schema_and_profiles_print():

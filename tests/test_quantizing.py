@@ -90,8 +90,8 @@ def test_overrides_win_and_the_result_is_cached(tiny):
         plan(path, weights="Q4_0")
     again = converted(plan(path, weights="Q4_0", requantize=True))
     assert types_of(tensors_of(again))["blk.0.attn_q.weight"] == "Q4_0"
-    with pytest.raises(InputError, match="quantizes only to Q8_0"):
-        plan(tiny, weights="IQ2_S")
+    with pytest.raises(InputError, match="quantization.weights: .* did you mean 'Q8_0'"):
+        plan(tiny, weights="Q8_O")
 
 
 def test_qwen3_in_safetensors_gives_the_tensors_of_its_gguf(model_file, hub_folder, tmp_path):

@@ -113,6 +113,7 @@ def test_extends_merges_maps_and_resolves_paths_where_they_are_written(monkeypat
         ("model:\n  source: gone.gguf\n", "r.yaml:2: model.source: "),
         ("model:\n\tsource: x\n", "use spaces, not tabs"),
         ("name: !!python/object/apply:os.getcwd []\n", "r.yaml:1: the tag python/object"),
+        ("name:\xa0x\n" + MODEL, "line 1 has a no-break space"),
         ("name: x\n", "r.yaml:1: model: this key is required"),
         ("", "r.yaml:1: expected keys and values"),
         (BOMB, "passes the limit of 20000 values"),
@@ -151,6 +152,7 @@ def test_errors_name_the_place_and_the_cause(text, message):
             "p.toml:3: host.memory: '64' should look like '24 GiB'",
         ),
         ('extends = "p.toml"\n', "cycle"),
+        ("", "p.toml:1: host: this key is required"),
         ('name = "a"\nname = "b"\n', "p.toml:2: not valid TOML"),
     ],
 )

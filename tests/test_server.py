@@ -136,3 +136,16 @@ def test_an_api_key_guards_everything_but_health(tiny_recipe):
             == "tiny"
         )
     assert "sesame" not in process.log
+
+
+def test_stopping_tells_a_streaming_client(smollm2):
+    with server("smollm2-135m", *(word for s in SETTINGS for word in ("--set", s))) as process:
+        client = openai.OpenAI(base_url=process.url, api_key="none")
+        stream = client.completions.create(
+            model="m", prompt="a", stream=True, extra_body={"ignore_eos": True}
+        )
+        next(stream)
+        process.terminate()
+        with pytest.raises(openai.APIError, match="closed"):
+            list(stream)
+        assert process.wait(30) == 143

@@ -14,9 +14,11 @@ from llmdeploy.checkpoint.gguf_header import SHARD, read_gguf
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.mixes import FALLBACKS, FLOATS, MIXES, fitting, mix_types
 from llmdeploy.checkpoint.safetensors_header import read_safetensors
-from llmdeploy.errors import InputError
+from llmdeploy.errors import InputError, RecipeError, suggest
 from llmdeploy.models.description import is_matrix
 from llmdeploy.spec.recipe import Quantization, Recipe
+
+_WEIGHTS = ("quantization", "weights")
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,11 @@ def _locate(recipe: Recipe) -> Source:
     if named.startswith(HUB):
         parts = named.removeprefix(HUB).strip("/").split("/", 2)
         if len(parts) < 2:
-            raise InputError(f"{named} should look like hf://owner/repository")
+            raise RecipeError(
+                ("model", "source"), f"{named} should look like hf://owner/repository"
+            )
         location, file = HUB + "/".join(parts[:2]), "".join(parts[2:]) or None
-    elif not (path := Path(named)).exists():
-        raise InputError(f"model.source: {named} does not exist")
-    elif path.is_dir():
+    elif (path := Path(named)).is_dir():
         location = named
     else:
         location, file = str(path.parent), path.name
@@ -81,9 +83,10 @@ def _pick_gguf(folder: Folder, wanted: str | None) -> str:
     matching = [name for name in models if not wanted or _is_named(name, wanted)]
     if len(matching) == 1 or len(models) == 1:
         return (matching or models)[0]
-    raise InputError(
-        f"{folder.location} holds several models; choose one with quantization.weights, or add its "
-        f"name to model.source: {', '.join(matching or models)}"
+    raise RecipeError(
+        _WEIGHTS,
+        f"choose one of the models in {folder.location} with this key, or add its name to "
+        f"model.source: {', '.join(matching or models)}",
     )
 
 
@@ -97,27 +100,25 @@ def _types(stored: Header, wanted: Quantization, mix: str | None) -> dict[str, s
         name: info.shape for name, info in stored.tensors.items() if is_matrix(name, info.shape)
     }
     if mix and mix not in MIXES:
-        raise InputError(
-            f"{stored.name} is not stored as {mix}, and llmdeploy quantizes "
-            f"only to {', '.join(MIXES)}"
-        )
+        raise RecipeError(_WEIGHTS, f"{mix} is neither stored nor made here; {suggest(mix, MIXES)}")
     asked = mix_types(mix, matrices) if mix and matrices else {}
-    for override in reversed(wanted.overrides):
+    for i, override in reversed(list(enumerate(wanted.overrides))):
+        key = ("quantization", "overrides", i)
         if not (caught := [name for name in matrices if fnmatchcase(name, override.match)]):
-            raise InputError(f"quantization.overrides: '{override.match}' matches no matrix")
+            raise RecipeError((*key, "match"), f"'{override.match}' matches no matrix")
+        if override.type not in FALLBACKS:
+            problem = f"{override.type} is not made here; expected one of: {', '.join(FALLBACKS)}"
+            raise RecipeError((*key, "type"), problem)
         asked |= dict.fromkeys(caught, override.type)
     types = {name: info.type for name, info in stored.tensors.items()}
     for name, kind in asked.items():
-        if kind == types[name]:
-            continue
-        if kind not in FALLBACKS:
-            raise InputError(f"cannot quantize to {kind}; llmdeploy makes {', '.join(FALLBACKS)}")
         kind = fitting(kind, matrices[name][-1])
         if types[name] not in (kind, *FLOATS) and not wanted.requantize:
-            raise InputError(
+            raise RecipeError(
+                _WEIGHTS if mix else ("quantization", "overrides"),
                 f"{stored.name} is already quantized ({_file_type(stored) or types[name]}), and "
                 "quantizing it again loses accuracy. Start from a 16-bit model, or set "
-                "quantization.requantize: true"
+                "quantization.requantize: true",
             )
         types[name] = kind
     return types

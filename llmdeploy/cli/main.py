@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ import sys
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import tomli_w
 import typer
@@ -166,6 +167,8 @@ class _Stderr(logging.Handler):
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        cast(io.TextIOWrapper, stream).reconfigure(encoding="utf-8", errors="backslashreplace")
     log.addHandler(_Stderr())
     log.setLevel(logging.INFO)
     log.propagate = False

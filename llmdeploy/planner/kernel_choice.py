@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from llmdeploy.errors import InputError
+from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.description import DeltaNet, Description, LatentAttention
 from llmdeploy.planner.plan import Capacity, Kernels, PlacedTensor, StepShape, format_bytes
 from llmdeploy.spec.profile import Profile
@@ -26,9 +26,10 @@ def choose_kernels(recipe: Recipe, profile: Profile, model: Description) -> Kern
     gpu, host, best = profile.gpu, profile.host, profile.best_kernels
     family = best if recipe.kernels == "auto" else recipe.kernels
     if family == "pallas" and best != "pallas":
-        raise InputError(
-            "kernels: pallas needs an NVIDIA GPU of sm_80 or later, and the profile "
-            f"{profile.name} has {gpu.architecture if gpu else 'no GPU'}"
+        raise RecipeError(
+            ("kernels",),
+            "pallas needs an NVIDIA GPU of sm_80 or later, and the profile "
+            f"{profile.name} has {gpu.architecture if gpu else 'no GPU'}",
         )
     _check_sizes(family, model, recipe.quantization.kv_cache)
     if gpu is None or family == "cpu":
@@ -62,9 +63,10 @@ def _check_sizes(family: Family, model: Description, cache_type: str) -> None:
             needs += [("heads", heads.size, key), ("values", heads.value_size, value)]
             needs.append(("rotary parts", heads.rotary, 4 if family == "pallas" else 2))
             if CACHE_TYPES[cache_type].quantized and heads.size % CACHE_BLOCK:
-                raise InputError(
-                    f"kv_cache: {cache_type} needs a head size that is a multiple of "
-                    f"{CACHE_BLOCK}, and this model's is {heads.size}"
+                raise RecipeError(
+                    ("quantization", "kv_cache"),
+                    f"{cache_type} needs a head size that is a multiple of "
+                    f"{CACHE_BLOCK}, and this model's is {heads.size}",
                 )
         if isinstance(mixer, LatentAttention):
             needs += [

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.source import inspect
-from llmdeploy.errors import InputError
+from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.architectures import describe
 from llmdeploy.models.description import Description, is_matrix
 from llmdeploy.planner.kernel_choice import check_addressable, choose_kernels, step_shapes
@@ -25,6 +25,13 @@ _SHARE_FOR_A_DEFAULT = 0.8  # of host memory: a context that nobody asked for mu
 
 
 def make_plan(loaded: Loaded) -> Plan:
+    try:
+        return _plan(loaded)
+    except RecipeError as error:
+        raise loaded.document.error(error.key, str(error)) from None
+
+
+def _plan(loaded: Loaded) -> Plan:
     recipe, profile = loaded.recipe, loaded.profile
     source, header = inspect(recipe)
     model = describe(header)

@@ -42,7 +42,17 @@ def serve(plan: Plan) -> None:
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         log.info("Serving %s on %s at %s", plan.name, llm.backend, url)
-        uvicorn.Server(config).run([listener])
+        _Server(config, llm).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, llm: LLM) -> None:
+        super().__init__(config)
+        self._engine = llm.engine
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.to_thread(self._engine.close)  # requests in flight end with an error
+        await super().shutdown(sockets)
 
 
 def _api_key(serving: Interface) -> str | None:

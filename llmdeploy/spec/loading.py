@@ -26,6 +26,7 @@ class Loaded:
     recipe: Recipe
     profile: Profile
     notices: tuple[str, ...]
+    document: Document
 
 
 def load_recipe(given: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
@@ -36,15 +37,16 @@ def load_recipe(given: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
         path = _locate_recipe(os.fspath(given), _here("recipe"))
         document, chain = _read_recipe(path), [path.resolve()]
         # A name is never inherited: two recipes would serve under one.
-        document = Document({"name": path.stem} | document.data, document.origins)
+        name = document.data.get("name") or path.stem
+        document = Document(document.data | {"name": name}, document.origins)
     document = document.extended(_locate_recipe, _read_recipe, tuple(chain))
     for setting in settings:
         document = _parse_setting(setting).over(document)
     document = _with_absolute_source(document)
     recipe = document.validated(Recipe)
     if "profile" not in document.data:
-        return Loaded(recipe, *load_profile("auto"))
-    return Loaded(recipe, *_resolve_profile(document.part("profile")))
+        return Loaded(recipe, *load_profile("auto"), document)
+    return Loaded(recipe, *_resolve_profile(document.part("profile")), document)
 
 
 def load_profile(name: str) -> tuple[Profile, tuple[str, ...]]:
@@ -125,7 +127,9 @@ def _resolve_profile(document: Document) -> tuple[Profile, tuple[str, ...]]:
         notices.extend(filter(None, [notice]))
         return Document.at(_here("this machine"), {"name": probed[path]} | data)
 
-    document = Document({"extends": "auto"} | document.data, document.origins)
+    # A key that is missing is missing from the profile's own file, not from what names that.
+    origins = {("extends",): document.origin(())} | {k: v for k, v in document.origins.items() if k}
+    document = Document({"extends": "auto"} | document.data, origins)
     return document.extended(_locate_profile, read, ()).validated(Profile), tuple(notices)
 
 

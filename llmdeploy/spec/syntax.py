@@ -65,6 +65,8 @@ def parse_yaml(text: str, name: str) -> tuple[Any, dict[Key, int]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; use spaces, not tabs" if "\\t" in str(error.problem) else ""
+        if (at := text.find("\xa0")) >= 0:
+            hint = f"; line {text.count(chr(10), 0, at) + 1} has a no-break space"
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{name}:{line}: not valid YAML: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:

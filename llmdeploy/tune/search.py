@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tomli_w
+from jax.errors import JaxRuntimeError
 
 from llmdeploy.engine.backend import open_device
 from llmdeploy.errors import InputError, LlmdeployError
@@ -53,7 +54,7 @@ def best_tile(plan: Plan, ops: MosaicOps, key: str, calls: Counter[Call]) -> Til
         candidate = replace(ops, tuned=(*ops.tuned, (key, tile)))
         try:
             return sum(count * _checked_seconds(candidate, trial) for trial, count in trials)
-        except (LlmdeployError, ValueError) as error:  # ValueError: too much shared memory
+        except (LlmdeployError, ValueError, JaxRuntimeError) as error:  # or it does not compile
             log.info("%s: rejected %s: %s", key, tile, str(error).splitlines()[0])
             return math.inf
 
