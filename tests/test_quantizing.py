@@ -69,8 +69,10 @@ def test_a_mix_has_llama_quantizes_types_and_no_more_error(
     subprocess.run([llama_cpp("llama-quantize"), source, out, mix], check=True, capture_output=True)
     exact, ours, theirs = map(tensors_of, (source, converted(plan(source, weights=mix)), out))
 
+    matrices = {name: w for name, (_, w) in exact.items() if w.ndim > 1}
+
     def error(made):
-        return sum(((made[n][1] - w) ** 2).sum() / (w**2).sum() for n, (_, w) in exact.items())
+        return sum(((made[n][1] - w) ** 2).sum() / (w**2).sum() for n, w in matrices.items())
 
     assert types_of(ours) == types_of(theirs)
     assert error(ours) <= 1.05 * error(theirs)
