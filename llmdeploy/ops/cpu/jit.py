@@ -97,6 +97,7 @@ def _keep(handle: llvm.ffi.ObjectRef) -> None:
 
 @cache
 def _generator_digest() -> str:
-    folders = (Path(__file__).parent, Path(pallas_kernels.__file__).parent)
-    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+    """Of both whole packages, since a Unit may be defined anywhere in them."""
+    folders = (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent)
+    sources = (path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
     return hashlib.sha256(b"".join(sources) + llvmlite.__version__.encode()).hexdigest()
