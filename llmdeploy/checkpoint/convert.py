@@ -22,11 +22,11 @@ from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.checkpoint.hub_vocabulary import add_vocabulary
 from llmdeploy.checkpoint.quantizer import quantize
-from llmdeploy.checkpoint.safetensors_header import ROPE_DIVISORS, read_config
+from llmdeploy.checkpoint.safetensors_header import read_config
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
 from llmdeploy.errors import InputError
-from llmdeploy.models.description import EMBEDDING
+from llmdeploy.models.description import EMBEDDING, ROPE_DIVISORS
 from llmdeploy.progress import stage
 from llmdeploy.storage import cache_dir, replacing
 from pallas_kernels.formats import FORMATS

@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, TypeAdapter, 
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.errors import InputError
+from llmdeploy.models.description import ROPE_DIVISORS
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-ROPE_DIVISORS = "rope_freqs.weight"
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _SUPPORTED = {
     "model_type": tuple(_ARCHITECTURES),

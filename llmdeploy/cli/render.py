@@ -128,13 +128,9 @@ def _tensors(plan: Plan) -> Table:
 
 
 def _part(name: str) -> str:
-    return (
-        "experts"
-        if "_exps" in name
-        else "attention"
-        if ".attn_" in name or ".ssm_" in name
-        else "feed-forward"
-    )
+    if "_exps" in name:
+        return "experts"
+    return "attention" if ".attn_" in name or ".ssm_" in name else "feed-forward"
 
 
 def show_bench(rows: Sequence[Row]) -> None:

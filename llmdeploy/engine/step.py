@@ -15,7 +15,7 @@ from llmdeploy.engine.inputs import Inputs
 from llmdeploy.engine.sampling import sample
 from llmdeploy.models.decoder import decoder_layer, embed, to_logits
 from llmdeploy.models.delta_net import Recurrence
-from llmdeploy.models.description import Part, is_matrix
+from llmdeploy.models.description import ROPE_DIVISORS, Part, is_matrix
 from llmdeploy.models.scope import Weights
 from llmdeploy.ops.interface import Ops
 from llmdeploy.planner.plan import Plan, StepShape
@@ -78,7 +78,7 @@ def step(
     tokens, remembered = inputs.tokens, state.last_sampled[inputs.slot[inputs.owner]]
     tokens = jnp.where(tokens == batch.LAST_SAMPLED, jnp.maximum(remembered, 0), tokens)
     x, layers = embed(ops, model, weights, tokens), []
-    places = cache(lambda mixer: inputs.places(mixer, weights.get("rope_freqs.weight")))
+    places = cache(lambda mixer: inputs.places(mixer, weights.get(ROPE_DIVISORS)))
     for i, (layer, held) in enumerate(zip(model.layers, state.layers, strict=True)):
         own = _within(weights, f"blk.{i}.")
         x, held = _layer(ops, layer, model.epsilon, own, x, held, places(layer.mixer))

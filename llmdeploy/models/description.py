@@ -11,6 +11,7 @@ from pallas_kernels.gate import Gate
 from pallas_kernels.heads import DeltaHeads, Heads
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+ROPE_DIVISORS = "rope_freqs.weight"
 
 
 @dataclass(frozen=True)

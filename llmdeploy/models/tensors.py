@@ -5,6 +5,7 @@ from __future__ import annotations
 from llmdeploy.models.description import (
     EMBEDDING,
     HEAD,
+    ROPE_DIVISORS,
     Attention,
     DeltaNet,
     Description,
@@ -24,7 +25,7 @@ def check_tensors(reading: Reading, model: Description) -> None:
     for i, layer in enumerate(model.layers):
         if not isinstance(layer.mixer, DeltaNet) and layer.mixer.rope.divided:
             claims.prefix = ""
-            claims.tensor("rope_freqs.weight", layer.mixer.heads.rotary // 2, optional=True)
+            claims.tensor(ROPE_DIVISORS, layer.mixer.heads.rotary // 2, optional=True)
         claims.prefix = f"blk.{i}."
         claims.layer(layer)
     drafting = tuple(f"blk.{i}." for i in range(len(model.layers), reading.stored_layers))

@@ -44,9 +44,8 @@ class Work:
 
     def bytes_read(self, tokens: int, sequences: int, depth: float) -> float:
         total, kind = 0.0, CACHE_TYPES[self.cache_type]
-        for name, tensor in self.tensors.items():
-            if tensor.bytes and (name != EMBEDDING or HEAD not in self.tensors):
-                total += sum(tensor.bytes.values()) * (1 - (1 - self._share(name)) ** tokens)
+        for name, tensor in self._multiplied().items():
+            total += sum(tensor.bytes.values()) * (1 - (1 - self._share(name)) ** tokens)
         for heads in self.model.attention_heads:
             total += sequences * min(depth, heads.window or depth) * heads.page_bytes(kind) / PAGE
         return total + 2 * 4 * sequences * self._state_values
@@ -54,13 +53,17 @@ class Work:
     def operations(self, tokens: int, sequences: int, depth: float) -> tuple[float, float]:
         """With quantized weights, and in floating point."""
         counts = [0.0, 0.0]
-        for name, tensor in self.tensors.items():
-            if tensor.bytes and (name != EMBEDDING or HEAD not in self.tensors):
-                rows = sequences if layer_of(name) is None else tokens * self._share(name)
-                counts[not FORMATS[tensor.type].codes] += 2 * rows * math.prod(tensor.shape)
+        for name, tensor in self._multiplied().items():
+            rows = sequences if layer_of(name) is None else tokens * self._share(name)
+            counts[not FORMATS[tensor.type].codes] += 2 * rows * math.prod(tensor.shape)
         for heads in self.model.attention_heads:
             counts[1] += 4 * tokens * heads.queries * heads.size * min(depth, heads.window or depth)
         return counts[0], counts[1] + 7 * tokens * self._state_values
+
+    def _multiplied(self) -> dict[str, PlacedTensor]:
+        """An embedding that is not also the head is only looked up."""
+        skipped = EMBEDDING if HEAD in self.tensors else None
+        return {name: t for name, t in self.tensors.items() if t.bytes and name != skipped}
 
     @property
     def _state_values(self) -> int:
