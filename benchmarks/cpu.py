@@ -18,7 +18,8 @@ from pathlib import Path
 import openai
 
 import llmdeploy
-from llmdeploy.llm import Options
+from llmdeploy.options import Options
+from llmdeploy.text.prompting import Prompt
 from tests.kit.processes import run, server
 
 PEER = Path(__file__).with_name("llama_cpp_peer.py")
@@ -56,7 +57,9 @@ def timed(stream_for, prompt, gen):
 
 def python(args, model, recipe, prompt):
     with llmdeploy.load(recipe) as llm:
-        return timed(lambda ids, n: llm.pieces(ids, Options(n, ignore_eos=True)), prompt, args.gen)
+        return timed(
+            lambda ids, n: llm.pieces(Prompt(ids), Options(n, ignore_eos=True)), prompt, args.gen
+        )
 
 
 def http(args, model, recipe, prompt):

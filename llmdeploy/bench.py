@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from llmdeploy.engine.scheduler import Request
+from llmdeploy.engine.request import Request
 from llmdeploy.errors import InputError
 from llmdeploy.planner.plan import Plan
 from llmdeploy.planner.planner import make_plan
-from llmdeploy.planner.speed import Work, peak_rates
+from llmdeploy.planner.speed import Work
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.recipe import MAX_PARALLEL
 from pallas_kernels.heads import PAGE
@@ -45,6 +45,8 @@ class Row(Case):
     decode_gbps: float
     prefill_roofline: float  # the share reached of what the profile's figures allow
     decode_roofline: float
+    predicted_prefill_tps: float
+    predicted_decode_tps: float
 
 
 def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
@@ -73,25 +75,20 @@ def measure(llm: LLM, case: Case, repeat: int) -> Row:
     plan, rng = llm.plan, random.Random(0)
     prefill, decode = zip(*(_run_once(llm, case, rng) for _ in range(repeat)), strict=True)
     prefill_tps, decode_tps = statistics.median(prefill), statistics.median(decode)
-    work = Work(plan.model, plan.tensors, plan.capacity.cache_type)
-    bandwidth, *rates = peak_rates(plan.kernels, plan.profile)
-
-    def best_tps(tokens: int, sequences: int, depth: float) -> float:
-        counts = work.operations(tokens, sequences, depth)
-        computing = sum(count / rate for count, rate in zip(counts, rates, strict=True))
-        return tokens / max(computing, work.bytes_read(tokens, sequences, depth) / bandwidth)
-
-    decoding = (case.streams, case.streams, case.depth + case.prompt + case.gen / 2)
-    chunk = min(case.prompt * case.streams, plan.capacity.steps[-1].tokens)
+    ideal = Work(plan, ideal=True)
+    best, predicted = (work.speed(**vars(case)) for work in (ideal, Work(plan)))
+    nbytes = ideal.bytes_read(case.streams, case.depth + case.prompt + case.gen / 2)
     return Row(
         **vars(case),
         prefill_tps=prefill_tps,
         prefill_spread=statistics.pstdev(prefill),
         decode_tps=decode_tps,
         decode_spread=statistics.pstdev(decode),
-        decode_gbps=work.bytes_read(*decoding) * decode_tps / case.streams / 1e9,
-        prefill_roofline=prefill_tps / best_tps(chunk, 1, case.depth + case.prompt / 2),
-        decode_roofline=decode_tps / best_tps(*decoding),
+        decode_gbps=nbytes * decode_tps / case.streams / 1e9,
+        prefill_roofline=prefill_tps / best.prefill_tps,
+        decode_roofline=decode_tps / best.decode_tps,
+        predicted_prefill_tps=predicted.prefill_tps,
+        predicted_decode_tps=predicted.decode_tps,
     )
 
 
@@ -112,6 +109,7 @@ def _run_once(llm: LLM, case: Case, rng: random.Random) -> tuple[float, float]:
             plan.serving.sampling,
             rng,
             deliver,
+            reuse=False,
             pause_at=0,
         )
         for _ in range(case.streams)

@@ -24,6 +24,7 @@ class Matrix:
     words: jax.Array  # int32, of `packed_shape(layout, shape)`
     layout: Layout = field(metadata={"static": True})
     shape: tuple[int, ...] = field(metadata={"static": True})
+    pinned: bool = field(default=False, metadata={"static": True})  # in the host's memory
 
     @property
     def format(self) -> Format:
@@ -36,6 +37,11 @@ class Matrix:
     @property
     def columns(self) -> int:
         return self.shape[-1]
+
+    def fetch(self, first: jax.Array | int, count: int) -> jax.Array:
+        """Experts, or tiles of a plain matrix, in the device's memory. No more crosses the link."""
+        words = lax.dynamic_slice_in_dim(self.words, first, count, allow_negative_indices=False)
+        return jax.device_put(words, jax.memory.Space.Device) if self.pinned else words
 
     @classmethod
     def from_gguf(cls, layout: Layout, raw: np.ndarray, shape: tuple[int, ...]) -> Matrix:

@@ -94,7 +94,8 @@ def group_by_expert(
 ) -> tuple[jax.Array, ...]:
     """Sorts the (token, choice) pairs of the first `live` tokens into tiles of one expert each.
 
-    Returns each tile's expert, its count, and its pairs [tiles, size], padded with `routes.size`.
+    A route of `experts` or more joins none. Returns each tile's expert, its count, and its pairs
+    [tiles, size], padded with `routes.size`.
     """
     chosen = jnp.where(jnp.arange(len(routes))[:, None] < live, routes, experts).reshape(-1)
     counts = (chosen == jnp.arange(experts)[:, None]).sum(1)

@@ -17,7 +17,14 @@ from pallas_kernels.gate import Gate
 from pallas_kernels.heads import CACHE_BLOCK, PAGE, Heads
 from pallas_kernels.lanes import TILE_ROWS, Lanes
 from pallas_kernels.matrix import Matrix, decode_tiles
-from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, group_by_expert
+from pallas_kernels.operands import (
+    Cache,
+    HeadNorms,
+    Linear,
+    Norm,
+    Positions,
+    group_by_expert,
+)
 from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE, FUSED_ROWS, PAGES_AT_ONCE
 
 _EXACT = lax.Precision.HIGHEST
@@ -41,19 +48,20 @@ def project(
     """norm(x) times each matrix, side by side or joined by `gate`, plus `residual`.
 
     Only the first live[0] tokens need a result. With routes [tokens, used] the matrices are stacks
-    of experts, the result is [tokens, used, rows], and x may have that `used` axis too.
+    of experts, the result is [tokens, used, rows], and x may have that `used` axis too. A
+    route past the last expert needs no result. Matrices may be in pinned host memory.
     """
     x = norm(x) if norm else x
     products = []
     for linear in linears:
         if routes is None:
-            y = _multiply(x, linear.matrix, linear.matrix.words)
+            y = _multiply(x, linear.matrix)
         else:
             y = _multiply_routed(x, linear.matrix, routes, live[0])
         if linear.scale is not None:
-            y *= linear.scale if routes is None else linear.scale[routes, None]
+            y *= linear.scale[... if routes is None else (routes, None)]
         if linear.bias is not None:
-            y += linear.bias if routes is None else linear.bias[routes]
+            y += linear.bias[... if routes is None else routes]
         products.append(y)
     if gate:
         y = gate(products[0], products[1], jnp.exp, jnp.maximum, jnp.minimum)
@@ -62,38 +70,39 @@ def project(
     return y if residual is None else y + residual
 
 
-def _multiply(x: jax.Array, matrix: Matrix, words: jax.Array) -> jax.Array:
-    layout = matrix.layout
+def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
+    layout, tiles = matrix.layout, len(matrix.words)
     assert isinstance(layout, Lanes)
     # Keeps XLA from decoding matrices long before they are needed, all at once.
-    x, words = lax.optimization_barrier((x, words))
+    if not matrix.pinned:
+        x, matrix = lax.optimization_barrier((x, matrix))
 
-    def product(tiles: jax.Array) -> jax.Array:
-        weights = decode_tiles(layout, tiles)
+    def product(words: jax.Array) -> jax.Array:
+        weights = decode_tiles(layout, words)
         if len(x) > 1:
             return jnp.einsum("mk,tkr->mtr", x, weights, precision=_EXACT)
         # Left to choose the order itself, a GPU would first transpose the whole matrix.
         return with_layout_constraint(x[:, None, :, None] * weights, Layout((0, 1, 2, 3))).sum(2)
 
     def in_pieces(weights_at_once: float) -> jax.Array:
-        size = int(min(len(words), max(1, weights_at_once / (matrix.columns * TILE_ROWS))))
-        if size == len(words):
-            return product(words).reshape(len(x), -1)[:, : matrix.rows]
+        size = int(min(tiles, max(1, weights_at_once / (matrix.columns * TILE_ROWS))))
+        if size == tiles:
+            return product(matrix.fetch(0, size)).reshape(len(x), -1)[:, : matrix.rows]
 
         def add_piece(i: jax.Array, y: jax.Array) -> jax.Array:
             # Both slices stop at the end, so the last piece overlaps the one before.
-            piece = product(lax.dynamic_slice_in_dim(words, i * size, size))
+            piece = product(matrix.fetch(i * size, size))
             return lax.dynamic_update_slice_in_dim(y, piece, i * size, 1)
 
-        empty = _zeros_after(x, (len(x), len(words), TILE_ROWS))
-        y = lax.fori_loop(0, -(-len(words) // size), add_piece, empty)
+        empty = _zeros_after(x, (len(x), tiles, TILE_ROWS))
+        y = lax.fori_loop(0, -(-tiles // size), add_piece, empty)
         return y.reshape(len(x), -1)[:, : matrix.rows]
 
     def on_gpu() -> jax.Array:
         # For one row a GPU decodes inside the sum and stores only the scales, which beats
         # storing the weights even if each of a few rows has to read them again.
-        if 1 < len(x) <= FUSED_ROWS:
-            return jnp.concatenate([_multiply(row[None], matrix, words) for row in x])
+        if 1 < len(x) <= FUSED_ROWS and not matrix.pinned:
+            return jnp.concatenate([_multiply(row[None], matrix) for row in x])
         return in_pieces(DECODED_AT_ONCE["gpu"] * (32 if len(x) == 1 else 1))
 
     return lax.platform_dependent(cpu=partial(in_pieces, DECODED_AT_ONCE["cpu"]), default=on_gpu)
@@ -107,17 +116,32 @@ def _zeros_after(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.Array) -> jax.Array:
     x = jnp.broadcast_to(x.reshape(len(x), -1, x.shape[-1]), (*routes.shape, x.shape[-1]))
     x = x.reshape(routes.size, -1)
+
+    def one(expert: jax.Array) -> Matrix:
+        return Matrix(matrix.fetch(expert, 1)[0], matrix.layout, matrix.shape[1:])
+
     if len(routes) == 1 and routes.size <= EXPERT_TILE // 2:
-        rows = [_multiply(x[i : i + 1], matrix, matrix.words[e]) for i, e in enumerate(routes[0])]
+        rows = [_multiply(x[i : i + 1], one(e)) for i, e in enumerate(routes[0])]
         return jnp.concatenate(rows)[None]
     size = 1 if routes.size <= matrix.shape[0] else EXPERT_TILE
     expert, count, pairs = group_by_expert(routes, matrix.shape[0], live, size)
 
-    def add_tile(i: jax.Array, y: jax.Array) -> jax.Array:
-        product = _multiply(x.at[pairs[i]].get(mode="clip"), matrix, matrix.words[expert[i]])
-        return y.at[pairs[i]].set(product, mode="drop")
+    def add_expert(carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """All the tiles of one expert, so that it crosses the link once."""
+        first, y = carried
+        own, end = (
+            one(expert[first]),
+            first + ((expert == expert[first]) & (count > 0)).sum(),
+        )
 
-    y = lax.fori_loop(0, (count > 0).sum(), add_tile, _zeros_after(x, (routes.size, matrix.rows)))
+        def add_tile(i: jax.Array, y: jax.Array) -> jax.Array:
+            product = _multiply(x.at[pairs[i]].get(mode="clip"), own)
+            return y.at[pairs[i]].set(product, mode="drop")
+
+        return end, lax.fori_loop(first, end, add_tile, y)
+
+    start, tiles = (jnp.int32(0), _zeros_after(x, (routes.size, matrix.rows))), (count > 0).sum()
+    _, y = lax.while_loop(lambda carried: carried[0] < tiles, add_expert, start)
     return y.reshape(*routes.shape, -1)
 
 

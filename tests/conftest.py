@@ -7,11 +7,14 @@ import pytest
 from hypothesis import settings
 
 import llmdeploy
-from tests.kit import make_gguf
+from tests.kit import make_gguf, processes
+
+SERVING = ["serving.context=2k", "serving.cache_tokens=4k"]
 
 if not os.environ.get("LLMDEPLOY_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["JAX_NUM_CPU_DEVICES"] = "5"  # the CPU, and four emulated GPUs
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -51,6 +54,20 @@ def smollm2():
     """The 135M model from the hub, quantized to Q8_0."""
     with llmdeploy.load("smollm2-135m", ["serving.context=2k", "serving.parallel=1"]) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def running(smollm2):
+    """A real server process with that model."""
+    with processes.server("smollm2-135m", *processes.settings(*SERVING)) as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def client(running):
+    import openai
+
+    return openai.OpenAI(base_url=running.url, api_key="none", max_retries=0, timeout=120)
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,15 @@ def test_plan_shows_a_machine_that_we_lack_and_never_imports_jax(big_recipe):
 
 def test_plan_json_is_printed_also_when_it_does_not_fit(big_recipe):
     done = run(
-        "plan", big_recipe, "--json", "--set", "profile=rtx-3070", "--set", "serving.context=64k"
+        "plan",
+        big_recipe,
+        "--json",
+        "--set",
+        "profile=rtx-3070",
+        "--set",
+        "serving.context=64k",
+        "--set",
+        "placement=[{match: '*', to: gpu}]",
     )
     plan = json.loads(done.stdout)
     assert (done.returncode, plan["fits"]) == (3, False) and "too little" in done.stderr
@@ -144,38 +152,6 @@ def test_chat_in_a_terminal_remembers_earlier_turns(smollm2):
         "".join(smollm2.chat(m, temperature=0)) for m in (messages, messages[2:])
     )
     assert done.returncode == 0 and second == with_history != alone
-
-
-def test_batch_keeps_the_order_and_reports_bad_lines(tiny_recipe):
-    def line(name, url, **body):
-        return json.dumps(
-            {"custom_id": name, "method": "POST", "url": url, "body": body | {"ignore_eos": True}}
-        )
-
-    lines = [
-        line("long", "/v1/completions", prompt="a", max_tokens=40),
-        "{broken",
-        "",
-        line(
-            "chat",
-            "/v1/chat/completions",
-            messages=[{"role": "user", "content": "é"}],
-            max_tokens=2,
-        ),
-        line("huge", "/v1/completions", prompt=[1] * 600),
-    ]
-    done = run(
-        "apply",
-        tiny_recipe,
-        "--set",
-        "serving.mode=batch",
-        stdin="\r\n".join(lines).encode("utf-8-sig"),
-    )
-    long, broken, chat, huge = map(json.loads, done.stdout.splitlines())
-    assert done.returncode == 1 and "2 of 4 requests failed" in done.stderr
-    assert [r["response"]["body"]["usage"]["completion_tokens"] for r in (long, chat)] == [40, 2]
-    assert broken["error"]["message"].startswith("line 2: not JSON")
-    assert (huge["custom_id"], huge["error"]["code"]) == ("huge", "context_length_exceeded")
 
 
 def test_bench_sweeps_a_skeleton_with_random_weights(model_file, tmp_path):

@@ -1,9 +1,7 @@
 """Whole models against the float64 reference and llama.cpp."""
 
 import os
-import random
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,13 +10,11 @@ import numpy as np
 import pytest
 
 import llmdeploy
-from llmdeploy.engine.program import Program, trace_step
-from llmdeploy.engine.scheduler import Request
+from llmdeploy.engine.program import Program, stage_step
+from llmdeploy.engine.sites import Devices, Sites
 from llmdeploy.models import feed_forward
-from llmdeploy.ops.interface import select
-from llmdeploy.spec.recipe import Sampling
 from tests.kit import oracle
-from tests.kit.logits import divergence, ids, recipe
+from tests.kit.logits import divergence, greedy_ids, greedy_request, ids, recipe
 from tests.kit.make_gguf import TINY
 from tests.kit.reference import Reference
 
@@ -38,20 +34,6 @@ def exact(request, model_file):
     path = model_file(request.param)
     with llmdeploy.load(recipe(path)) as llm:
         yield llm, Reference(path)
-
-
-def greedy_ids(llm, prompt, count):
-    drawn, finished = [], threading.Event()
-
-    def deliver(token):
-        drawn.append(token)
-        if len(drawn) == count:
-            finished.set()
-        return len(drawn) < count
-
-    llm.engine.submit(Request(prompt, count, Sampling(temperature=0), random.Random(), deliver))
-    assert finished.wait(120), drawn
-    return drawn
 
 
 def test_the_exact_path_matches_float64(exact):
@@ -74,15 +56,24 @@ def test_batched_decoding_follows_the_reference(exact, runs_ahead, monkeypatch):
         assert (logits.max(1) - logits[np.arange(12), answer]).max() < 2e-3
 
 
+def test_a_request_that_resumes_from_the_prefix_cache_follows_the_reference(exact):
+    llm, reference = exact
+    start, cached = ids(420, seed=9), []  # past the ring of a sliding window
+    for prompt in (start, start, start + ids(30), start[:200] + [1] * 70, start[:200] + [2] * 70):
+        request = greedy_request(llm, prompt, 3)
+        logits = reference.logits(request.tokens)[len(prompt) - 1 : -1]
+        assert (logits.max(1) - logits[np.arange(3), request.tokens[-3:]]).max() < 2e-3
+        assert np.abs(np.array(request.seen) - logits).max() < 2e-3
+        cached.append(request.cached)
+    assert cached[0] == 0 and min(cached[1:3]) >= 412 and cached[4] == 200
+
+
 def test_weights_and_cache_are_what_the_plan_counted(exact):
-    program = exact[0].engine.program
-    assert type(program.plan).model_validate_json(program.plan.model_dump_json()) == program.plan
-    pool = program.plan.memory["host"]
-    assert sum(x.nbytes for x in jax.tree.leaves(program.weights)) == pool.weights
-    assert sum(x.nbytes for x in jax.tree.leaves(program.state.layers)) == pool.cache
-    assert (
-        max(s.memory_analysis().temp_size_in_bytes for s in program.steps.values()) <= pool.scratch
-    )
+    plan, held = exact[0].plan, exact[0].memory()["host"]
+    assert type(plan).model_validate_json(plan.model_dump_json()) == plan
+    pool = plan.memory["host"]
+    assert (held["weights"], held["cache"]) == (pool.weights, pool.cache)
+    assert held["scratch"] <= pool.scratch <= held["scratch"] + (100 << 20)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -91,10 +82,7 @@ def test_the_cpu_kernels_match_float64(model_file, name):
     expected, limit = Reference(path).logits(tokens), 0.01 if name == "tiny-gpt-oss" else 1e-6
     with llmdeploy.load(recipe(path, "cpu", parallel=1)) as llm:
         assert abs(divergence(expected, llm.logits(tokens))) < limit  # only gpt-oss is quantized
-        temporaries = [
-            s.memory_analysis().temp_size_in_bytes for s in llm.engine.program.steps.values()
-        ]
-        assert max(temporaries) <= llm.plan.memory["host"].scratch
+        assert llm.memory()["host"]["scratch"] <= llm.plan.memory["host"].scratch
 
 
 @pytest.fixture(scope="module")
@@ -122,11 +110,11 @@ def test_smollm2_is_about_as_accurate_as_in_llama_cpp(smollm2, smollm2_exact, ll
 
 def test_the_plain_step_lowers_for_rocm(model_file):
     plan = llmdeploy.plan({"model": {"source": model_file("gpt-oss-20b", 2)}, "profile": "mi300x"})
+    sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:]))
     for shape in plan.capacity.steps:
-        lowered = trace_step(plan, select(plan.kernels), shape, jax.devices()[0]).lower(
-            lowering_platforms=("rocm",)
-        )
-        assert set(re.findall(r"custom_call @(\w+)", lowered.as_text())) <= {"LayoutConstraint"}
+        ((_, traced),) = stage_step(sites, shape).traced.values()
+        text = traced.lower(lowering_platforms=("rocm",)).as_text()
+        assert set(re.findall(r"custom_call @(\w+)", text)) <= {"LayoutConstraint"}
 
 
 def test_random_weights_spread_tokens_over_the_experts(model_file, monkeypatch):

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import llmdeploy
-from llmdeploy.serve.server import create_app
+from llmdeploy.options import Options
+from llmdeploy.serve.app import create_app
+from llmdeploy.text.prompting import Prompt
 from tests.kit.editing import rewrite
 
 
@@ -14,7 +16,7 @@ def wait_until_idle(llm):
     deadline = time.monotonic() + 30
     while llm.engine.scheduler.running and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert len(llm.engine.scheduler.free_pages) == llm.plan.capacity.pool_pages
+    assert llm.engine.scheduler.pages.available == llm.plan.capacity.pool_pages
 
 
 def test_generate_and_chat(smollm2):
@@ -26,7 +28,7 @@ def test_generate_and_chat(smollm2):
 def test_a_plan_loads_and_a_closed_model_says_so(tiny_recipe):
     with llmdeploy.load(llmdeploy.plan(tiny_recipe)) as llm:
         assert llm.logits([1, 2, 3]).shape == (3, 384)
-        assert len(list(llm.pieces([1] * 500, llmdeploy.llm.Options(ignore_eos=True)))) == 12
+        assert len(list(llm.pieces(Prompt([1] * 500), Options(ignore_eos=True)))) == 12
     with pytest.raises(llmdeploy.LlmdeployError, match="closed"):
         next(llm.generate("a"))
 
@@ -58,6 +60,7 @@ def test_a_client_that_leaves_frees_its_place(smollm2, stream):
         "method": "POST",
         "path": "/v1/completions",
         "query_string": b"",
+        "root_path": "",
         "headers": [(b"host", b"localhost")],
     }
     asyncio.run(create_app(smollm2, None)(scope, receive, lambda message: asyncio.sleep(0)))

@@ -1,15 +1,17 @@
-import json
 import re
 from pathlib import Path
 
+import jsonschema
 import pytest
 import tomli_w
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llmdeploy import InputError
 from llmdeploy.spec.loading import builtin_names, load_profile, load_recipe
 from llmdeploy.spec.recipe import json_schema
+from llmdeploy.storage import builtin_dir
 
 MODEL = "model:\n  source: hf://a/b\n"
 CLEAN = (
@@ -119,11 +121,8 @@ def test_extends_merges_maps_and_resolves_paths_where_they_are_written(monkeypat
         (BOMB, "passes the limit of 20000 values"),
         ("a: &a [*a]\n", "passes the limit"),
         ("a: " + "[" * 5000, "limit of 32 levels"),
-        (
-            MODEL + "placement: [{match: x, to: host}]\n",
-            "r.yaml:3: placement: placing tensors by rule is not",
-        ),
-        (MODEL + "split: tensor\n", "r.yaml:3: split: splitting across devices is not supported"),
+        (MODEL + "placement: [{to: host}]\n", "r.yaml:3: placement.0: a rule needs match"),
+        (MODEL + "split: tensor\nshares: [1, 2]\n", "tensor is always even"),
         (
             MODEL + "  projector: p.gguf\n",
             "r.yaml:3: model.projector: image input is not supported",
@@ -192,16 +191,10 @@ def test_built_in_recipes_are_found_by_name():
         assert load_recipe(name.upper()).recipe == load_recipe(f"recipes/{name}.yaml").recipe
 
 
-def test_the_schema_offers_only_what_is_built():
+def test_the_schema_accepts_the_shipped_recipes_and_no_misspelt_key():
     schema = json_schema()
-    assert set(schema["properties"]) == {
-        "extends",
-        "name",
-        "model",
-        "quantization",
-        "profile",
-        "kernels",
-        "serving",
-    }
-    assert "speculative" not in json.dumps(schema)
+    for path in builtin_dir("recipes").iterdir():
+        jsonschema.validate(yaml.safe_load(path.read_text()), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"placment": []}, schema)
     assert "q8_0" in schema["$defs"]["Quantization"]["properties"]["kv_cache"]["enum"]

@@ -1,45 +1,104 @@
+"""The scheduler and its prefix cache, on a toy model whose state is the tokens that it has seen."""
+
 import random
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmdeploy.engine.batch import LAST_SAMPLED
-from llmdeploy.engine.scheduler import Request, Scheduler
+from llmdeploy.engine.request import Request
+from llmdeploy.engine.scheduler import Scheduler
 from llmdeploy.planner.plan import Capacity, StepShape
 from llmdeploy.spec.recipe import Sampling
 from pallas_kernels.heads import PAGE
 
 
+class Toy:
+    def __init__(self, rewind):
+        self.rewind, self.pages, self.slots = rewind, {}, {}
+
+    def copy(self, copy):
+        self.pages[copy.to_page] = dict(self.pages.get(copy.page, {}))
+        self.slots[copy.to_slot] = list(self.slots.get(copy.slot, []))
+
+    def run(self, run, expected):
+        for position, token in enumerate(run.tokens, run.position):
+            self.pages.setdefault(run.pages[position // PAGE], {})[position % PAGE] = token
+        assert [
+            self.pages[run.pages[i // PAGE]][i % PAGE] for i in range(len(expected))
+        ] == expected
+        if self.rewind is not None:
+            held = self.slots.get(run.slot) if run.position else []
+            assert 0 <= len(held) - run.position <= self.rewind
+            self.slots[run.slot] = held[: run.position] + run.tokens
+            assert self.slots[run.slot] == expected
+
+
+def scheduler_for(parallel, cache_tokens, rewind):
+    steps = (StepShape(tokens=64, sequences=parallel, rows=parallel),)
+    sizes = {"context": 300, "parallel": parallel, "cache_tokens": cache_tokens}
+    capacity = Capacity(**sizes, cache_type="f16", steps=steps, prefix_cache=True)
+    return Scheduler(capacity, rewind), capacity
+
+
+def serve(scheduler, toy, rng, leaving=()):
+    scheduler.admit()
+    while scheduler.running:
+        while scheduler.copies:
+            toy.copy(scheduler.copies.pop(0))
+        entries = scheduler.next_step({})
+        assert 0 < sum(entry.run.count for entry in entries) <= 64
+        scheduler.launched(entries)
+        for request, run in ((entry.request, entry.run) for entry in entries):
+            toy.run(run, request.tokens[: run.position + run.count])
+            request.tokens += [7] * run.rows
+            done = len(request.tokens) == len(request.prompt) + request.max_tokens
+            request.ended = done or request in leaving and rng.random() < 0.2
+        scheduler.admit()
+
+
+def request_for(prompt, max_tokens=3):
+    return Request(prompt, max_tokens, Sampling(), random.Random(), bool)
+
+
+@settings(max_examples=200)
 @given(
-    st.lists(st.tuples(st.integers(1, 200), st.integers(1, 100), st.booleans()), max_size=12),
+    st.lists(
+        st.tuples(st.integers(0, 200), st.integers(1, 50), st.integers(1, 50), st.booleans()),
+        max_size=14,
+    ),
     st.integers(1, 4),
     st.integers(300, 1200),
+    st.sampled_from([None, 0, PAGE]),
 )
-def test_every_request_runs_whole_on_its_own_pages_and_nothing_leaks(sizes, parallel, cache_tokens):
-    steps = (StepShape(tokens=64, sequences=parallel),)
-    capacity = Capacity(
-        context=300, parallel=parallel, cache_tokens=cache_tokens, cache_type="f16", steps=steps
-    )
-    scheduler, rng = Scheduler(capacity), random.Random(0)
-    requests = {Request(list(range(n)), m, Sampling(), rng, bool): leaves for n, m, leaves in sizes}
-    fed, drawn = {r: [] for r in requests}, dict.fromkeys(requests, 0)
+def test_every_request_sees_just_its_own_tokens_and_nothing_leaks(sizes, parallel, tokens, rewind):
+    (scheduler, capacity), rng = scheduler_for(parallel, tokens, rewind), random.Random(0)
+    requests = {
+        request_for([7] * shared + rng.choices([7, 8], k=own), count): leaves
+        for shared, own, count, leaves in sizes
+    }
     scheduler.waiting.extend(requests)
-    scheduler.admit()
-    while entries := scheduler.next_step():
-        pages = [page for entry in entries for page in entry.run.pages]
-        assert len(set(pages)) == len(pages) and len({e.run.slot for e in entries}) == len(entries)
-        assert sum(len(entry.run.tokens) for entry in entries) <= 64
-        for entry in entries:
-            request = entry.request
-            assert entry.run.position == len(fed[request])
-            fed[request] += entry.run.tokens
-            assert len(fed[request]) <= PAGE * len(entry.run.pages)
-            drawn[request] += entry.samples
-            request.ended = (
-                drawn[request] == request.max_tokens or requests[request] and rng.random() < 0.1
-            )
-        scheduler.admit()
-    for request, leaves in requests.items():
-        assert leaves or fed[request] == request.prompt + [LAST_SAMPLED] * (request.max_tokens - 1)
-    assert sorted(scheduler.free_pages) == list(range(capacity.pool_pages))
+    serve(scheduler, Toy(rewind), rng, [request for request, leaves in requests.items() if leaves])
+    assert all(request.ended for request in requests)
+    assert scheduler.pages.available == capacity.pool_pages
     assert sorted(scheduler.free_slots) == list(range(parallel))
+
+
+def test_what_each_kind_of_model_reuses():
+    system = list(range(150))
+    prompts = [system + [200 + n] * 90 for n in (0, 0, 1, 2)]
+    expected = {None: [0, 239, 150, 150], PAGE: [0, 239, 0, 150], 0: [0, 232, 0, 150]}
+    for rewind, cached in expected.items():
+        scheduler, requests = scheduler_for(1, 1200, rewind)[0], list(map(request_for, prompts))
+        scheduler.waiting.extend(requests)
+        serve(scheduler, Toy(rewind), random.Random())
+        assert [request.cached for request in requests] == cached
+
+
+def test_requests_that_arrive_together_compute_their_common_start_once():
+    scheduler, requests = (
+        scheduler_for(3, 1200, None)[0],
+        [request_for([*range(200), n]) for n in range(3)],
+    )
+    scheduler.waiting.extend(requests)
+    serve(scheduler, Toy(None), random.Random())
+    assert [request.cached >= 192 for request in requests] == [False, True, True]

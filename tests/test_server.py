@@ -1,42 +1,24 @@
 """A real server process, through the official client."""
 
-import http.client
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import openai
 import pytest
 
 import llmdeploy
-from tests.kit.processes import environment, server
+from llmdeploy.serve.messages import read_chat
+from tests.conftest import SERVING as SETTINGS
+from tests.kit.processes import environment, raw, server, settings
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-SETTINGS = ["serving.context=2k", "serving.cache_tokens=2k"]
-
-
-@pytest.fixture(scope="module")
-def running(smollm2):
-    with server("smollm2-135m", *(word for s in SETTINGS for word in ("--set", s))) as process:
-        yield process
-
-
-@pytest.fixture(scope="module")
-def client(running):
-    return openai.OpenAI(base_url=running.url, api_key="none", max_retries=0, timeout=120)
-
-
-def raw(process, method, path, body=None, **headers):
-    connection = http.client.HTTPConnection(urlsplit(process.url).netloc, timeout=60)
-    connection.request(method, path, body, headers)
-    response = connection.getresponse()
-    return response.status, json.load(response)
 
 
 def test_it_starts_on_loopback_and_names_its_backend(running, client):
-    assert re.search(r"Serving smollm2-135m on cpu \(.+\), .+ at http://127\.0\.0\.1:", running.log)
+    assert re.search(
+        r"Serving smollm2-135m on cpu \(.+\), .+ at http://127\.0\.0\.1:", running.log()
+    )
     assert [model.id for model in client.models.list()] == ["smollm2-135m"]
     assert raw(running, "GET", "/health") == (200, {"status": "ok"})
 
@@ -62,7 +44,12 @@ def test_completions_take_ids_stops_and_ignore_eos(client, smollm2):
         0
     ]
     assert (stopped.text, stopped.finish_reason) == (" four, fi", "stop")
-    ask = {"model": "m", "prompt": smollm2.chat_ids(QUESTION), "temperature": 0, "max_tokens": 150}
+    ask = {
+        "model": "m",
+        "prompt": smollm2.prompter.of_chat(read_chat(QUESTION)).ids,
+        "temperature": 0,
+        "max_tokens": 150,
+    }
     assert client.completions.create(**ask).choices[0].finish_reason == "stop"
     assert (
         client.completions.create(**ask, extra_body={"ignore_eos": True}).usage.completion_tokens
@@ -94,9 +81,17 @@ def test_a_seed_repeats_alone_or_beside_others(client):
         ({"prompt": ""}, "empty"),
         ({"prompt": "a", "temperature": -1}, "temperature"),
         ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
-        ({"prompt": "a", "n": 2}, "n is not supported"),
-        ({"prompt": "a", "logprobs": 0}, "logprobs is not supported"),
-        ({"prompt": "a", "frequency_penalty": 1}, "frequency_penalty is not supported"),
+        ({"prompt": "a", "n": 200}, "n: .*128"),
+        ({"prompt": "a", "logprobs": 0, "echo": True}, "echo with logprobs"),
+        ({"prompt": "a", "logit_bias": {"49152": 1}}, "from 0 to 49151"),
+        ({"prompt": "a", "extra_body": {"mirostat": 2}}, "mirostat is not supported"),
+        ({"prompt": "a", "extra_body": {"grammar": "root ::= missing"}}, "not valid GBNF"),
+        ({"prompt": "a", "extra_body": {"regex": "(a"}}, "cannot be enforced"),
+        ({"prompt": "a", "extra_body": {"json_schema": {"not": {}}}}, "cannot be enforced"),
+        (
+            {"prompt": "a", "extra_body": {"json_schema": {"type": "array", "uniqueItems": True}}},
+            "cannot be enforced.*uniqueItems",
+        ),
     ],
 )
 def test_a_bad_request_is_a_400_that_says_why(client, body, message):
@@ -135,11 +130,13 @@ def test_an_api_key_guards_everything_but_health(tiny_recipe):
             openai.OpenAI(base_url=process.url, api_key="sesame").models.retrieve("tiny").id
             == "tiny"
         )
-    assert "sesame" not in process.log
+        assert raw(process, "GET", "/metrics")[0] == 401
+        assert raw(process, "GET", "/props", **{"x-api-key": "sesame"})[0] == 200
+        assert "sesame" not in process.log()
 
 
 def test_stopping_tells_a_streaming_client(smollm2):
-    with server("smollm2-135m", *(word for s in SETTINGS for word in ("--set", s))) as process:
+    with server("smollm2-135m", *settings(*SETTINGS)) as process:
         client = openai.OpenAI(base_url=process.url, api_key="none")
         stream = client.completions.create(
             model="m", prompt="a", stream=True, extra_body={"ignore_eos": True}

@@ -8,24 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmdeploy import InputError
-from llmdeploy.checkpoint.folders import LocalFolder
-from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.text import template
 from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
+from llmdeploy.text.reader import Reader
 from llmdeploy.text.reply import Reply
 from llmdeploy.text.template import ChatTemplate
 from llmdeploy.text.tokenizer import Tokenizer
-from tests.kit.editing import rewrite
-from tests.kit.gguf_payload import CHAT_TEMPLATE
+from tests.kit.editing import header_of, rewrite
 
 FRAGMENTS = (  # noqa: SIM905
     "the| | |  |   |\n|\n\n|\r\n|\t|Hello|world|HTTPServer|it's|WE'LL|1|23|4567|3.14|...|?!|(x)|/|"
     "é|Straße|日本語|привет|🦙|e\u0301|\u00a0|½|_|<b>|$+^|한글|ひらがな|，。|١٢٣|.get|camelCase"
 ).split("|")
-
-
-def header_of(path):
-    return read_gguf(LocalFolder(path.parent), path.name)
 
 
 def generated_text(seed, without=()):
@@ -159,9 +153,7 @@ def test_an_unknown_pre_tokenizer_is_refused(tiny):
 )
 def test_a_message_cannot_spell_a_control_token(toy, parts):
     content = "".join(parts)
-    ids = toy.encode(
-        ChatTemplate(CHAT_TEMPLATE, toy).render([{"role": "user", "content": content}])
-    )
+    ids = toy.encode(ChatTemplate(toy).render([{"role": "user", "content": content}], [], {}))
     assert ids.count(toy.eos) == 1
     text = b"".join(map(toy.token_bytes, ids)).decode()
     assert text == "user\n" + content.replace("\ufdd0", "") + "\nassistant\n"
@@ -171,7 +163,7 @@ def test_a_message_cannot_spell_a_control_token(toy, parts):
     "source",
     [
         "{{ ''.__class__.__mro__[1].__subclasses__() }}",
-        "{{ messages.append(1) }}",
+        "{{ messages.extend(messages) }}",
         "{{ 'a' * 10000000000 }}",
         "{{ 9 ** 999999999 }}",
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
@@ -181,23 +173,15 @@ def test_a_message_cannot_spell_a_control_token(toy, parts):
 )
 def test_a_bad_template_is_an_input_error(toy, source, monkeypatch):
     monkeypatch.setattr(template, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(toy, "template", source)
     with pytest.raises(InputError, match="template failed"):
-        ChatTemplate(source, toy).render([{"role": "user", "content": "hi"}])
-
-
-def test_published_templates_render(toy, public_data):
-    turns = [("system", "Be brief."), ("user", "One?"), ("assistant", "Two."), ("user", "Three?")]
-    for path in (public_data / "templates").glob("*.jinja"):
-        text = ChatTemplate(path.read_text(), toy).render(
-            [{"role": r, "content": c} for r, c in turns]
-        )
-        assert all(content in text for _, content in turns), path.name
+        ChatTemplate(toy).render([{"role": "user", "content": "hi"}], [], {})
 
 
 @given(st.text("abé🦙", min_size=1), st.lists(st.text("abé🦙", min_size=1, max_size=3), max_size=3))
 def test_a_reply_is_the_text_before_the_first_stop_string_to_end(toy, text, stops):
     data = text.encode()  # ids below 256 are bytes, so every character is split
-    reply, pieces = Reply(toy, len(data), stops, ignore_eos=False), []
+    reply, pieces = Reply(toy, Reader(), len(data), stops, ignore_eos=False), []
     for byte in data:
         pieces.append(reply.add(byte))
         if pieces[-1].finish:
@@ -208,6 +192,6 @@ def test_a_reply_is_the_text_before_the_first_stop_string_to_end(toy, text, stop
 
 
 def test_invalid_utf8_is_replaced_and_the_end_token_stops(toy):
-    reply = Reply(toy, 9, (), ignore_eos=False)
+    reply = Reply(toy, Reader(), 9, (), ignore_eos=False)
     pieces = [reply.add(token) for token in (0xFF, 97, 0xC3, toy.eos)]
     assert ("".join(p.text for p in pieces), pieces[-1].finish) == ("\ufffda\ufffd", "stop")

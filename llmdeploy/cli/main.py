@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
@@ -23,6 +24,7 @@ from llmdeploy.errors import InputError, LlmdeployError, MachineError
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.spec.loading import builtin_names, load_profile, load_recipe
+from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import json_schema
 from llmdeploy.spec.values import parse_tokens
 
@@ -60,20 +62,32 @@ def plan(recipe: RecipeName, settings: Settings = None, as_json: AsJson = False)
     for notice in made.notices:
         log.warning(notice)
     if not made.fits:
-        raise MachineError(f"{made.name} does not fit: {made.shortfall()}")
+        raise MachineError(made.shortfall())
 
 
 @app.command()
-def apply(recipe: RecipeName, settings: Settings = None) -> None:
+def apply(
+    recipe: RecipeName,
+    settings: Settings = None,
+    source: Annotated[Path | None, typer.Option("--input", help="A batch's requests.")] = None,
+    target: Annotated[Path | None, typer.Option("--output", help="Its results; resumes.")] = None,
+) -> None:
     """Load and compile the plan, then serve it in the recipe's mode."""
     made = _for_this_process(llmdeploy.plan(recipe, settings or ()))
+    if (source or target) and made.serving.mode != "batch":
+        raise InputError("--input and --output need serving.mode: batch")
     if made.serving.mode == "server":
-        from llmdeploy.serve.server import serve as run
+        from llmdeploy.serve.server import serve
+
+        serve(made)
     elif made.serving.mode == "chat":
-        from llmdeploy.serve.chat import run_chat as run
+        from llmdeploy.serve.chat import run_chat
+
+        run_chat(made)
     else:
-        from llmdeploy.serve.batch import run_batch as run
-    run(made)
+        from llmdeploy.serve.batch import run_batch
+
+        run_batch(made, source, target)
 
 
 @app.command()
@@ -142,7 +156,23 @@ def show_profile(
     name: Annotated[str, typer.Argument(help="A name, or a .toml path.")] = "auto",
 ) -> None:
     """Print a profile as TOML, with everything that it extends filled in."""
-    print(tomli_w.dumps(load_profile(name)[0].as_data()), end="")
+    _print_profile(load_profile(name)[0])
+
+
+@profiles.command("probe")
+def probe_profile() -> None:
+    """Measure this machine, and print a profile that is fit to commit."""
+    from llmdeploy.tune.probe import probe
+
+    found, notices, _ = load_profile("auto")
+    for notice in notices:
+        log.warning(notice)
+    _print_profile(probe(found), without="name")
+
+
+def _print_profile(profile: Profile, without: str = "") -> None:
+    print(f"# Kernels: {profile.best_kernels}. Ever run on such hardware: {profile.ever_run}.")
+    print(tomli_w.dumps({k: v for k, v in profile.as_data().items() if k != without}), end="")
 
 
 def _parse(option: str, text: str, least: int) -> list[int]:
@@ -157,7 +187,7 @@ def _parse(option: str, text: str, least: int) -> list[int]:
 
 def _for_this_process(made: Plan) -> Plan:
     """Keeps JAX from starting any backend but the Plan's. Call it before JAX is imported."""
-    os.environ["JAX_PLATFORMS"] = made.kernels.backend
+    os.environ["JAX_PLATFORMS"] = f"{made.kernels.backend}," * made.kernels.on_gpu + "cpu"
     return made
 
 
@@ -178,4 +208,12 @@ def main() -> None:
         app()
     except (LlmdeployError, OSError) as error:
         Console(stderr=True).print(f"error: {error}", markup=False, highlight=False, soft_wrap=True)
-        sys.exit(error.status if isinstance(error, LlmdeployError) else 1)
+        status = error.status if isinstance(error, LlmdeployError) else 1
+    except SystemExit as ending:
+        if not ending.code or not isinstance(ending.code, int):
+            raise
+        status = ending.code
+    # A compiler's thread or a lost peer must not hold up the end. All else has been unwound.
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)

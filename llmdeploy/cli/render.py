@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,8 +13,8 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from llmdeploy.models.description import is_matrix, layer_of
-from llmdeploy.planner.plan import Memory, Plan, format_bytes
+from llmdeploy.models.description import block_of, is_matrix, layer_of
+from llmdeploy.planner.plan import CPU, Kernels, Memory, Plan, Prediction, format_bytes
 from llmdeploy.planner.speed import PROMPT
 from llmdeploy.spec.profile import Profile
 
@@ -46,7 +47,7 @@ def show_message(message: str, *, prominent: bool) -> None:
     if prominent:
         _console(stderr=True).print(Panel(Text(message, "bold"), border_style="yellow"))
     else:
-        _console(stderr=True).print(message, soft_wrap=True)
+        print(message, file=sys.stderr, flush=True)
 
 
 def show_plan(plan: Plan) -> None:
@@ -65,35 +66,66 @@ def show_plan(plan: Plan) -> None:
         )
         console.print(" " * 6, Text("   ").join(legend))
     console.print("", _tensors(plan), "", sep="\n")
-    speed = plan.predicted
-    console.print(
-        f"Predicted for one stream and a prompt of {PROMPT}: prefill {speed.prefill_tps:,.0f} and "
-        f"decode {speed.decode_tps:,.1f} tokens/s.\nDecode is bound by {speed.bottleneck}. "
-        f"Assumed: {', '.join(speed.assumed)}."
-    )
+    if plan.rules:
+        console.print(_rules(plan), "", sep="\n")
+    console.print(_speeds(plan.predicted))
+    assumed = ", ".join(plan.predicted.assumed) or "nothing"
+    console.print(f"Predicted for prompts of {PROMPT} tokens. Assumed: {assumed}.")
+
+
+def _rules(plan: Plan) -> Table:
+    table = _table("Rule", "To", "Tensors", "Size", right=[2, 3])
+    for rule in plan.rules:
+        table.add_row(rule.rule, rule.to, str(rule.tensors), format_bytes(rule.bytes))
+    return table
+
+
+def _speeds(predicted: Prediction) -> Table:
+    headings = "Depth", "Streams", "Prefill tokens/s", "bound by", "Decode tokens/s", "bound by"
+    table = _table(*headings, right=[0, 1, 2, 4])
+    for speed in (predicted, *predicted.others):
+        prefill, decode = f"{speed.prefill_tps:,.0f}", f"{speed.decode_tps:,.1f}"
+        table.add_row(
+            f"{speed.depth:,}",
+            str(speed.streams),
+            prefill,
+            speed.prefill_bottleneck,
+            decode,
+            speed.bottleneck,
+        )
+    return table
 
 
 def _summary(plan: Plan) -> Table:
-    model, kernels, capacity, serving = plan.model, plan.kernels, plan.capacity, plan.serving
+    model, capacity, serving = plan.model, plan.capacity, plan.serving
     source = "/".join(filter(None, (plan.source.location, plan.source.file)))
-    kinds = {
-        "cpu": f"cpu: int8 matmul and paged attention for {kernels.target}, "
-        f"{kernels.threads} threads",
-        "pallas": f"pallas: Mosaic GPU matmul and paged attention for {kernels.target}",
-        "xla": f"xla: the plain float32 reference, on {kernels.backend}",
-    }
+    used = [plan.kernels] + [plan.cpu_kernels] * (CPU in plan.sites and plan.kernels.backend != CPU)
     where = f" on {serving.host}:{serving.port}" if serving.mode == "server" else ""
     table = _table("", "")
     for label, text in {
         "Recipe": plan.name,
         "Model": f"{model.architecture}, {len(model.layers)} layers, from {source}",
         "Profile": f"{plan.profile.name}: {plan.profile.description}".removesuffix(": "),
-        "Kernels": kinds[kernels.family],
+        "Kernels": "\n".join(map(_kernels, used)),
+        "Ever run": f"{plan.profile.ever_run}, on such hardware"
+        * (plan.kernels.family == plan.profile.best_kernels),
+        "Split": plan.split,
         "Serving": f"{serving.mode}{where}; context {capacity.context:,}, "
         f"{capacity.parallel} at once, {capacity.cache_type} cache of {capacity.cache_tokens:,}",
     }.items():
-        table.add_row(Text(label, "bold"), text)
+        if text:
+            table.add_row(Text(label, "bold"), text)
     return table
+
+
+def _kernels(kernels: Kernels) -> str:
+    kinds = {
+        "cpu": f"int8 matmul and paged attention for {kernels.target}, {kernels.threads} threads",
+        "pallas": f"Mosaic GPU matmul and paged attention for {kernels.target}",
+        "xla": f"the plain float32 reference, on {kernels.backend}",
+    }
+    emulated = "; the GPUs are emulated" * (kernels.backend == "emulated")
+    return f"{kernels.family}: {kinds[kernels.family]}{emulated}"
 
 
 def _bar(pool: Memory) -> Text:
@@ -112,46 +144,37 @@ def _tensors(plan: Plan) -> Table:
     for name, tensor in plan.tensors.items():
         layer = layer_of(name)
         part = name.removesuffix(".weight") if layer is None else _part(name)
-        for device, nbytes in tensor.bytes.items():
-            kind = tensor.type if layer is None or is_matrix(name, tensor.shape) else ""
-            cells.setdefault((part, device), {}).setdefault(layer, Counter())[kind] += nbytes
-    table = _table("Layers", "Tensors", "Device", "Size", "Types", right=[3])
+        if tensor.bytes and (is_matrix(name, tensor.shape) or layer is None):
+            sizes = cells.setdefault((part, tensor.place), {}).setdefault(layer, Counter())
+            sizes[tensor.type] += sum(tensor.bytes.values())
+    table = _table("Layers", "Matrices", "Place", "Size", "Types", right=[3])
     for (part, device), layers in sorted(cells.items(), key=lambda c: (None not in c[1], c[0])):
         numbered = enumerate(sorted(layers, key=lambda layer: layer or 0))
         for _, run in groupby(numbered, key=lambda pair: (pair[1] or 0) - pair[0]):
             numbers = [layer for _, layer in run]
             sizes = sum((layers[layer] for layer in numbers), Counter[str]())
             ends = dict.fromkeys(str(n) for n in (numbers[0], numbers[-1]) if n is not None)
-            types = ", ".join(kind for kind, _ in sizes.most_common() if kind)
+            types = ", ".join(kind for kind, _ in sizes.most_common())
             table.add_row("-".join(ends), part, device, format_bytes(sizes.total()), types)
     return table
 
 
 def _part(name: str) -> str:
-    if "_exps" in name:
-        return "experts"
-    return "attention" if ".attn_" in name or ".ssm_" in name else "feed-forward"
+    return {"mixer": "attention", "dense": "feed-forward", "experts": "experts"}[block_of(name)]
 
 
 def show_bench(rows: Sequence[Row]) -> None:
-    headings = (
-        "prompt",
-        "gen",
-        "depth",
-        "streams",
-        "prefill tok/s",
-        "roofline",
-        "decode tok/s",
-        "GB/s",
-        "roofline",
-    )
+    speeds = "prefill tok/s", "predicted", "peak", "decode tok/s", "predicted", "GB/s", "peak"
+    headings = "prompt", "gen", "depth", "streams", *speeds
     table = _table(*headings, right=range(len(headings)))
     for row in rows:
         table.add_row(
             *map(str, (row.prompt, row.gen, row.depth, row.streams)),
             f"{row.prefill_tps:,.1f} ± {row.prefill_spread:.1f}",
+            f"{row.predicted_prefill_tps:,.0f}",
             f"{row.prefill_roofline:.0%}",
             f"{row.decode_tps:,.1f} ± {row.decode_spread:.1f}",
+            f"{row.predicted_decode_tps:,.1f}",
             f"{row.decode_gbps:,.1f}",
             f"{row.decode_roofline:.0%}",
         )
@@ -159,8 +182,10 @@ def show_bench(rows: Sequence[Row]) -> None:
 
 
 def show_profiles(profiles: Sequence[Profile]) -> None:
-    table = _table("Name", "Kernels", "Memory", "Description", right=[2])
+    table = _table("Name", "Kernels", "Ever run", "Memory", "Description", right=[3])
     for profile in profiles:
-        memory = (profile.gpu or profile.host).memory.value
-        table.add_row(profile.name, profile.best_kernels, format_bytes(memory), profile.description)
+        memory = format_bytes((profile.gpu or profile.host).memory.value)
+        table.add_row(
+            profile.name, profile.best_kernels, profile.ever_run, memory, profile.description
+        )
     _console().print(table)

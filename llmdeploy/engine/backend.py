@@ -1,48 +1,70 @@
-"""Starts the device that a Plan names, or says why this machine is not the profile's."""
+"""Starts the devices that a Plan names."""
 
 from __future__ import annotations
 
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 
 import jax
 
+from llmdeploy.engine.cluster import join_cluster
+from llmdeploy.engine.fitness import check_machine, local_pools, mismatch, not_installed
+from llmdeploy.engine.sites import Devices
 from llmdeploy.errors import MachineError
-from llmdeploy.planner.plan import GPU, HOST, Plan, format_bytes
+from llmdeploy.planner.memory import pinned_pool_bytes
+from llmdeploy.planner.plan import CPU, Kernels, Plan, cards_of
 from llmdeploy.spec import machine
 from llmdeploy.storage import cache_dir
 
 _OLDEST_JAX_FOR_GPUS = (0, 11, 2)
+_PINNED_FOR_TRANSFERS = 1 << 30
 
 
-def open_device(plan: Plan) -> jax.Device:
-    if not plan.fits:
-        raise MachineError(f"{plan.name} does not fit: {plan.shortfall()}")
-    if (needed := plan.memory[HOST].total) > (present := machine.memory_bytes()):
-        raise _mismatch(
-            plan, f"it has {format_bytes(present)} of memory for {format_bytes(needed)}"
+def open_devices(plan: Plan, rank: int = 0) -> Devices:
+    check_machine(plan, rank)
+    configure_jax()
+    kernels, count = plan.kernels, len(plan.profile.cards) // plan.profile.hosts
+    if kernels.on_gpu:
+        _size_pools(plan, rank)
+    elif kernels.backend == "emulated" and jax.config.values["jax_num_cpu_devices"] <= count:
+        with suppress(RuntimeError):  # JAX has started already, and is checked below
+            jax.config.update("jax_num_cpu_devices", 1 + count)
+    if plan.profile.cluster:
+        join_cluster(plan.profile.cluster, rank)
+    cpu = start_platform("cpu", rank)[0]
+    if kernels.backend == "cpu":
+        return Devices(cpu)
+    platform, first = (kernels.backend, 0) if kernels.on_gpu else ("cpu", 1)
+    gpus = [
+        d
+        for host in range(plan.profile.hosts)
+        for d in start_platform(platform, host)[first:][:count]
+    ]
+    if len(gpus) < len(plan.profile.cards):
+        raise mismatch(plan, f"JAX sees {len(gpus)} GPUs, not {len(plan.profile.cards)}")
+    return Devices(cpu, gpus)
+
+
+def describe(plan: Plan, devices: Devices) -> str:
+    def on_cpu(kernels: Kernels) -> str:
+        own = f"{kernels.target} kernels on {kernels.threads} threads"
+        return (
+            f"cpu ({plan.profile.host.name}), {own if kernels.family == 'cpu' else 'xla kernels'}"
         )
-    _configure_jax()
-    return _open_cpu(plan) if plan.kernels.backend == "cpu" else _open_gpu(plan)
 
-
-def describe(plan: Plan, device: jax.Device) -> str:
     kernels = plan.kernels
-    if kernels.backend != "cpu":
-        how = f"{kernels.family} kernels for {kernels.target}"
-        return f"{kernels.backend} ({device.device_kind}), {how}"
-    how = (
-        f"{kernels.target} kernels on {kernels.threads} threads"
-        if kernels.family == "cpu"
-        else "xla kernels"
-    )
-    return f"cpu ({plan.profile.host.name}), {how}"
+    used = {n for site in plan.sites for n in cards_of(site, plan.profile)}
+    if not used:
+        return on_cpu(plan.cpu_kernels)
+    cards = f"{len(used)} x " * (len(used) > 1) + devices.gpus[min(used)].device_kind
+    text = f"{kernels.backend} ({cards}), {kernels.family} kernels for {kernels.target}"
+    return f"{text}, and {on_cpu(plan.cpu_kernels)}" if CPU in plan.sites else text
 
 
-def _configure_jax() -> None:
+def configure_jax() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -50,45 +72,25 @@ def _configure_jax() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
-def _mismatch(plan: Plan, reason: str) -> MachineError:
-    return MachineError(f"this machine is not the profile '{plan.profile.name}': {reason}")
-
-
-def _open_cpu(plan: Plan) -> jax.Device:
-    kernels = plan.kernels
-    if kernels.family == "cpu":
-        if kernels.target not in machine.instruction_sets():
-            raise _mismatch(plan, f"its processor lacks {kernels.target}")
-        if kernels.threads > (usable := machine.usable_threads()):
-            raise _mismatch(plan, f"it has {usable} usable cores, not {kernels.threads}")
-    try:
-        return jax.devices("cpu")[0]
-    except RuntimeError as error:
-        raise MachineError(f"JAX's CPU backend failed to start: {error}") from None
-
-
-def _open_gpu(plan: Plan) -> jax.Device:
-    kernels, pool, card = plan.kernels, plan.memory[GPU], machine.first_card()
-    wanted = f"{plan.profile.gpus[0].name} ({kernels.target})"
-    if card is None or card.architecture != kernels.target:
-        found = f"{card.name} ({card.architecture})" if card else "no GPU"
-        raise _mismatch(plan, f"it has {found}, not {wanted}. `--set profile=auto` plans for it")
-    memory = card.memory or machine.memory_bytes()
-    if pool.total > memory:
-        raise _mismatch(plan, f"its GPU has {format_bytes(memory)} for {format_bytes(pool.total)}")
-    if not machine.has_plugin(kernels.backend) or jax.__version_info__ < _OLDEST_JAX_FOR_GPUS:
-        advice = machine.install_advice(kernels.backend, kernels.target)
-        raise MachineError(f"{kernels.backend} support is not installed. Install it {advice}")
-    # JAX would take three quarters of the card, whatever the Plan needs.
-    share = (pool.total - pool.reserve // 2) / memory
+def _size_pools(plan: Plan, rank: int) -> None:
+    """Left alone, JAX takes three quarters of each card and pins at most 64 GiB."""
+    if jax.__version_info__ < _OLDEST_JAX_FOR_GPUS:
+        raise not_installed(plan)
+    pairs = zip(local_pools(plan, rank), machine.cards(), strict=False)
+    share = max((pool.total - pool.reserve // 2) / card.bytes for pool, card in pairs)
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4f}")
+    pinned = pinned_pool_bytes(plan) + _PINNED_FOR_TRANSFERS
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(-(-pinned // 2**30)))
+
+
+def start_platform(platform: str, rank: int) -> list[jax.Device]:
     with _plugin_complaints() as records:
         try:
-            return jax.devices(kernels.backend)[0]
+            return [d for d in jax.devices(platform) if d.process_index == rank]
         except (RuntimeError, AssertionError) as error:  # JAX asserts if it sees no device file
             causes = [str(record.exc_info[1]) for record in records if record.exc_info]
             cause = "; ".join(causes) or str(error) or "it sees no device"
-            raise MachineError(f"the {kernels.backend} plugin failed to start: {cause}") from None
+            raise MachineError(f"JAX's {platform} backend failed to start: {cause}") from None
 
 
 @contextmanager

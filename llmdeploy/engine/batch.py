@@ -9,45 +9,50 @@ from typing import Any
 import numpy as np
 
 from llmdeploy.planner.plan import StepShape
-from llmdeploy.spec.recipe import Sampling
 
-LAST_SAMPLED = -1  # as a token: the one that the device last drew for this slot
-INTEGERS = ("count", "position", "slot", "top_k")
-FLOATS = ("temperature", "top_p", "min_p", "uniform")
+FIELDS = ("count", "position", "slot", "rows")
 
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence. Token -1 - i is the one last drawn for row i."""
 
     tokens: Sequence[int]
     position: int
     slot: int
-    pages: np.ndarray
-    sampling: Sampling
-    uniform: float  # in [0, 1): decides the draw
+    pages: Sequence[int]
+    rows: int = 1  # its last tokens, whose logits are wanted
+
+    @property
+    def count(self) -> int:
+        return len(self.tokens)
 
 
 def packed_size(shape: StepShape, pages: int) -> int:
-    return shape.tokens + shape.sequences * (len(INTEGERS) + len(FLOATS) + pages)
+    return shape.tokens + shape.rows + shape.sequences * (len(FIELDS) + pages)
 
 
 def split(packed: Any, shape: StepShape) -> tuple[Any, Any, Any, Any]:
-    """Views of the tokens, then of the sequences' integers, float bits and page tables."""
-    table = packed[shape.tokens :].reshape(shape.sequences, -1)
-    first, second = len(INTEGERS), len(INTEGERS) + len(FLOATS)
-    return packed[: shape.tokens], table[:, :first], table[:, first:second], table[:, second:]
+    """Views of the tokens, each row's token, and the sequences' fields and page tables."""
+    end = shape.tokens + shape.rows
+    table = packed[end:].reshape(shape.sequences, -1)
+    return (
+        packed[: shape.tokens],
+        packed[shape.tokens : end],
+        table[:, : len(FIELDS)],
+        table[:, len(FIELDS) :],
+    )
 
 
 def pack(runs: Sequence[Run], shape: StepShape, pages: int) -> np.ndarray:
     packed = np.zeros(packed_size(shape, pages), np.int32)
-    tokens, integers, float_bits, tables = split(packed, shape)
-    floats, start = float_bits.view(np.float32), 0
+    tokens, rows, fields, tables = split(packed, shape)
+    end = row = 0
     for i, run in enumerate(runs):
-        count, sampling = len(run.tokens), run.sampling
-        tokens[start : start + count] = run.tokens
-        integers[i] = count, run.position, run.slot, sampling.top_k
-        floats[i] = sampling.temperature, sampling.top_p, sampling.min_p, run.uniform
+        tokens[end : end + run.count] = run.tokens
+        end += run.count
+        rows[row : row + run.rows] = range(end - run.rows, end)
+        row += run.rows
+        fields[i] = [getattr(run, name) for name in FIELDS]
         tables[i, : len(run.pages)] = run.pages
-        start += count
     return packed

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
+from llmdeploy.engine.drawing import Drawing
 from llmdeploy.engine.program import Program
+from llmdeploy.engine.request import Request
 from llmdeploy.engine.sampling import NOT_A_NUMBER
-from llmdeploy.engine.scheduler import Entry, Request, Scheduler
+from llmdeploy.engine.scheduler import Entry, Scheduler, rewind_of
 from llmdeploy.errors import LlmdeployError
+
+_IDLE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class _Launched:
+    entries: list[Entry]
+    logits: Any  # None unless a request observes them
+    drawn: jax.Array
 
 
 class Engine:
-    def __init__(self, program: Program) -> None:
-        self.program, self.scheduler = program, Scheduler(program.plan.capacity)
+    def __init__(self, program: Program, drawing: Drawing) -> None:
+        self.program, self.drawing, network = program, drawing, program.network
+        self.scheduler = Scheduler(network.capacity, rewind_of(network.model))
         self.failure: LlmdeployError | None = None  # why it takes no more requests
-        self._launched: deque[tuple[list[Entry], Any]] = deque()
+        self._launched: _Launched | None = None
         self._changed = threading.Condition()
         self._idle = False
+        self._masker = ThreadPoolExecutor(1, "llmdeploy-grammars")
         self._thread = threading.Thread(target=self._serve, name="llmdeploy-engine", daemon=True)
         self._thread.start()
 
@@ -55,43 +71,94 @@ class Engine:
         try:
             while self._wait_for_work():
                 self._step()
+            self.program.peers.dismiss()
+        except LlmdeployError as error:
+            self._fail(error)
         except Exception as error:  # the cache was donated to the step that failed, so it is gone
             self._fail(LlmdeployError(f"the model failed: {error}"))
+        self._masker.shutdown()
         for request in (*self.scheduler.running, *self.scheduler.waiting):
             _deliver(request, self.failure or LlmdeployError())
 
     def _wait_for_work(self) -> bool:
-        with self._changed:
-            self.scheduler.admit()
-            while not (
-                self.failure or self._launched or any(r.runnable for r in self.scheduler.running)
-            ):
+        while True:
+            with self._changed:
+                self.scheduler.admit()
+                if (
+                    self.failure
+                    or self._launched
+                    or any(r.runnable for r in self.scheduler.running)
+                ):
+                    return not self.failure
                 self._idle = True
                 self._changed.notify_all()
-                self._changed.wait()
-                self.scheduler.admit()
-            return not self.failure
+                if self._changed.wait(_IDLE_SECONDS):
+                    continue
+            self.program.peers.reassure()
 
     def _step(self) -> None:
-        for request in self.scheduler.running:
+        program, scheduler = self.program, self.scheduler
+        while scheduler.copies:
+            program.copy(scheduler.copies.pop(0))
+        for request in scheduler.running:
             if request.logits is not None:
-                entry = self.scheduler.advance(request, self.program.logit_rows)
-                request.logits.append(self.program.logits(entry.run))
-                if entry.samples:
-                    _deliver(request, 0)
-        if entries := self.scheduler.next_step():
-            self._launched.append((entries, self.program.launch([entry.run for entry in entries])))
-        # The device feeds itself each token that it draws, so one step can stay ahead of the host.
-        ahead = 1 if entries and self.program.runs_ahead else 0
-        while len(self._launched) > ahead:
-            entries, drawn = self._launched.popleft()
-            for entry, token in zip(entries, np.asarray(drawn).tolist(), strict=False):
-                if entry.samples:
-                    broken = token == NOT_A_NUMBER
-                    _deliver(
-                        entry.request,
-                        LlmdeployError("the model's logits are NaN") if broken else token,
-                    )
+                self._collect_logits(request, request.logits)
+        if not (entries := scheduler.next_step({})):
+            return self._finish()
+        runs = [entry.run for entry in entries]
+        shape, ahead = program.shape_for(runs), program.runs_ahead
+        # A forward pass that is not merely queued keeps this thread, so another makes the masks.
+        constrained = not ahead and any(entry.request.grammar for entry in entries)
+        early = (
+            self._masker.submit(self.drawing.masks, entries, shape.rows) if constrained else None
+        )
+        logits = program.forward(shape, runs, self._launched.drawn if self._launched else None)
+        self._finish()
+        scheduler.launched(entries)
+        masks = early.result() if early else self.drawing.masks(entries, shape.rows)
+        observed = logits if any(entry.request.observe for entry in entries) else None
+        self._launched = _Launched(entries, observed, self.drawing(logits, entries, masks))
+        if not ahead:
+            self._finish()
+
+    def _collect_logits(self, request: Request, into: list[np.ndarray]) -> None:
+        shape = self.program.logit_shape
+        run = self.scheduler.advance(request, shape.rows).run
+        into.append(
+            np.asarray(self.program.forward(shape, [replace(run, rows=run.count)]))[: run.count]
+        )
+        if request.decoding:
+            _deliver(request, 0)
+
+    def _finish(self) -> None:
+        """Waits for the last step's tokens, and hands them out."""
+        if (step := self._launched) is None:
+            return
+        self._launched, row = None, 0
+        drawn = np.asarray(step.drawn).tolist()
+        for entry in step.entries:
+            request, draft = entry.request, entry.draft
+            for i, token in enumerate(drawn[row : row + entry.run.rows]):
+                if request.observe and not request.ended:
+                    request.observe(np.asarray(step.logits)[row + i])
+                _accept(request, token)
+                if request.ended or [token] != draft[i : i + 1]:
+                    break
+                request.scheduled += 1
+            row += entry.run.rows
+
+
+def _accept(request: Request, token: int) -> None:
+    if request.ended:
+        return
+    if token == NOT_A_NUMBER:
+        return _deliver(request, LlmdeployError("the model's logits are NaN"))
+    if request.grammar and (refusal := request.grammar.accept(token)):
+        return _deliver(request, refusal)
+    request.tokens.append(token)
+    request.last_drawn = time.perf_counter()
+    request.first_drawn = request.first_drawn or request.last_drawn
+    _deliver(request, token)
 
 
 def _deliver(request: Request, event: int | Exception) -> None:

@@ -6,23 +6,24 @@ from functools import cached_property
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from llmdeploy.engine import batch
 from llmdeploy.models.attention import rotation
 from llmdeploy.models.description import DeltaNet, Mixer
 from llmdeploy.ops.interface import Ops
-from llmdeploy.planner.plan import Plan, StepShape
+from llmdeploy.planner.plan import Capacity, StepShape
 from pallas_kernels.heads import PAGE, Heads
 from pallas_kernels.operands import Positions, Runs, cut_into_tiles, running_total
 
 
 class Inputs:
-    def __init__(self, plan: Plan, ops: Ops, shape: StepShape, packed: jax.Array) -> None:
-        self._capacity, self._ops, self._shape = plan.capacity, ops, shape
-        self.tokens, integers, float_bits, self._pages = batch.split(packed, shape)
-        self.count, self._position, self.slot, self.top_k = integers.T
-        self.floats = lax.bitcast_convert_type(float_bits, jnp.float32)
+    def __init__(self, capacity: Capacity, shape: StepShape, packed: jax.Array) -> None:
+        self._capacity, self._shape = capacity, shape
+        self.tokens, self.rows, fields, self._pages = batch.split(packed, shape)
+        self.fields = dict(zip(batch.FIELDS, fields.T, strict=True))
+        self.count, self._position, self.slot = (
+            self.fields[n] for n in ("count", "position", "slot")
+        )
         self.ends = running_total(self.count)
 
     @cached_property
@@ -31,7 +32,7 @@ class Inputs:
         passed = jnp.arange(self._shape.tokens)[:, None] >= self.ends[:-1]
         return passed.sum(1)
 
-    def places(self, mixer: Mixer, divisors: jax.Array | None) -> Positions | Runs:
+    def places(self, ops: Ops, mixer: Mixer, divisors: jax.Array | None) -> Positions | Runs:
         shape, starts = self._shape, self.ends - self.count
         if isinstance(mixer, DeltaNet):
             table = jnp.stack([starts, self.count, self._position, self.slot], 1)
@@ -40,7 +41,7 @@ class Inputs:
         position = jnp.arange(shape.tokens) + (self._position - starts)[self.owner]
         pages = self._table(heads)
         slots = pages.at[self.owner, position // PAGE].get(mode="clip") * PAGE + position % PAGE
-        size = self._ops.tile_tokens(heads, shape.tokens, shape.sequences)
+        size = ops.tile_tokens(heads, shape.tokens, shape.sequences)
         sequence, offset, count = cut_into_tiles(self.count, size, shape.tokens)
         tiles = [starts[sequence] + offset, count, self._position[sequence] + offset, sequence]
         live = jnp.stack([self.ends[-1], (count > 0).sum()])

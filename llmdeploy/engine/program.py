@@ -1,87 +1,141 @@
-"""A Plan's weights, cache and compiled steps, on its device."""
+"""A network's weights, cache and compiled steps, on its devices."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import cached_property, partial, reduce
+from operator import or_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from llmdeploy.engine import batch
-from llmdeploy.engine.step import state_specs, step, weight_specs
-from llmdeploy.ops.interface import Ops, select
-from llmdeploy.planner.plan import Plan, StepShape
-from llmdeploy.progress import stage
+from llmdeploy.engine.cluster import COPY, Peers
+from llmdeploy.engine.copying import copy_state
+from llmdeploy.engine.pages import Copy
+from llmdeploy.engine.sites import Sites
+from llmdeploy.engine.staging import Staged
+from llmdeploy.engine.step import State, held_parts, part_spec, state_specs, step
+from llmdeploy.models.description import EMBEDDING
+from llmdeploy.planner.plan import StepShape
 
 _LOGIT_ROWS = 64
 
 
-def trace_step(
-    plan: Plan, ops: Ops, shape: StepShape, device: jax.Device, *, every_logit: bool = False
-) -> jax.stages.Traced:
-    """Needs only shapes, so `device` may be one that this machine lacks."""
-    size = batch.packed_size(shape, plan.capacity.pages_per_sequence)
-    specs = weight_specs(plan), state_specs(plan), jax.ShapeDtypeStruct((size,), jnp.int32)
-    place = jax.sharding.make_single_device_sharding(device)
-    placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), specs)
-    traced = partial(step, plan, ops, shape, every_logit)
-    return jax.jit(traced, donate_argnums=1, compiler_options=ops.compiler_options).trace(*placed)
+def placed_weights(sites: Sites) -> dict[str, Any]:
+    network = sites.network
+    return {
+        name: sites.placed(
+            part_spec(network, stored, part),
+            network.tensors[stored].site,
+            network.tensors[stored].pinned,
+        )
+        for name, (stored, part) in held_parts(network).items()
+    }
+
+
+def placed_state(sites: Sites) -> State:
+    return list(map(sites.placed, state_specs(sites.network), sites.network.layer_sites))
+
+
+def stage_step(sites: Sites, shape: StepShape) -> Staged:
+    """Needs only shapes, so the devices may be ones that this machine lacks."""
+    network, capacity = sites.network, sites.network.capacity
+    sizes = batch.packed_size(shape, capacity.pages_per_sequence), capacity.steps[-1].rows
+    inputs = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes]
+    function, start = partial(step, network, sites.ops, shape), network.tensors[EMBEDDING].site
+    return sites.stage(function, placed_weights(sites), placed_state(sites), *inputs, start=start)
 
 
 class Program:
-    def __init__(self, plan: Plan, device: jax.Device, weights: dict[str, Any]) -> None:
-        self.plan, self._device, self.weights = plan, device, weights
-        self._ops = select(plan.kernels)
-        self.steps = self._compile()
-        with jax.default_device(device):
-            self.state = jax.tree.map(self._ops.allocate, state_specs(plan))
-        for shape, compiled in self.steps.items():  # a first run loads code and builds graphs
-            self._run(compiled, shape, []).block_until_ready()
+    def __init__(self, sites: Sites, weights: dict[str, Any], pool: Executor, peers: Peers) -> None:
+        """It can run once `pool` has compiled it."""
+        self.sites, self.network, self.peers = sites, sites.network, peers
+        self.weights = jax.tree.leaves(weights, lambda leaf: leaf is None)
+        self._nothing_drawn = np.zeros(self.network.capacity.steps[-1].rows, np.int32)
+        self.shapes, self.steps = [*self.network.capacity.steps, self.logit_shape], {}
+        for shape in self.network.capacity.steps:
+            self.steps[shape] = stage_step(sites, shape)
+            self.steps[shape].compile(pool)
+        copy = jax.ShapeDtypeStruct((len(Copy()),), jnp.int32)
+        arguments = (), placed_state(sites), copy
+        self._copy = sites.stage(
+            partial(copy_state, self.network), *arguments, start=self.network.layer_sites[0]
+        )
+        self._copy.compile(pool)
 
-    def _compile(self) -> dict[StepShape, jax.stages.Compiled]:
-        shapes = self.plan.capacity.steps
-        # GPU steps are slow to compile. On the CPU, the memory of several at once matters more.
-        workers = 1 if self._device.platform == "cpu" else self.plan.kernels.threads
-        with stage("Compiling", len(shapes)) as advance, ThreadPoolExecutor(workers) as pool:
-            jobs = {}
-            for shape in shapes:
-                lowered = trace_step(self.plan, self._ops, shape, self._device).lower()
-                jobs[shape] = pool.submit(lowered.compile)
-                jobs[shape].add_done_callback(lambda _: advance(1))
-            return {shape: job.result() for shape, job in jobs.items()}
+    @property
+    def jobs(self) -> list[Future[jax.stages.Compiled]]:
+        return [
+            job for each in (*self.steps.values(), self._copy) for job in each.compiled.values()
+        ]
+
+    @cached_property
+    def state(self) -> list[Any]:
+        def allocate(site: str, own: Any, _: int, place: Any) -> jax.Array:
+            with jax.default_device(*place.device_set):
+                return jax.device_put(self.sites.ops(site).allocate(own), place)
+
+        layers = zip(state_specs(self.network), self.network.layer_sites, strict=True)
+        return [
+            self.sites.assembled(self.sites.placed(own, site), partial(allocate, site, own))
+            for specs, site in layers
+            for own in jax.tree.leaves(specs)
+        ]
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether `launch` returns before the step is done."""
-        return self._device.platform != "cpu"
+        """Whether a step can be queued behind one whose tokens the host has not seen."""
+        return (
+            self.network.kernels.on_gpu and not self.network.split and len(self.network.sites) == 1
+        )
 
-    def launch(self, runs: Sequence[batch.Run]) -> jax.Array:
-        """Starts a step. The result holds the next token of each run."""
-        tokens = sum(len(run.tokens) for run in runs)
-        shape = next(s for s in self.steps if s.tokens >= tokens and s.sequences >= len(runs))
-        return self._run(self.steps[shape], shape, runs)
+    def shape_for(self, runs: Sequence[batch.Run]) -> StepShape:
+        tokens, rows = sum(run.count for run in runs), sum(run.rows for run in runs)
+        return next(
+            s
+            for s in self.steps
+            if s.tokens >= tokens and s.sequences >= len(runs) and s.rows >= rows
+        )
 
-    def logits(self, run: batch.Run) -> np.ndarray:
-        """Runs up to `logit_rows` tokens, and returns the logits after each."""
-        return np.asarray(self._run(*self._logit_step, [run]))[: len(run.tokens)]
+    def forward(
+        self, shape: StepShape, runs: Sequence[batch.Run], drawn: jax.Array | None = None
+    ) -> jax.Array:
+        """Starts a step. The result holds the logits of the runs' rows."""
+        return self.run(
+            shape, batch.pack(runs, shape, self.network.capacity.pages_per_sequence), drawn
+        )
+
+    def run(self, shape: StepShape, packed: np.ndarray, drawn: jax.Array | None = None) -> Any:
+        staged = self.steps.get(shape) or self._logit_step
+        self.peers.announce(self.shapes.index(shape), packed)
+        with self.peers.needed():
+            (logits,) = staged(
+                self.weights, self.state, packed, self._nothing_drawn if drawn is None else drawn
+            )
+        return logits.addressable_data(0) if self.network.model.devices > 1 else logits
+
+    def copy(self, copy: Copy) -> None:
+        self.peers.announce(COPY, fields := np.array(copy, np.int32))
+        self._copy([], self.state, fields)
+
+    def scratch(self) -> Counter[Sharding]:
+        return reduce(or_, (staged.scratch() for staged in (*self.steps.values(), self._copy)))
 
     @property
-    def logit_rows(self) -> int:
-        return min(_LOGIT_ROWS, self.plan.capacity.steps[-1].tokens)
+    def logit_shape(self) -> StepShape:
+        """A step with the logits of every token. It is compiled when first used."""
+        rows = min(_LOGIT_ROWS, self.network.capacity.steps[-1].tokens)
+        return StepShape(tokens=rows, sequences=1, rows=rows)
 
     @cached_property
-    def _logit_step(self) -> tuple[jax.stages.Compiled, StepShape]:
-        shape = StepShape(tokens=self.logit_rows, sequences=1)
-        traced = trace_step(self.plan, self._ops, shape, self._device, every_logit=True)
-        return traced.lower().compile(), shape
-
-    def _run(
-        self, compiled: jax.stages.Compiled, shape: StepShape, runs: Sequence[batch.Run]
-    ) -> jax.Array:
-        packed = batch.pack(runs, shape, self.plan.capacity.pages_per_sequence)
-        result, self.state = compiled(self.weights, self.state, packed)
-        return result
+    def _logit_step(self) -> Staged:
+        staged = stage_step(self.sites, self.logit_shape)
+        with ThreadPoolExecutor(1) as pool:
+            staged.compile(pool)
+        return staged

@@ -2,95 +2,137 @@
 
 from __future__ import annotations
 
-import random
-import sys
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from llmdeploy.engine.batch import LAST_SAMPLED, Run
+from llmdeploy.engine.batch import Run
+from llmdeploy.engine.pages import Copy, Match, Pages, common_length
+from llmdeploy.engine.request import Request
+from llmdeploy.models.description import Description
 from llmdeploy.planner.plan import Capacity
-from llmdeploy.spec.recipe import Sampling
 from pallas_kernels.heads import PAGE
 
-
-@dataclass(eq=False)
-class Request:
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling
-    rng: random.Random
-    # Called on the engine's thread with each token, or with a failure. Returns whether to go on.
-    deliver: Callable[[int | Exception], bool]
-    logits: list[np.ndarray] | None = None  # if a list, it receives the prompt's logits instead
-    ended: bool = False  # any thread may set this
-    pause_at: int = sys.maxsize  # no position from here on is run; for timing phases apart
-    scheduled: int = 0  # positions that have been given to a step
-    slot: int = -1
-    pages: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-
-    @property
-    def positions(self) -> int:
-        """The last token drawn is never run."""
-        return len(self.prompt) + self.max_tokens - 1
-
-    @property
-    def runnable(self) -> int:
-        return min(self.positions, self.pause_at) - self.scheduled
+# The next turn of a chat often differs from this prompt in its last few tokens.
+_UNSETTLED_TOKENS = 8
+_WORTH_A_SNAPSHOT = 16  # tokens that it would save
 
 
 @dataclass(frozen=True)
 class Entry:
     request: Request
     run: Run
-    samples: bool  # false while the prompt goes on
+
+    @property
+    def draft(self) -> Sequence[int]:
+        return self.run.tokens[self.run.count - max(self.run.rows - 1, 0) :]
+
+
+def rewind_of(model: Description) -> int | None:
+    """See `Pages`."""
+    if not all(layer.heads for layer in model.layers):
+        return 0
+    return PAGE if any(heads.window for heads in model.attention_heads) else None
 
 
 class Scheduler:
-    """First come, first served. A request starts once all the pages that it may need are free."""
+    """First come, first served. A request starts once all the pages that it may need are there."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._budget = capacity.steps[-1].tokens
-        self.waiting: deque[Request] = deque()
+    def __init__(self, capacity: Capacity, rewind: int | None) -> None:
+        self._capacity, self._rewind = capacity, rewind
+        self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.free_slots = list(range(capacity.parallel))
-        self.free_pages = list(range(capacity.pool_pages))
+        self.pages = Pages(capacity, rewind)
+        self.copies: list[Copy] = []  # to be made, in order, before the next step
 
     def admit(self) -> None:
         for request in [request for request in self.running if request.ended]:
+            self._record(request)
             self.running.remove(request)
             self.free_slots.append(request.slot)
-            self.free_pages[:0] = request.pages.tolist()
-        while self.waiting:
-            request = self.waiting[0]
-            needed = -(-request.positions // PAGE)
-            if not request.ended:
-                if not self.free_slots or needed > len(self.free_pages):
-                    return
-                request.slot = self.free_slots.pop()
-                request.pages = np.array(self.free_pages[:needed])
-                del self.free_pages[:needed]
-                self.running.append(request)
-            self.waiting.popleft()
+            self.pages.release(request.pages)
+        self.waiting = [request for request in self.waiting if not request.ended]
+        for request in list(self.waiting):
+            if not self.free_slots:
+                return
+            match = self.pages.match(request.prompt[:-1] if self._reuses(request) else [])
+            if self._better_soon(request, match):
+                continue
+            promised = sum(_pages_for(other) - len(other.pages) for other in self.running)
+            in_use = sum(page.users > 0 for page in match.pages[: match.length // PAGE])
+            if _pages_for(request) - in_use > self.pages.available - promised:
+                return
+            self._start(request, match)
 
-    def next_step(self) -> list[Entry]:
-        """One token of every request that is decoding, then as much of the prompts as fits."""
-        entries, budget = [], self._budget
+    def _reuses(self, request: Request) -> bool:
+        return self._capacity.prefix_cache and request.reuse
+
+    def _better_soon(self, request: Request, match: Match) -> bool:
+        """Whether a running request is about to compute a page more of the same prompt."""
+        ahead = match.seen + PAGE
+        return (
+            self._reuses(request)
+            and ahead < len(request.prompt)
+            and any(
+                self._reuses(other)
+                and other.runnable
+                and other.scheduled < ahead
+                and common_length(other.prompt[:ahead], request.prompt[:ahead]) == ahead
+                for other in self.running
+            )
+        )
+
+    def _start(self, request: Request, match: Match) -> None:
+        self.waiting.remove(request)
+        self.running.append(request)
+        request.slot, request.started = self.free_slots.pop(), time.perf_counter()
+        request.pages, copy = self.pages.resume(match, request.slot)
+        request.scheduled = request.cached = match.length
+        self.copies += [copy] * (copy != Copy())
+        if self._rewind is not None and self._reuses(request):
+            # Where this prompt leaves an earlier one, others probably will too.
+            end = len(request.prompt) - (0 if self._rewind else _UNSETTLED_TOKENS)
+            fork = [match.seen] * (match.length + PAGE <= match.seen <= end - PAGE)
+            request.snapshots = fork + [end] * (end >= match.length + _WORTH_A_SNAPSHOT)
+
+    def next_step(self, drafts: Mapping[Request, Sequence[int]]) -> list[Entry]:
+        """A token and its draft for each request that is decoding, then as much prompt as fits."""
+        entries, budget, rows = [], self._capacity.steps[-1].tokens, 0
         unfinished = (r for r in self.running if r.runnable and r.logits is None)
-        for request in sorted(unfinished, key=lambda r: r.scheduled < len(r.prompt)):
+        for request in sorted(unfinished, key=lambda r: not r.decoding):
             if budget:
-                entries.append(self.advance(request, budget))
-                budget -= len(entries[-1].run.tokens)
+                entries.append(entry := self.advance(request, budget, drafts.get(request, ())))
+                request.row = rows
+                budget, rows = budget - entry.run.count, rows + entry.run.rows
         return entries
 
-    def advance(self, request: Request, most: int) -> Entry:
+    def advance(self, request: Request, most: int, draft: Sequence[int] = ()) -> Entry:
         start = request.scheduled
-        tokens = request.prompt[start : start + min(most, request.runnable)] or [LAST_SAMPLED]
+        end = min([start + min(most, request.runnable), *request.snapshots])
+        tokens = request.tokens[start:end] or [-1 - request.row]
         request.scheduled += len(tokens)
-        samples = request.scheduled >= len(request.prompt)
-        # One draw for each token, however the prompt was cut, so that a seed repeats.
-        uniform = request.rng.random() if samples else 0.0
-        run = Run(tokens, start, request.slot, request.pages, request.sampling, uniform)
-        return Entry(request, run, samples)
+        while len(request.pages) * PAGE < request.scheduled + len(draft):
+            self.pages.extend(request.pages)
+        rows = (1 + len(draft)) * request.decoding
+        pages = [page.number for page in request.pages]
+        return Entry(request, Run([*tokens, *draft], start, request.slot, pages, rows))
+
+    def launched(self, entries: Sequence[Entry]) -> None:
+        """What a step will have written can be shared with any later one."""
+        for request in (entry.request for entry in entries):
+            self._record(request)
+            if request.snapshots[:1] == [request.scheduled]:
+                position = request.snapshots.pop(0)
+                self.copies.append(self.pages.snapshot(request.pages, request.slot, position))
+
+    def _record(self, request: Request) -> None:
+        end = min(request.scheduled, len(request.tokens)) * self._reuses(request)
+        for i in reversed(range(-(-end // PAGE))):
+            if len(request.pages[i].tokens) == PAGE:
+                break
+            request.pages[i].tokens = request.tokens[i * PAGE : min(end, (i + 1) * PAGE)]
+
+
+def _pages_for(request: Request) -> int:
+    return -(-request.positions // PAGE)

@@ -1,101 +1,125 @@
-"""The one step function: tokens of several sequences in, the next token of each out."""
+"""The one step function: tokens of several sequences in, the logits of some of them out."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.engine import batch
 from llmdeploy.engine.inputs import Inputs
-from llmdeploy.engine.sampling import sample
 from llmdeploy.models.decoder import decoder_layer, embed, to_logits
 from llmdeploy.models.delta_net import Recurrence
-from llmdeploy.models.description import ROPE_DIVISORS, Part, is_matrix
-from llmdeploy.models.scope import Weights
+from llmdeploy.models.description import EMBEDDING, ROPE_DIVISORS, is_matrix
+from llmdeploy.models.parts import Part, parts_of
+from llmdeploy.models.scope import Tools, Weights
 from llmdeploy.ops.interface import Ops
-from llmdeploy.planner.plan import Plan, StepShape
+from llmdeploy.planner.plan import Network, StepShape
 from pallas_kernels.heads import CACHE_TYPES
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Cache
 
-# Jitted, so that layers which look alike are traced once.
-_layer = jax.jit(decoder_layer, static_argnums=(0, 1, 2))
+State = list[Cache | Recurrence]
+
+# Jitted, so that layers which look alike are traced once. Staging cannot cut through that.
+_layer_at_one_site = jax.jit(decoder_layer, static_argnums=(0, 1, 2))
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class State:
-    layers: list[Cache | Recurrence]
-    last_sampled: jax.Array  # for each slot
-
-
-def part_spec(plan: Plan, name: str, type_name: str, part: Part) -> Any:
-    if not is_matrix(name, part.shape):
+def part_spec(network: Network, stored: str, part: Part) -> Any:
+    tensor = network.tensors[stored]
+    if not is_matrix(stored, tensor.shape):
         return jax.ShapeDtypeStruct(part.shape, jnp.float32)
-    layout = plan.kernels.layout(type_name)
+    layout = network.kernels_at(tensor.site).layout(tensor.type)
     words: Any = jax.ShapeDtypeStruct(packed_shape(layout, part.shape), jnp.int32)
-    return Matrix(words, layout, part.shape)
+    return Matrix(words, layout, part.shape, tensor.pinned)
 
 
-def weight_specs(plan: Plan) -> dict[str, Any]:
-    """The weights as shapes. The loader allocates these, and the Plan has counted them."""
+def held_parts(network: Network) -> dict[str, tuple[str, Part]]:
+    """Each array's name, the file's tensor that it comes from, and which part of that it is."""
     return {
-        name: part_spec(plan, name, tensor.type, part)
-        for stored, tensor in plan.tensors.items()
-        for name, part in plan.model.parts(stored, tensor.shape).items()
+        name: (stored, part)
+        for stored, tensor in network.tensors.items()
+        for name, part in parts_of(network.model, stored, tensor.shape).items()
     }
 
 
-def state_specs(plan: Plan) -> State:
-    kind, layers = CACHE_TYPES[plan.capacity.cache_type], []
-    for layer in plan.model.layers:
+def weight_specs(network: Network) -> dict[str, Any]:
+    """One device's weights as shapes. The loader allocates these, and the Plan has counted them."""
+    return {name: part_spec(network, *source) for name, source in held_parts(network).items()}
+
+
+def state_specs(network: Network) -> State:
+    kind, layers = CACHE_TYPES[network.capacity.cache_type], []
+    for layer in network.model.layers:
         arrays: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
-            for name, (shape, dtype) in plan.capacity.state_shapes(layer).items()
+            for name, (shape, dtype) in network.capacity.state_shapes(layer).items()
         }
         layers.append(Cache(kind, **arrays) if layer.heads else Recurrence(**arrays))
-    slots: Any = jax.ShapeDtypeStruct((plan.capacity.parallel,), jnp.int32)
-    return State(layers, slots)
+    return layers
+
+
+class Stack:
+    """A network's layers and its two ends, for the batch of one step."""
+
+    def __init__(
+        self, network: Network, ops: Callable[[str], Ops], weights: Weights, inputs: Inputs
+    ) -> None:
+        self._network, self._ops, self._inputs = network, ops, inputs
+        self._weights = {
+            name: _within_reach(network, s, weights[name])
+            for name, (s, _) in held_parts(network).items()
+        }
+        self._sites = {n: network.tensors[s].site for n, (s, _) in held_parts(network).items()}
+        divisors = self._weights.get(ROPE_DIVISORS)
+        self._places = cache(lambda site, mixer: inputs.places(ops(site), mixer, divisors))
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        return embed(self._ops(self._sites[EMBEDDING]), self._network.model, self._weights, tokens)
+
+    def layer(self, i: int, x: jax.Array, held: Any) -> tuple[jax.Array, Any]:
+        model, site, prefix = self._network.model, self._network.layer_sites[i], f"blk.{i}."
+        sites = _within(self._sites, prefix).items()
+        apart = tuple((name, self._ops(own)) for name, own in sites if own != site)
+        layer, own = model.layers[i], _within(self._weights, prefix)
+        at = self._places(site, layer.mixer)
+        compute: Any = decoder_layer if apart else _layer_at_one_site
+        return compute(Tools(self._ops(site), apart), layer, model.epsilon, own, x, held, at)
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """Of the rows that the batch asks for."""
+        inputs, ops = self._inputs, self._ops(self._network.head_site)
+        live = inputs.fields["rows"].sum(keepdims=True)
+        return to_logits(ops, self._network.model, self._weights, x[inputs.rows], live)
 
 
 def step(
-    plan: Plan,
-    ops: Ops,
+    network: Network,
+    ops: Callable[[str], Ops],
     shape: StepShape,
-    every_logit: bool,
     weights: Weights,
     state: State,
     packed: jax.Array,
+    drawn: jax.Array,
 ) -> tuple[jax.Array, State]:
-    """Returns each sequence's next token or, with `every_logit`, the logits of each token."""
-    model, inputs = plan.model, Inputs(plan, ops, shape, packed)
-    tokens, remembered = inputs.tokens, state.last_sampled[inputs.slot[inputs.owner]]
-    tokens = jnp.where(tokens == batch.LAST_SAMPLED, jnp.maximum(remembered, 0), tokens)
-    x, layers = embed(ops, model, weights, tokens), []
-    places = cache(lambda mixer: inputs.places(mixer, weights.get(ROPE_DIVISORS)))
-    for i, (layer, held) in enumerate(zip(model.layers, state.layers, strict=True)):
-        own = _within(weights, f"blk.{i}.")
-        x, held = _layer(ops, layer, model.epsilon, own, x, held, places(layer.mixer))
-        layers.append(held)
-
-    if every_logit:
-        logits = to_logits(ops, model, weights, x, inputs.ends[-1:])
-        return logits, State(layers, state.last_sampled)
-    active, last = inputs.count > 0, x[jnp.maximum(inputs.ends - 1, 0)]
-    logits = to_logits(ops, model, weights, last, active.sum(keepdims=True))
-    with jax.named_scope("sample"):
-        if model.suppressed:
-            logits = logits.at[:, jnp.array(model.suppressed)].set(-jnp.inf)
-        drawn = sample(logits, inputs.top_k, *inputs.floats.T)
-    slots = jnp.where(active, inputs.slot, len(state.last_sampled))
-    return drawn, State(layers, state.last_sampled.at[slots].set(drawn, mode="drop"))
+    """`drawn` holds the tokens of the step before, which the host need not have seen yet."""
+    inputs, state = Inputs(network.capacity, shape, packed), list(state)
+    stack, tokens = Stack(network, ops, weights, inputs), inputs.tokens
+    x = stack.embed(jnp.where(tokens < 0, jnp.maximum(drawn[-1 - tokens], 0), tokens))
+    for i, held in enumerate(state):
+        x, state[i] = stack.layer(i, x, held)
+    return stack.logits(x), state
 
 
-def _within(weights: Weights, prefix: str) -> Mapping[str, Any]:
-    return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+def _within_reach(network: Network, stored: str, array: Any) -> Any:
+    """Kernels read pinned matrices and experts' biases in place. XLA needs other vectors nearby."""
+    in_place = isinstance(array, Matrix) or network.kernels.family == "pallas" and "_exps" in stored
+    needed = network.tensors[stored].pinned and not in_place
+    return jax.device_put(array, jax.memory.Space.Device) if needed else array
+
+
+def _within(named: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+    return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}

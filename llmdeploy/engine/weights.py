@@ -15,14 +15,18 @@ from typing import Any
 import gguf
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from llmdeploy.checkpoint.folders import Folder
-from llmdeploy.checkpoint.header import Header
+from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
-from llmdeploy.engine.step import part_spec
+from llmdeploy.engine.program import placed_weights
+from llmdeploy.engine.sites import Sites
+from llmdeploy.engine.step import held_parts, part_spec
 from llmdeploy.errors import InputError
-from llmdeploy.models.description import EMBEDDING, HEAD, Part, is_matrix
-from llmdeploy.planner.plan import Plan
+from llmdeploy.models.description import EMBEDDING, is_matrix
+from llmdeploy.models.parts import Part
+from llmdeploy.planner.plan import Network
 from llmdeploy.progress import stage
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.layout import pack_rows
@@ -35,51 +39,76 @@ _ALIGNMENT = 64  # what XLA needs to use host memory in place
 ReadRows = Callable[[int, int], np.ndarray]  # (first, count) to GGUF bytes [count, row bytes]
 
 
-def load_weights(
-    plan: Plan, stored: tuple[Folder, Header] | None, device: jax.Device
-) -> dict[str, Any]:
-    """Without a stored model, the weights are random."""
-    total = plan.memory[plan.kernels.device].weights
-    on_host = device.platform == "cpu"
-    allocate = (
-        _Arena(total, 2 * len(plan.tensors)).take if on_host else partial(np.empty, dtype=np.int32)
-    )
-    weights = {}
+def load_weights(sites: Sites, stored: tuple[Folder, Header] | None) -> dict[str, Any]:
+    """Without a stored model, the weights are random. What another host holds is None."""
+    network, weights = sites.network, {}
+    sizes = {name: sum(tensor.bytes.values()) for name, tensor in network.tensors.items()}
+    in_place = [
+        sizes[n] for n, t in network.tensors.items() if not network.kernels_at(t.site).on_gpu
+    ]
+    arena = Arena(sum(in_place), 2 * len(in_place) * network.model.devices + 1)
+
+    def load(source: str, name: str, part: Part, device: int, place: Sharding) -> jax.Array:
+        tensor, spec = network.tensors[source], part_spec(network, source, part)
+        read: ReadRows = partial(_random_rows, network, source, name, part.shape[-1])
+        if stored:
+            info = stored[1].tensors[source]
+            read = _of_part(partial(reader.rows, info), info, part, device, network.model.devices)
+        if isinstance(spec, Matrix):
+            on_gpu = network.kernels_at(tensor.site).on_gpu
+            values = (
+                np.empty(spec.words.shape, np.int32) if on_gpu else arena.take(spec.words.shape)
+            )
+            (_repack if stored else _fill_by_repeating)(spec, read, values, pool)
+        else:
+            values = to_floats(read(0, math.prod(spec.shape[:-1])), tensor.type).reshape(spec.shape)
+            values = np.zeros_like(values) if part.once and device else values
+        # Waiting for the copy to a GPU keeps one tensor at a time on the host.
+        held = jax.device_put(values, place, may_alias=True).block_until_ready()
+        advance(values.nbytes)
+        return held
+
     with ExitStack() as stack:
         if stored:
-            _check_unchanged(plan, stored[1])
+            _check_unchanged(network, stored[1])
             reader = stack.enter_context(TensorReader(*stored))
-        pool = stack.enter_context(ThreadPoolExecutor(plan.kernels.threads))
-        advance = stack.enter_context(stage("Loading weights", total))
-        for source, tensor in plan.tensors.items():
-            for name, part in plan.model.parts(source, tensor.shape).items():
-                read: ReadRows = partial(_random_rows, plan, source, name)
-                if stored:
-                    read = _of_part(partial(reader.rows, stored[1].tensors[source]), part)
-                if isinstance(spec := part_spec(plan, name, tensor.type, part), Matrix):
-                    words = allocate(spec.words.shape)
-                    (_repack if stored else _fill_by_repeating)(spec, read, words, pool)
-                    # Waiting for the copy to a GPU keeps one tensor at a time on the host.
-                    held = jax.device_put(words, device, may_alias=True).block_until_ready()
-                    weights[name] = replace(spec, words=held)
-                else:
-                    values = to_floats(read(0, math.prod(spec.shape[:-1])), tensor.type)
-                    weights[name] = jax.device_put(values.reshape(spec.shape), device)
-            advance(sum(tensor.bytes.values()))
+        pool = stack.enter_context(ThreadPoolExecutor(network.kernels.threads))
+        advance = stack.enter_context(
+            stage("Loading weights", sum(sizes.values()) / network.profile.hosts)
+        )
+        specs = placed_weights(sites)
+        for name, (source, part) in held_parts(network).items():
+            share = partial(load, source, name, part)
+            weights[name] = jax.tree.map(partial(sites.assembled, share=share), specs[name])
     return weights
 
 
-def _of_part(read: ReadRows, part: Part) -> ReadRows:
-    def read_half(first: int, count: int) -> np.ndarray:
-        turn, within = np.divmod(np.arange(first, first + count), part.run)
-        rows = (2 * turn + part.half) * part.run + within
-        return read(int(rows[0]), int(rows[-1] - rows[0]) + 1)[rows - rows[0]]
+def _of_part(read: ReadRows, info: TensorInfo, part: Part, device: int, devices: int) -> ReadRows:
+    """Reads one device's share of a part."""
+    if not (cut := part.cut) and not part.run:
+        return read
+    rows = np.arange(info.rows)
+    columns: np.ndarray | slice = slice(None)
+    rows = rows.reshape(-1, 2, part.run)[:, part.half] if part.run else rows
+    if cut and cut.axis < len(part.shape) - 1:
+        rows = rows.reshape(*part.shape[: cut.axis], -1, *part.shape[cut.axis + 1 : -1])
+        rows = rows.take(cut.taken(part.shape[cut.axis], device, devices), cut.axis)
+    elif cut:
+        columns = cut.taken(info.row_bytes // devices, device, devices)
 
-    return read_half if part.run else read
+    def read_share(first: int, count: int) -> np.ndarray:
+        wanted = rows[first : first + count]
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        return np.ascontiguousarray(
+            np.vstack([read(int(run[0]), len(run)) for run in runs])[:, columns]
+        )
+
+    rows = rows.reshape(-1)
+    return read_share
 
 
-def _check_unchanged(plan: Plan, header: Header) -> None:
-    planned = {name: (tensor.type, tensor.shape) for name, tensor in plan.tensors.items()}
+def _check_unchanged(network: Network, header: Header) -> None:
+    planned = {name: (tensor.type, tensor.shape) for name, tensor in network.tensors.items()}
     if planned != {name: (info.type, info.shape) for name, info in header.tensors.items()}:
         raise InputError(f"{header.name} has changed since it was planned")
 
@@ -109,21 +138,23 @@ def _fill_by_repeating(matrix: Matrix, read: ReadRows, words: np.ndarray, pool: 
     list(pool.map(lambda part: np.copyto(part, distinct[: len(part)]), rest))
 
 
-def _random_rows(plan: Plan, source: str, name: str, first: int, count: int) -> np.ndarray:
+def _random_rows(
+    network: Network, source: str, name: str, columns: int, first: int, count: int
+) -> np.ndarray:
     """Projections keep unit variance. Norms are 1 and biases 0, so routers favour no expert."""
-    tensor = plan.tensors[source]
-    fmt, columns = FORMATS[tensor.type], tensor.shape[-1]
+    tensor = network.tensors[source]
+    fmt = FORMATS[tensor.type]
     if not is_matrix(name, tensor.shape):
         value = {"bias": 0, "ssm_a": -0.1}.get(name.rpartition(".")[2], 1)
         values = np.full((count, columns), value, np.float32)
         return gguf.quantize(values, gguf.GGMLQuantizationType[tensor.type]).view(np.uint8)
     # Layers add little to large embeddings, so each token keeps its own choice of experts.
-    deviation = 8.0 if name == EMBEDDING and HEAD in plan.tensors else columns**-0.5
+    deviation = 8.0 if name == EMBEDDING and not network.model.tied else tensor.shape[-1] ** -0.5
     rng = np.random.default_rng([zlib.crc32(name.encode()), first])
     return random_blocks(fmt, count * columns // fmt.block, deviation, rng).reshape(count, -1)
 
 
-class _Arena:
+class Arena:
     """One mapping for all matrices, in huge pages where the system has them."""
 
     def __init__(self, nbytes: int, arrays: int) -> None:

@@ -12,6 +12,7 @@ from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
 from llmdeploy.models.description import (
     EMBEDDING,
+    HEAD,
     Attention,
     DeltaNet,
     Description,
@@ -155,6 +156,7 @@ def describe(header: Header) -> Description:
         model.count("context_length"),
         model.number("attention.layer_norm_rms_epsilon"),
         tuple(ARCHITECTURES[name](model, i) for i in range(model.layers)),
+        tied=HEAD not in header.tensors,
         suppressed=tuple(int(i) for i in suppressed if 0 <= i < vocabulary),
     )
     if name == "gemma4":

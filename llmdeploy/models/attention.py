@@ -32,9 +32,7 @@ def attention(
     separate = "attn_q", "attn_k", "attn_v" if s.has("attn_v") else "attn_k"
     qkv = s.project(x, *("attn_qkv",) if s.has("attn_qkv") else separate, norm="attn_norm")
     norms = (s.norm("attn_q_norm"), s.norm("attn_k_norm")) if mixer.head_norms else None
-    mixed, cache = s.ops.attend(
-        qkv, cache, mixer.heads, at, s.weights.get("attn_sinks.weight"), norms
-    )
+    mixed, cache = s.ops.attend(qkv, cache, mixer.heads, at, s.vector("attn_sinks.weight"), norms)
     if mixer.gated:
         mixed *= jax.nn.sigmoid(s.project(x, "attn_gate", norm="attn_norm"))
     return mixed, cache

@@ -11,19 +11,28 @@ from llmdeploy.models.attention import attention, latent_attention
 from llmdeploy.models.delta_net import delta_net
 from llmdeploy.models.description import EMBEDDING, Attention, DeltaNet, Description, Layer
 from llmdeploy.models.feed_forward import feed_forward
-from llmdeploy.models.scope import Scope, Weights
+from llmdeploy.models.scope import AXIS, Scope, Tools, Weights, once, summed
 from llmdeploy.ops.interface import Ops
+from pallas_kernels.matrix import Matrix
 
 
 def embed(ops: Ops, model: Description, weights: Weights, tokens: jax.Array) -> jax.Array:
-    return ops.take_rows(weights[EMBEDDING], tokens) * model.embedding_scale
+    matrix = weights[EMBEDDING]
+    size = matrix.layout.tile_rows
+
+    def over_the_link(token: jax.Array) -> jax.Array:
+        tile = Matrix(matrix.fetch(token // size, 1), matrix.layout, (size, matrix.columns))
+        return ops.take_rows(tile, token[None] % size)[0]
+
+    rows = jax.lax.map(over_the_link, tokens) if matrix.pinned else ops.take_rows(matrix, tokens)
+    return rows * model.embedding_scale
 
 
 def decoder_layer(
-    ops: Ops, layer: Layer, epsilon: float, weights: Weights, x: jax.Array, state: Any, at: Any
+    tools: Tools, layer: Layer, epsilon: float, weights: Weights, x: jax.Array, state: Any, at: Any
 ) -> tuple[jax.Array, Any]:
     """`state` and `at` are a Cache and Positions for attention; a Recurrence and Runs otherwise."""
-    s, mixer = Scope(ops, weights, epsilon, at.live), layer.mixer
+    s, mixer = Scope(tools, weights, epsilon, at.live), layer.mixer
     with jax.named_scope("mixer"):
         if isinstance(mixer, DeltaNet):
             mixed, state = delta_net(s, mixer, x, state, at)
@@ -32,17 +41,21 @@ def decoder_layer(
         else:
             mixed, state = latent_attention(s, mixer, x, state, at)
         output = "ssm_out" if isinstance(mixer, DeltaNet) else "attn_output"
+        divided = "mixer" in layer.divided
         if layer.sandwich:
-            x += s.norm("post_attention_norm")(s.project(mixed, output))
+            x += s.norm("post_attention_norm")(summed(s.project(mixed, output), divided))
         else:
-            x = s.project(mixed, output, residual=x)
+            x = summed(s.project(mixed, output, residual=once(x, divided)), divided)
     with jax.named_scope("feed_forward"):
-        return feed_forward(s, layer, x) * weights.get("layer_output_scale.weight", 1), state
+        x, scale = feed_forward(s, layer, x), s.vector("layer_output_scale.weight")
+    return x if scale is None else x * scale, state
 
 
 def to_logits(
     ops: Ops, model: Description, weights: Weights, x: jax.Array, live: jax.Array
 ) -> jax.Array:
-    s = Scope(ops, weights, model.epsilon, live)
-    logits = s.project(x, "output" if s.has("output") else "token_embd", norm="output_norm")
+    s = Scope(Tools(ops), weights, model.epsilon, live)
+    logits = s.project(x, model.head.removesuffix(".weight"), norm="output_norm")
+    if model.divided_head:
+        logits = jax.lax.all_gather(logits, AXIS, axis=1, tiled=True)
     return model.logit_cap * jnp.tanh(logits / model.logit_cap) if model.logit_cap else logits

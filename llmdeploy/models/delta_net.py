@@ -23,9 +23,9 @@ class Recurrence:
 def delta_net(
     s: Scope, net: DeltaNet, x: jax.Array, state: Recurrence, runs: Runs
 ) -> tuple[jax.Array, Recurrence]:
-    delta, w = net.delta, s.weights
+    delta, w = net.delta, s.vector
     projected = s.project(x, "attn_qkv", norm="attn_norm")
-    mixed, history = _convolve(projected, w["ssm_conv1d.weight"], state.history, runs)
+    mixed, history = _convolve(projected, w("ssm_conv1d.weight"), state.history, runs)
     qkv = jax.nn.silu(mixed).reshape(len(x), -1, delta.size)
     # Keys get unit length, queries that over the root of their size, and values stay.
     head, squares = jnp.arange(qkv.shape[1])[:, None], (qkv * qkv).sum(-1, keepdims=True)
@@ -34,7 +34,7 @@ def delta_net(
 
     rest = s.project(x, "attn_gate", "ssm_alpha", "ssm_beta", norm="attn_norm")
     gate, alpha, beta = jnp.split(rest, [delta.values * n for n in (delta.size, delta.size + 1)], 1)
-    log_decay, beta = w["ssm_a"] * jax.nn.softplus(alpha + w["ssm_dt.bias"]), jax.nn.sigmoid(beta)
+    log_decay, beta = w("ssm_a") * jax.nn.softplus(alpha + w("ssm_dt.bias")), jax.nn.sigmoid(beta)
     out, matrices = s.ops.delta_rule(qkv, log_decay, beta, state.matrices, delta, runs)
     gated = s.norm("ssm_norm")(out).reshape(gate.shape) * jax.nn.silu(gate)
     return gated, Recurrence(history, matrices)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from typing import Literal
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from pallas_kernels.heads import DeltaHeads, Heads
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 ROPE_DIVISORS = "rope_freqs.weight"
+Block = Literal["mixer", "dense", "experts"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Experts:
     groups: int = 1
     groups_used: int = 1
     shared_hidden: int = 0  # of an expert that every token uses
+    held: int = 0  # by each device, if whole experts are dealt out
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class Layer:
     gate: Gate = Gate()
     feed_forward_norm: str = "ffn_norm"
     sandwich: bool = False  # each branch is normed again before it joins the residual
+    divided: tuple[Block, ...] = ()  # the blocks of which each device computes a share
 
     @property
     def heads(self) -> Heads | None:
@@ -105,43 +110,38 @@ class Description:
     trained_context: int
     epsilon: float
     layers: tuple[Layer, ...]
+    tied: bool = False  # the embedding is the head too
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
     suppressed: tuple[int, ...] = ()  # tokens that are never drawn
+    devices: int = 1  # that divide its blocks. The layers' sizes are then those of one share
+    divided_head: bool = False
+
+    @property
+    def head(self) -> str:
+        return EMBEDDING if self.tied else HEAD
 
     @property
     def attention_heads(self) -> list[Heads]:
         return [layer.heads for layer in self.layers if layer.heads]
 
-    def parts(self, name: str, shape: tuple[int, ...]) -> dict[str, Part]:
-        """The arrays that a file's tensor is held as: none, itself, or its interleaved halves."""
-        number, halved = layer_of(name), (*shape[:-2], shape[-2:][0] // 2, shape[-1])
-        if name.endswith(".input_scale") or (number or 0) >= len(self.layers):
-            return {}  # for 4-bit activations, and for drafting tokens
-        mixer = self.layers[number or 0].mixer
-        if name.endswith("ffn_gate_up_exps.weight"):
-            names, run = [name.replace("gate_up", half) for half in ("gate", "up")], halved[-2]
-        elif isinstance(mixer, Attention) and mixer.gated and ".attn_q." in name:
-            names, run = [name, name.replace("attn_q", "attn_gate")], mixer.heads.size
-            if name.endswith(".scale"):
-                return dict.fromkeys(names, Part(shape))
-        else:
-            return {name: Part(shape)}
-        return {part: Part(halved, run, half) for half, part in enumerate(names)}
 
-
-@dataclass(frozen=True)
-class Part:
-    shape: tuple[int, ...]
-    run: int = 0  # if set, the tensor's rows go to its two halves in turns, so many at a time
-    half: int = 0
-
-
+@cache
 def layer_of(tensor: str) -> int | None:
     parts = tensor.split(".")
     return int(parts[1]) if parts[0] == "blk" else None
 
 
+@cache
+def block_of(tensor: str) -> Block:
+    """Of a layer's tensor. The norms and the router count as the dense block's."""
+    stem = tensor.split(".")[2]
+    if stem.startswith(("attn_", "ssm_")):
+        return "mixer"
+    return "experts" if stem.endswith("_exps") else "dense"
+
+
+@cache
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     """Matrices stay in their format; every other tensor is held as float32."""
     return math.prod(shape[:-1]) > 1 and name.endswith(".weight") and "conv1d" not in name

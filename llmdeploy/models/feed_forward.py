@@ -9,34 +9,38 @@ import jax.numpy as jnp
 from jax import lax
 
 from llmdeploy.models.description import Experts, Layer
-from llmdeploy.models.scope import Scope
+from llmdeploy.models.scope import AXIS, Scope, once, summed
 from pallas_kernels.operands import Norm
 
 
 def feed_forward(s: Scope, layer: Layer, x: jax.Array) -> jax.Array:
     """x plus the block's result."""
-    norm = layer.feed_forward_norm
+    norm, experts = layer.feed_forward_norm, layer.experts
     if layer.sandwich:
         return x + s.norm("post_ffw_norm")(_sandwiched(s, layer, x))
-    if not layer.experts:
-        return _network(s, layer, x, norm, residual=x)
-    base = x
+    dense, sparse = "dense" in layer.divided, "experts" in layer.divided
+    base = once(x, dense)
+    if not experts:
+        return summed(_network(s, layer, x, norm, residual=base), dense)
     if s.has("ffn_gate_inp_shexp"):
-        share = (s.norm(norm)(x) * s.weights["ffn_gate_inp_shexp.weight"]).sum(1, keepdims=True)
-        base = x + jax.nn.sigmoid(share) * _network(s, layer, x, norm, "_shexp")
-    elif layer.experts.shared_hidden:
-        base = _network(s, layer, x, norm, "_shexp", residual=x)
-    return base + _mixture(s, layer, x, norm, s.project(x, "ffn_gate_inp", norm=norm))
+        share = (s.norm(norm)(x) * s.vector("ffn_gate_inp_shexp.weight")).sum(1, keepdims=True)
+        base += jax.nn.sigmoid(share) * _network(s, layer, x, norm, "_shexp")
+    elif experts.shared_hidden:
+        base = _network(s, layer, x, norm, "_shexp", residual=base)
+    mixture = _mixture(s, layer, x, norm, s.project(x, "ffn_gate_inp", norm=norm))
+    return summed(
+        once(base, sparse and not dense) + once(mixture, dense and not sparse), dense or sparse
+    )
 
 
 def _sandwiched(s: Scope, layer: Layer, x: jax.Array) -> jax.Array:
-    dense = _network(s, layer, x, layer.feed_forward_norm)
+    dense = summed(_network(s, layer, x, layer.feed_forward_norm), "dense" in layer.divided)
     if not layer.experts:
         return dense
-    router = s.linear("ffn_gate_inp")  # whose `scale` is the weight of a norm
-    norm = Norm(s.weights["ffn_gate_inp.scale"], s.epsilon)
-    scores = s.ops.project(x, [replace(router, scale=None)], s.live, norm=norm) * x.shape[1] ** -0.5
-    sparse = _mixture(s, layer, x, "pre_ffw_norm_2", scores)
+    router = replace(s.linear("ffn_gate_inp"), scale=None)  # that is the weight of a norm
+    norm = Norm(s.vector("ffn_gate_inp.scale"), s.epsilon)
+    scores = s.ops_for("ffn_gate_inp").project(x, [router], s.live, norm=norm) * x.shape[1] ** -0.5
+    sparse = summed(_mixture(s, layer, x, "pre_ffw_norm_2", scores), "experts" in layer.divided)
     return s.norm("post_ffw_norm_1")(dense) + s.norm("post_ffw_norm_2")(sparse)
 
 
@@ -58,8 +62,12 @@ def _network(
 
 def _mixture(s: Scope, layer: Layer, x: jax.Array, norm: str, scores: jax.Array) -> jax.Array:
     assert layer.experts
-    routes, shares = route(layer.experts, scores, s.weights.get("exp_probs_b.bias"))
+    routes, shares = route(layer.experts, scores, s.vector("exp_probs_b.bias"))
+    if held := layer.experts.held:  # the kernels skip a route past their last expert
+        own = routes // held == lax.axis_index(AXIS)
+        routes = jnp.where(own, routes % held, held)
     outputs = _network(s, layer, x, norm, "_exps", routes=routes)
+    outputs = jnp.where(own[..., None], outputs, 0) if held else outputs
     terms = [outputs[:, i] * shares[:, i, None] for i in range(layer.experts.used)]
     return sum(terms[1:], terms[0])
 

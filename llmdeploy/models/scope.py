@@ -7,25 +7,48 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from llmdeploy.ops.interface import Ops
+from pallas_kernels.gate import Gate
 from pallas_kernels.operands import Linear, Norm
 
 Weights = Mapping[str, Any]
+AXIS = "gpus"  # of the mesh on which a divided model runs
+
+
+@dataclass(frozen=True)
+class Tools:
+    """The kernels of one layer, which may be spread over several sites."""
+
+    ops: Ops
+    apart: tuple[tuple[str, Ops], ...] = ()  # matrices at other sites than the mixer's
 
 
 @dataclass(frozen=True)
 class Scope:
-    ops: Ops
+    tools: Tools
     weights: Weights
     epsilon: float
     live: jax.Array
 
+    @property
+    def ops(self) -> Ops:
+        return self.tools.ops
+
+    def ops_for(self, name: str) -> Ops:
+        return dict(self.tools.apart).get(f"{name}.weight", self.ops)
+
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.weights
 
+    def vector(self, name: str) -> Any:
+        """None if the model lacks it."""
+        return self.weights.get(name)
+
     def norm(self, name: str) -> Norm:
-        return Norm(self.weights[f"{name}.weight"], self.epsilon)
+        return Norm(self.vector(f"{name}.weight"), self.epsilon)
 
     def linear(self, name: str) -> Linear:
         w = self.weights
@@ -34,5 +57,23 @@ class Scope:
     def project(
         self, x: jax.Array, *names: str, norm: str | None = None, **options: Any
     ) -> jax.Array:
+        if len(set(map(self.ops_for, names))) > 1:  # no kernel can fuse matrices that are apart
+            gate: Gate | None = options.pop("gate", None)
+            ys = [self.project(x, name, norm=norm, **options) for name in names]
+            return (
+                gate(ys[0], ys[1], jnp.exp, jnp.maximum, jnp.minimum)
+                if gate
+                else jnp.concatenate(ys, -1)
+            )
         linears, normed = list(map(self.linear, names)), self.norm(norm) if norm else None
-        return self.ops.project(x, linears, self.live, norm=normed, **options)
+        return self.ops_for(names[0]).project(x, linears, self.live, norm=normed, **options)
+
+
+def summed(x: jax.Array, divided: bool) -> jax.Array:
+    """The whole of what each device has computed a share of."""
+    return lax.psum(x, AXIS) if divided else x
+
+
+def once(x: jax.Array, divided: bool) -> jax.Array:
+    """What every device holds whole, as a share that `summed` will count once."""
+    return jnp.where(lax.axis_index(AXIS) == 0, x, 0) if divided else x

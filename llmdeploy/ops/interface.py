@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -63,6 +64,7 @@ class Ops(Protocol):
         """How many tokens of one sequence `attend` wants in a tile."""
 
 
+@dataclass(frozen=True)
 class XlaOps:
     compiler_options: ClassVar[dict[str, Any]] = {}
     allocate = staticmethod(jnp.zeros_like)

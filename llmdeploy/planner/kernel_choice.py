@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.description import DeltaNet, Description, LatentAttention
-from llmdeploy.planner.plan import Capacity, Kernels, PlacedTensor, StepShape, format_bytes
+from llmdeploy.planner.plan import CPU, Kernels, Network, StepShape, format_bytes
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Family, Recipe
 from pallas_kernels.heads import CACHE_BLOCK, CACHE_TYPES
@@ -22,7 +20,8 @@ _MULTIPLES = {"cpu": (16, 16, 16), "xla": (1, 1, 1), "pallas": (1, 32, 64)}
 _LARGEST_GPU_ARRAY = 8 << 30  # bytes; the kernels index with 32 bits
 
 
-def choose_kernels(recipe: Recipe, profile: Profile, model: Description) -> Kernels:
+def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
+    """The plan's kernels, and those for what it leaves to the CPU."""
     gpu, host, best = profile.gpu, profile.host, profile.best_kernels
     family = best if recipe.kernels == "auto" else recipe.kernels
     if family == "pallas" and best != "pallas":
@@ -31,12 +30,17 @@ def choose_kernels(recipe: Recipe, profile: Profile, model: Description) -> Kern
             "pallas needs an NVIDIA GPU of sm_80 or later, and the profile "
             f"{profile.name} has {gpu.architecture if gpu else 'no GPU'}",
         )
-    _check_sizes(family, model, recipe.quantization.kv_cache)
+    on_cpu = Kernels(
+        family="xla" if recipe.kernels == "xla" else "cpu",
+        backend="cpu",
+        target=host.instruction_set,
+        threads=host.cores,
+    )
+    if gpu and gpu.backend == "emulated":
+        return on_cpu.model_copy(update={"backend": gpu.backend}), on_cpu
     if gpu is None or family == "cpu":
-        return Kernels(
-            family=family, backend="cpu", target=host.instruction_set, threads=host.cores
-        )
-    return Kernels(
+        return on_cpu, on_cpu
+    on_gpu = Kernels(
         family=family,
         backend=gpu.backend,
         target=gpu.architecture,
@@ -44,9 +48,10 @@ def choose_kernels(recipe: Recipe, profile: Profile, model: Description) -> Kern
         processors=gpu.processors,
         tiles=profile.tiles if family == "pallas" else {},
     )
+    return on_gpu, on_cpu
 
 
-def _check_sizes(family: Family, model: Description, cache_type: str) -> None:
+def check_sizes(family: Family, model: Description, cache_type: str) -> None:
     columns, key, value = _MULTIPLES[family]
     for layer in set(model.layers):
         mixer, experts = layer.mixer, layer.experts
@@ -81,11 +86,12 @@ def _check_sizes(family: Family, model: Description, cache_type: str) -> None:
                 )
 
 
-def check_addressable(
-    model: Description, tensors: Mapping[str, PlacedTensor], kernels: Kernels, capacity: Capacity
-) -> None:
-    sizes = {name: sum(tensor.bytes.values()) for name, tensor in tensors.items()}
-    sizes["one layer's cache"] = max(map(capacity.state_bytes, model.layers))
+def check_addressable(network: Network) -> None:
+    model, kernels = network.model, network.kernels
+    on_gpus = ((name, t) for name, t in network.tensors.items() if t.site != CPU)
+    sizes = {name: sum(tensor.bytes.values()) // model.devices for name, tensor in on_gpus}
+    layers = (x for x, site in zip(model.layers, network.layer_sites, strict=True) if site != CPU)
+    sizes["one layer's cache"] = max(map(network.capacity.state_bytes, layers), default=0)
     name = max(sizes, key=sizes.__getitem__)
     if kernels.family == "pallas" and sizes[name] > _LARGEST_GPU_ARRAY:
         limit = format_bytes(_LARGEST_GPU_ARRAY)
@@ -98,4 +104,6 @@ def step_shapes(kernels: Kernels, context: int, parallel: int) -> tuple[StepShap
     # Sizes between one token for each request and a real chunk of a prompt earn no compile time.
     decode = next(size for size in sizes if size >= parallel)
     kept = [size for size in sizes if size <= enough and (size <= decode or size >= 64)]
-    return tuple(StepShape(tokens=size, sequences=min(size, parallel)) for size in kept)
+    return tuple(
+        StepShape(tokens=n, sequences=min(n, parallel), rows=min(n, parallel)) for n in kept
+    )

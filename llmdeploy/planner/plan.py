@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.models.description import DeltaNet, Description, Layer
-from llmdeploy.spec.profile import Profile
-from llmdeploy.spec.recipe import Family, Mode, Sampling, Weights
+from llmdeploy.spec.profile import Backend, Profile
+from llmdeploy.spec.recipe import Family, Mode, Sampling, Split, Weights
 from llmdeploy.spec.values import Strict
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
@@ -17,20 +18,39 @@ from pallas_kernels.lanes import lanes
 from pallas_kernels.layout import Layout
 from pallas_kernels.tiles import Tile
 
-HOST, GPU = "host", "gpu:0"
+# A site computes: the CPU, one GPU, or all GPUs together. A pool is memory: a host's, or a GPU's.
+CPU, GPU, ALL_GPUS = "cpu", "gpu:0", "gpus"
+HOST = "host"
+
+
+def cards_of(site: str, profile: Profile) -> range:
+    if site == CPU:
+        return range(0)
+    number = site.partition(":")[2]
+    return range(int(number), int(number) + 1) if number else range(len(profile.cards))
+
+
+def host_pool(rank: int) -> str:
+    return f"{HOST}:{rank}" if rank else HOST
+
+
+def pools_of(site: str, profile: Profile, pinned: bool = False) -> list[str]:
+    """Where each device of a site holds its data."""
+    cards = cards_of(site, profile)
+    return [host_pool(profile.host_of(n)) if pinned else f"gpu:{n}" for n in cards] or [HOST]
 
 
 class Kernels(Strict):
     family: Family
-    backend: Literal["cpu", "cuda", "rocm"]
+    backend: Backend | Literal["cpu"]
     target: str  # an instruction set, or a GPU architecture
     threads: int  # on the host
     processors: int = 0  # of the GPU
     tiles: dict[str, Tile] = {}
 
     @property
-    def device(self) -> str:
-        return HOST if self.backend == "cpu" else GPU
+    def on_gpu(self) -> bool:
+        return self.backend in ("cuda", "rocm")
 
     def layout(self, type_name: str) -> Layout:
         return (fragments if self.family == "pallas" else lanes)(FORMATS[type_name])
@@ -41,6 +61,7 @@ class StepShape(Strict):
 
     tokens: int
     sequences: int
+    rows: int  # tokens whose logits it gives
 
 
 class Capacity(Strict):
@@ -49,6 +70,7 @@ class Capacity(Strict):
     cache_tokens: int
     cache_type: str
     steps: tuple[StepShape, ...]
+    prefix_cache: bool = False
 
     @property
     def pages_per_sequence(self) -> int:
@@ -60,21 +82,32 @@ class Capacity(Strict):
         whole, rest = divmod(self.cache_tokens, self.context)
         return whole * self.pages_per_sequence + -(-rest // PAGE)
 
+    @property
+    def snapshots(self) -> int:
+        """Spare slots, in which the prefix cache keeps what rings and recurrent layers held."""
+        return max(2, -(-self.parallel // 2)) * self.prefix_cache
+
     def ring_pages(self, heads: Heads) -> int:
         """A sliding-window layer gives each request a ring that holds a window and one step."""
         span = heads.window - 1 + self.steps[-1].tokens
         return min(-(-span // PAGE) + 1, self.pages_per_sequence)
 
+    def snapshot_pages(self, heads: Heads) -> int:
+        """A window, and a page more so that a request can resume a little earlier."""
+        return min(-(-heads.window // PAGE) + 2, self.ring_pages(heads))
+
     def state_shapes(self, layer: Layer) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of each array that a layer keeps between steps."""
         if isinstance(mixer := layer.mixer, DeltaNet):
-            delta, slots = mixer.delta, self.parallel
+            delta, slots = mixer.delta, self.parallel + self.snapshots
             return {
                 "history": ((slots, mixer.taps - 1, delta.channels), "float32"),
                 "matrices": ((slots, delta.values, delta.size, delta.size), "float32"),
             }
-        heads = mixer.heads
-        pages = self.ring_pages(heads) * self.parallel if heads.window else self.pool_pages
+        heads, pages = mixer.heads, self.pool_pages
+        if heads.window:
+            pages = self.ring_pages(heads) * self.parallel
+            pages += self.snapshot_pages(heads) * self.snapshots
         shapes = heads.page_shapes(CACHE_TYPES[self.cache_type])
         return {name: ((pages, *shape), dtype) for name, (shape, dtype) in shapes.items()}
 
@@ -91,6 +124,9 @@ class Interface(Strict):
     host: str
     port: int
     api_key_env: str | None
+    allowed_hosts: tuple[str, ...]
+    allowed_origins: tuple[str, ...]
+    queue: int
     sampling: Sampling
 
 
@@ -106,41 +142,90 @@ class Memory(Strict):
         return self.weights + self.cache + self.scratch + self.reserve
 
 
-class PlacedTensor(Strict):
+@dataclass(frozen=True)
+class PlacedTensor:
     type: str
     shape: tuple[int, ...]
-    bytes: dict[str, int]
+    site: str
+    pinned: bool  # in host memory, which the site's GPUs read over the link
+    bytes: dict[str, int]  # in each pool; empty if the tensor is never loaded
+
+    @property
+    def place(self) -> str:
+        """As a rule would name it."""
+        return HOST if self.pinned else self.site
 
 
-class Prediction(Strict):
+class Caught(Strict):
+    rule: str
+    to: str
+    tensors: int
+    bytes: int
+
+
+class Speed(Strict):
+    prompt: int
+    depth: int
+    streams: int
     prefill_tps: float
-    decode_tps: float
-    bottleneck: str
+    decode_tps: float  # of all streams together
+    prefill_bottleneck: str
+    bottleneck: str  # of decoding
+
+
+class Prediction(Speed):
+    others: tuple[Speed, ...]  # at depth, and with several streams
     assumed: tuple[str, ...]  # the figures behind it that nobody has measured or published
 
 
-class Plan(Strict):
-    name: str
-    fits: bool
-    memory: dict[str, Memory]
-    predicted: Prediction
-    notices: tuple[str, ...]
+class Network(Strict):
+    """A model, and where each part of it is held and computed."""
+
     source: Source
     weights: Weights
     profile: Profile
     kernels: Kernels
+    cpu_kernels: Kernels  # for what a plan with GPUs leaves to the CPU
     capacity: Capacity
-    serving: Interface
+    split: Split | None
     model: Description
+    layer_sites: tuple[str, ...]  # of each layer's mixer and cache
     tensors: dict[str, PlacedTensor]
 
+    def kernels_at(self, site: str) -> Kernels:
+        return self.cpu_kernels if site == CPU else self.kernels
+
+    @property
+    def sites(self) -> list[str]:
+        return sorted({tensor.site for tensor in self.tensors.values() if tensor.bytes})
+
+    @property
+    def head_site(self) -> str:
+        return self.tensors[self.model.head].site
+
+
+class Plan(Network):
+    name: str
+    fits: bool
+    memory: dict[str, Memory]
+    predicted: Prediction
+    rules: tuple[Caught, ...]
+    remedies: tuple[str, ...]  # settings, each of which would make it fit
+    notices: tuple[str, ...]
+    profile_commits: dict[str, str]
+    serving: Interface
+
     def shortfall(self) -> str:
-        return "; ".join(
+        pools = "; ".join(
             f"{device} needs {format_bytes(pool.total)} and has {format_bytes(pool.capacity)}, "
             f"{format_bytes(pool.total - pool.capacity)} too little"
             for device, pool in self.memory.items()
             if pool.total > pool.capacity
         )
+        advice = "No context, cache type or number of streams would fit. Try smaller weights."
+        if self.remedies:
+            advice = "Any one of these would fit:" + "".join(f"\n  {r}" for r in self.remedies)
+        return f"{self.name} does not fit: {pools}.\n{advice}"
 
 
 def format_bytes(count: float) -> str:

@@ -2,103 +2,179 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import suppress
+
+from pydantic import ValidationError
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.source import inspect
 from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.architectures import describe
-from llmdeploy.models.description import Description, is_matrix
-from llmdeploy.planner.kernel_choice import check_addressable, choose_kernels, step_shapes
-from llmdeploy.planner.memory import count_memory
-from llmdeploy.planner.plan import Capacity, Interface, Kernels, PlacedTensor, Plan
-from llmdeploy.planner.speed import Work, predict
+from llmdeploy.models.parts import parts_of
+from llmdeploy.planner.dividing import divide
+from llmdeploy.planner.kernel_choice import check_addressable, check_sizes, choose_kernels
+from llmdeploy.planner.memory import Limits, excess
+from llmdeploy.planner.placement import Tensors
+from llmdeploy.planner.plan import CPU, HOST, Capacity, Caught, Interface, Network, Plan
+from llmdeploy.planner.rules import catch
+from llmdeploy.planner.search import Search
+from llmdeploy.planner.speed import predict
 from llmdeploy.spec.loading import Loaded
-from llmdeploy.spec.recipe import Recipe
+from llmdeploy.spec.profile import Profile
+from llmdeploy.spec.recipe import Recipe, Rule, Sampling, Serving, Split
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.layout import packed_shape
 
-DEFAULT_PARALLEL = 4
-LARGEST_DEFAULT_CONTEXT, SMALLEST_DEFAULT_CONTEXT = 32768, 2048
-_SHARE_FOR_A_DEFAULT = 0.8  # of host memory: a context that nobody asked for must not crowd it
+_STORED_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
 
 
-def make_plan(loaded: Loaded) -> Plan:
+def make_plan(loaded: Loaded, taken: Mapping[str, int] | None = None) -> Plan:
+    """`taken` is the memory of each pool that other deployments hold."""
     try:
-        return _plan(loaded)
+        return _plan(loaded, taken or {})
     except RecipeError as error:
         raise loaded.document.error(error.key, str(error)) from None
 
 
-def _plan(loaded: Loaded) -> Plan:
-    recipe, profile = loaded.recipe, loaded.profile
+def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
+    recipe = loaded.recipe
+    blank, header = _unplaced(recipe, loaded.profile)
+    caught = catch(recipe.placement, _loaded_names(blank, header))
+    ruled = {
+        n: rule.to for rule, names in zip(recipe.placement, caught, strict=True) for n in names
+    }
+    splits = [
+        Tensors(_split(blank, header, s), header.tensors, ruled) for s in _splits(recipe, blank)
+    ]
+    limits = Limits(recipe.gpu_memory.value if recipe.gpu_memory else None, taken)
+    search = Search(recipe, splits, lambda capacity: [], limits)
+    best = search.best()
+    network, fits = best.network, not excess(best.memory)
+    _check_placed(network)
+    notices = loaded.notices
+    if network.capacity.context > (trained := network.model.trained_context):
+        notices += (f"The model was trained on {trained} tokens, fewer than the context.",)
+    sizes = {name: sum(tensor.bytes.values()) for name, tensor in network.tensors.items()}
+    return Plan(
+        **dict(network),
+        name=recipe.name,
+        fits=fits,
+        memory=best.memory,
+        predicted=predict(network),
+        rules=tuple(
+            Caught(
+                rule=_spelled(rule),
+                to=rule.to,
+                tensors=len(names),
+                bytes=sum(map(sizes.__getitem__, names)),
+            )
+            for rule, names in zip(recipe.placement, caught, strict=True)
+        ),
+        remedies=() if fits else search.remedies(network.capacity),
+        notices=notices,
+        profile_commits=loaded.commits,
+        serving=_interface(recipe.serving, header),
+    )
+
+
+def _interface(serving: Serving, header: Header) -> Interface:
+    """Sampling settings come from the recipe, else from the model's file if they are sane."""
+    sampling = serving.sampling
+    for name, key in _STORED_SAMPLING.items():
+        value = header.metadata.get(f"general.sampling.{key}")
+        if name not in serving.sampling.model_fields_set and isinstance(value, int | float):
+            with suppress(ValidationError):
+                sampling = Sampling(**sampling.model_dump() | {name: round(value, 6)})
+    return Interface(
+        **{key: getattr(serving, key) for key in Interface.model_fields} | {"sampling": sampling}
+    )
+
+
+def _unplaced(recipe: Recipe, profile: Profile) -> tuple[Network, Header]:
     source, header = inspect(recipe)
     model = describe(header)
-    kernels = choose_kernels(recipe, profile, model)
-    tensors = _place(header, model, kernels)
-    for capacity in _capacities(recipe, model, kernels):
-        memory = count_memory(model, tensors, kernels, capacity, profile)
-        share = {device: _SHARE_FOR_A_DEFAULT if device == "host" else 1 for device in memory}
-        if all(pool.total <= pool.capacity * share[device] for device, pool in memory.items()):
-            break
-    check_addressable(model, tensors, kernels, capacity)
-    notices = loaded.notices
-    if capacity.context > model.trained_context:
-        notices += (
-            f"The model was trained on {model.trained_context} tokens, fewer than the context.",
-        )
-    return Plan(
-        name=recipe.name,
-        fits=all(pool.total <= pool.capacity for pool in memory.values()),
-        memory=memory,
-        predicted=predict(Work(model, tensors, capacity.cache_type), kernels, profile),
-        notices=notices,
+    kernels, cpu_kernels = choose_kernels(recipe, profile)
+    check_sizes(kernels.family, model, recipe.quantization.kv_cache)
+    network = Network(
+        capacity=Capacity(context=1, parallel=1, cache_tokens=1, cache_type="f16", steps=()),
+        layer_sites=(),
+        tensors={},
         source=source,
         weights=recipe.model.weights,
         profile=profile,
         kernels=kernels,
-        capacity=capacity,
-        serving=Interface(**{key: getattr(recipe.serving, key) for key in Interface.model_fields}),
+        cpu_kernels=cpu_kernels,
+        split=None,
         model=model,
-        tensors=tensors,
     )
+    return network, header
 
 
-def _place(header: Header, model: Description, kernels: Kernels) -> dict[str, PlacedTensor]:
-    placed = {}
-    for name, info in header.tensors.items():
-        parts, words = model.parts(name, info.shape), 0
-        if parts and info.type not in FORMATS:
+def _loaded_names(network: Network, header: Header) -> list[str]:
+    names = [name for name, t in header.tensors.items() if parts_of(network.model, name, t.shape)]
+    for name in names:
+        if (kind := header.tensors[name].type) not in FORMATS:
             raise InputError(
-                f"{header.name}: {name} is {info.type}, which is not supported; "
+                f"{header.name}: {name} is {kind}, which is not supported; "
                 f"llmdeploy runs {', '.join(FORMATS)}"
             )
-        for shape in (part.shape for part in parts.values()):
-            matrix = is_matrix(name, shape)
-            words += math.prod(packed_shape(kernels.layout(info.type), shape) if matrix else shape)
-        nbytes = {kernels.device: 4 * words} if parts else {}
-        placed[name] = PlacedTensor(type=info.type, shape=info.shape, bytes=nbytes)
-    return placed
+    return names
 
 
-def _capacities(recipe: Recipe, model: Description, kernels: Kernels) -> Iterator[Capacity]:
-    """What the recipe states or, where it states no context, ever smaller ones."""
-    serving = recipe.serving
-    parallel = serving.parallel or (1 if serving.mode == "chat" else DEFAULT_PARALLEL)
-    context = serving.context or min(
-        model.trained_context,
-        LARGEST_DEFAULT_CONTEXT,
-        serving.cache_tokens or model.trained_context,
-    )
-    while True:
-        yield Capacity(
-            context=context,
-            parallel=parallel,
-            cache_tokens=serving.cache_tokens or context * parallel,
-            cache_type=recipe.quantization.kv_cache,
-            steps=step_shapes(kernels, context, parallel),
-        )
-        if serving.context or serving.cache_tokens or context <= SMALLEST_DEFAULT_CONTEXT:
-            return
-        context = max(context // 2, SMALLEST_DEFAULT_CONTEXT)
+def _splits(recipe: Recipe, network: Network) -> list[Split | None]:
+    """The splits that the recipe allows."""
+    profile = network.profile
+    cards = 0 if network.kernels.backend == CPU else len(profile.cards)
+    has = f"this plan has {cards} GPU{'s' * (cards != 1)} (profile {profile.name})"
+    apart = None  # a rule that names a site, which a step on all GPUs together cannot leave for
+    for i, rule in enumerate(recipe.placement):
+        if rule.to.startswith("gpu") and int(rule.to[4:] or 0) >= cards:
+            raise RecipeError(("placement", i, "to"), f"there is no {rule.to}: {has}")
+        if rule.to == CPU and cards and profile.cluster:
+            raise RecipeError(("placement", i, "to"), "with several hosts, use host instead of cpu")
+        apart = apart if rule.to in ("gpu", HOST) else i
+    if recipe.shares and len(recipe.shares) != cards:
+        raise RecipeError(("shares",), f"give one share for each GPU: {has}")
+    if recipe.split != "auto" and cards < 2:
+        raise RecipeError(("split",), f"a {recipe.split} split needs several GPUs, and {has}")
+    sparse = any(layer.experts for layer in network.model.layers)
+    if recipe.split == "expert" and not sparse:
+        raise RecipeError(("split",), "this model has no experts")
+    if recipe.split in ("tensor", "expert") and apart is not None:
+        problem = f"a {recipe.split} split computes on all GPUs together, so use gpu or host"
+        raise RecipeError(("placement", apart, "to"), problem)
+    if recipe.split != "auto" or recipe.shares:
+        return ["layer" if recipe.split == "auto" else recipe.split]
+    if cards < 2:
+        return [None]
+    together: list[Split | None] = ["tensor", "expert"] if sparse else ["tensor"]
+    alone: list[Split | None] = [] if profile.cluster or apart is not None else [None]
+    return [*alone, "layer", *(together if apart is None else [])]
+
+
+def _split(network: Network, header: Header, split: Split | None) -> Network:
+    model = network.model
+    if split in ("tensor", "expert"):
+        model = divide(model, header.tensors, split, len(network.profile.cards))
+    return network.model_copy(update={"split": split, "model": model})
+
+
+def _check_placed(network: Network) -> None:
+    check_addressable(network)
+    if CPU in network.sites:
+        check_sizes(network.cpu_kernels.family, network.model, network.capacity.cache_type)
+    site = network.head_site
+    if network.profile.cluster and ":" in site and network.profile.host_of(int(site[4:])):
+        raise InputError(f"rank 0 serves, so {network.model.head} must be on one of its GPUs")
+
+
+def _spelled(rule: Rule) -> str:
+    ranges = ",".join(f"{a}-{b}" if b > a else str(a) for a, b in rule.layers or ())
+    return " in ".join(filter(None, (rule.match or rule.regex, ranges and f"layers {ranges}")))

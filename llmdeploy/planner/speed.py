@@ -3,114 +3,220 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
-from llmdeploy.models.description import EMBEDDING, HEAD, DeltaNet, Description, layer_of
-from llmdeploy.planner.plan import Kernels, PlacedTensor, Prediction
-from llmdeploy.spec.profile import Profile
+from llmdeploy.models.description import EMBEDDING, DeltaNet, Mixer, block_of, is_matrix, layer_of
+from llmdeploy.planner.plan import ALL_GPUS, CPU, Network, PlacedTensor, Prediction, Speed, cards_of
+from llmdeploy.planner.rates import Rates, link_rate, passes, peer_rate, rates_at
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_TYPES, PAGE
 
-PROMPT = 512  # the prediction is for one stream, with a prompt of this length
-_ASSUMED_CLOCK = 3.5e9
-# Operations a cycle that one core sustains in our kernels: on quantized weights, and on floats.
-_CPU_OPERATIONS = {"avx512-vnni": (190, 70), "avx2": (64, 28), "portable": (17, 17)}
+PROMPT, ANSWER = 512, 64  # the headline prediction is for one stream of these lengths
+_TYPICAL_PROMPT, _TYPICAL_ANSWER = 2048, 512  # placements are compared on such a request
+_CROSSING_SECONDS = 80e-6  # the host waits for one stage of a step, and starts the next
+_COLLECTIVE_SECONDS = 12e-6
 
 
 @dataclass(frozen=True)
-class Efficiency:
-    bandwidth: float
-    compute: float
-    seconds_per_layer: float
+class Matrices:
+    """What the cost of a matrix depends on, but for its size."""
+
+    site: str
+    pinned: bool
+    type: str
+    share: float  # of it that one token uses
+    head: bool
 
 
-# The CPU rows were fitted on one machine. No GPU row has been measured.
-_EFFICIENCIES = {
-    ("cpu", "cpu"): Efficiency(0.95, 1.0, 15e-6),
-    ("xla", "cpu"): Efficiency(0.02, 0.3, 300e-6),
-    ("pallas", "gpu"): Efficiency(0.7, 0.35, 15e-6),
-    ("xla", "gpu"): Efficiency(0.4, 0.04, 150e-6),
-}
-
-
-@dataclass(frozen=True)
 class Work:
-    """The bytes read and the operations done by one step."""
+    """The time that steps take. With `ideal`, at the profile's figures and with no overhead."""
 
-    model: Description
-    tensors: Mapping[str, PlacedTensor]
-    cache_type: str
+    def __init__(self, network: Network, ideal: bool = False) -> None:
+        self._network, self._ideal = network, ideal
+        self._rates = {site: rates_at(network, site, ideal) for site in network.sites}
+        self._layers = Counter(zip(network.model.layers, network.layer_sites, strict=True))
+        self._bytes, self._weights = Counter[Matrices](), Counter[Matrices]()
+        model = network.model
+        for name, tensor in self._multiplied.items():
+            experts = model.layers[layer_of(name) or 0].experts
+            share = experts.used / experts.count if experts and "_exps" in name else 1.0
+            kind = Matrices(tensor.site, tensor.pinned, tensor.type, share, name == model.head)
+            nbytes = sum(tensor.bytes.values()) / model.devices
+            self._bytes[kind] += round(nbytes)
+            self._weights[kind] += round(nbytes / _bytes_for_each_weight(tensor.type))
 
-    def bytes_read(self, tokens: int, sequences: int, depth: float) -> float:
-        total, kind = 0.0, CACHE_TYPES[self.cache_type]
-        for name, tensor in self._multiplied().items():
-            total += sum(tensor.bytes.values()) * (1 - (1 - self._share(name)) ** tokens)
-        for heads in self.model.attention_heads:
-            total += sequences * min(depth, heads.window or depth) * heads.page_bytes(kind) / PAGE
-        return total + 2 * 4 * sequences * self._state_values
-
-    def operations(self, tokens: int, sequences: int, depth: float) -> tuple[float, float]:
-        """With quantized weights, and in floating point."""
-        counts = [0.0, 0.0]
-        for name, tensor in self._multiplied().items():
-            rows = sequences if layer_of(name) is None else tokens * self._share(name)
-            counts[not FORMATS[tensor.type].codes] += 2 * rows * math.prod(tensor.shape)
-        for heads in self.model.attention_heads:
-            counts[1] += 4 * tokens * heads.queries * heads.size * min(depth, heads.window or depth)
-        return counts[0], counts[1] + 7 * tokens * self._state_values
-
+    @cached_property
     def _multiplied(self) -> dict[str, PlacedTensor]:
         """An embedding that is not also the head is only looked up."""
-        skipped = EMBEDDING if HEAD in self.tensors else None
-        return {name: t for name, t in self.tensors.items() if t.bytes and name != skipped}
+        model, tensors = self._network.model, self._network.tensors
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if tensor.bytes and is_matrix(name, tensor.shape) and (model.tied or name != EMBEDDING)
+        }
 
-    @property
-    def _state_values(self) -> int:
-        nets = (layer.mixer for layer in self.model.layers if isinstance(layer.mixer, DeltaNet))
-        return sum(net.delta.values * net.delta.size**2 for net in nets)
+    @cached_property
+    def _crossings(self) -> int:
+        """How often a step moves from one site to another."""
+        network = self._network
+        if len(network.sites) == 1:
+            return 0
 
-    def _share(self, name: str) -> float:
-        """How much of a tensor one token uses."""
-        experts = self.model.layers[layer_of(name) or 0].experts
-        return experts.used / experts.count if experts and "_exps" in name else 1.0
+        def turn(name: str) -> tuple[int, int, bool]:
+            if (layer := layer_of(name)) is None:
+                return len(network.model.layers), 0, False
+            block = ("mixer", "dense", "experts").index(block_of(name))
+            return layer, block, "_down" in name or "_out" in name
 
+        names = [EMBEDDING, *sorted(self._multiplied, key=turn)]
+        return sum(a != b for a, b in pairwise(network.tensors[name].site for name in names))
 
-def peak_rates(kernels: Kernels, profile: Profile) -> tuple[float, float, float]:
-    """Bytes a second, then operations a second on quantized weights and on floats."""
-    if profile.gpu and kernels.backend != "cpu":
-        rate = profile.gpu.matrix_16bit.value
-        return profile.gpu.bandwidth.value, rate, rate
-    quantized, floats = (
-        n * kernels.threads * _ASSUMED_CLOCK for n in _CPU_OPERATIONS[kernels.target]
-    )
-    return profile.host.bandwidth.value, quantized if kernels.family == "cpu" else floats, floats
-
-
-def predict(work: Work, kernels: Kernels, profile: Profile) -> Prediction:
-    place = "cpu" if kernels.backend == "cpu" else "gpu"
-    efficiency = _EFFICIENCIES[kernels.family, place]
-    bandwidth, *rates = peak_rates(kernels, profile)
-
-    def seconds(tokens: int, depth: float) -> tuple[float, str]:
-        reading = work.bytes_read(tokens, 1, depth) / (bandwidth * efficiency.bandwidth)
-        counts = work.operations(tokens, 1, depth)
-        computing = (
-            sum(n / rate for n, rate in zip(counts, rates, strict=True)) / efficiency.compute
+    def bytes_read(self, tokens: int, depth: float) -> float:
+        """By a step of one token from each of so many sequences."""
+        weights = sum(n * _touched(kind.share, tokens) for kind, n in self._bytes.items())
+        states = sum(
+            n * self._mixing(x.mixer, tokens, tokens, depth)[0]
+            for (x, _), n in self._layers.items()
         )
-        fixed = efficiency.seconds_per_layer * len(work.model.layers)
-        limits = {f"{place} memory bandwidth": reading, f"{place} compute": computing}
-        limits["launch overhead"] = fixed
-        return max(reading, computing) + fixed, max(limits, key=limits.__getitem__)
+        return (weights + states) * self._network.model.devices
 
-    decode, bottleneck = seconds(1, PROMPT)
-    device = profile.gpu if profile.gpu and place == "gpu" else profile.host
-    assumed = ["the processor's clock"] if place == "cpu" else ["the GPU kernels' efficiency"]
-    figures = ("bandwidth", "matrix_16bit")
-    assumed += [n for n in figures if hasattr(device, n) and getattr(device, n).basis == "assumed"]
+    def seconds(self, tokens: int, sequences: int, depth: float) -> dict[str, float]:
+        """Of one step, by what limits each part of it."""
+        spent: dict[str, float] = defaultdict(float)
+
+        def add(rates: Rates, reading: float, computing: float, memory: str = "") -> None:
+            limit = memory or f"{rates.name} memory bandwidth"
+            limit = limit if reading > computing else f"{rates.name} compute"
+            spent[limit] += rates.overlapped(reading, computing)
+
+        for kind, nbytes in self._bytes.items():
+            rates, rows = self._rates[kind.site], sequences if kind.head else tokens
+            touched: float = _touched(kind.share, rows)
+            each = rows * kind.share / touched  # rows for each matrix that is read
+            touched *= self._imbalance(kind, rows)
+            reading = nbytes * touched / rates.bandwidth
+            if kind.pinned:
+                reading = (
+                    nbytes * touched * passes(each) / link_rate(self._network.profile, self._ideal)
+                )
+            computing = self._weights[kind] * touched * rates.seconds_per_weight(kind.type, each)
+            add(rates, reading, computing, "host link" * kind.pinned)
+        for (layer, site), count in self._layers.items():
+            rates = self._rates[site]
+            moved, operations = self._mixing(layer.mixer, tokens, sequences, depth)
+            add(rates, count * moved / rates.bandwidth, count * operations / rates.attention)
+            spent["launch overhead"] += count * rates.seconds_per_layer(layer, tokens)
+        if not self._ideal:
+            head = self._rates[self._network.head_site]
+            spent["launch overhead"] += head.seconds_per_step(
+                sequences * self._network.model.vocabulary
+            )
+            spent["transfers between devices"] += self._transfers(tokens)
+        return spent
+
+    def _imbalance(self, kind: Matrices, rows: int) -> float:
+        """With experts dealt out whole, a step waits for the GPU that was asked for the most."""
+        model = self._network.model
+        experts = model.layers[-1].experts
+        if kind.share == 1 or not experts or not experts.held or self._ideal:
+            return 1
+        mean = experts.held * _touched(kind.share, rows)
+        spread = math.sqrt(1.3 * math.log(model.devices) * (1 - mean / experts.held) / mean)
+        return min(1 + spread, model.devices)
+
+    def _mixing(
+        self, mixer: Mixer, tokens: int, sequences: int, depth: float
+    ) -> tuple[float, float]:
+        """The bytes of state that a layer moves, and the operations that it does on them."""
+        if isinstance(mixer, DeltaNet):
+            values = mixer.delta.values * mixer.delta.size**2
+            return 8 * sequences * values, 14 * tokens * values
+        heads, kind = mixer.heads, CACHE_TYPES[self._network.capacity.cache_type]
+        seen = min(depth, heads.window or depth)
+        operations = 2 * tokens * heads.queries * (heads.size + heads.value_size) * seen
+        return sequences * seen * heads.page_bytes(kind) / PAGE, operations
+
+    def _transfers(self, tokens: int) -> float:
+        network, model = self._network, self._network.model
+        nbytes = 4 * tokens * model.width
+        if ALL_GPUS in network.sites:
+            sums = sum(
+                1 + ("mixer" in x.divided and len(x.divided) > 1) for x in model.layers if x.divided
+            )
+            latency = _COLLECTIVE_SECONDS * (1 if network.profile.link.peers else 3)
+            latency *= 3 if network.profile.cluster else 1
+            return sums * (latency + 2 * nbytes / peer_rate(network.profile))
+        if not self._crossings:
+            return 0
+        rate = link_rate(network.profile) if CPU in network.sites else peer_rate(network.profile)
+        return self._crossings * (_CROSSING_SECONDS + 2 * nbytes / rate)
+
+    def speed(self, prompt: int, gen: int, depth: int, streams: int) -> Speed:
+        """As `bench` measures it: all streams prefill, and then all decode."""
+        chunk, total = self._network.capacity.steps[-1].tokens, prompt * streams
+        prefill: dict[str, float] = defaultdict(float)
+        for count, tokens in ((total // chunk, chunk), (1, total % chunk)):
+            if count and tokens:
+                step = self.seconds(tokens, -(-tokens // prompt), depth + prompt / 2)
+                for limit, seconds in step.items():
+                    prefill[limit] += count * seconds
+        decode = self.seconds(streams, streams, depth + prompt + gen / 2)
+        return Speed(
+            prompt=prompt,
+            depth=depth,
+            streams=streams,
+            prefill_tps=_rounded(total / sum(prefill.values())),
+            decode_tps=_rounded(streams / sum(decode.values())),
+            prefill_bottleneck=max(prefill, key=prefill.__getitem__),
+            bottleneck=max(decode, key=decode.__getitem__),
+        )
+
+    def typical_seconds(self) -> float:
+        speed = self.speed(_TYPICAL_PROMPT, _TYPICAL_ANSWER, 0, 1)
+        return _TYPICAL_PROMPT / speed.prefill_tps + _TYPICAL_ANSWER / speed.decode_tps
+
+
+def _rounded(speed: float) -> float:
+    return float(f"{speed:.5g}")
+
+
+def _touched(share: float, tokens: int) -> float:
+    return 1 - (1 - share) ** tokens
+
+
+def _bytes_for_each_weight(type_name: str) -> float:
+    return FORMATS[type_name].nbytes / FORMATS[type_name].block
+
+
+def predict(network: Network) -> Prediction:
+    work, capacity = Work(network), network.capacity
+    deepest = max(0, capacity.context - PROMPT - ANSWER)
+    cases = [(depth, 1) for depth in sorted({min(deepest, 4096), min(deepest, 32768)}) if depth]
+    cases += [(0, capacity.parallel)] * (capacity.parallel > 1)
     return Prediction(
-        prefill_tps=round(PROMPT / seconds(PROMPT, PROMPT / 2)[0], 1),
-        decode_tps=round(1 / decode, 1),
-        bottleneck=bottleneck,
-        assumed=tuple(assumed),
+        **work.speed(PROMPT, ANSWER, 0, 1).model_dump(),
+        others=tuple(work.speed(PROMPT, ANSWER, *case) for case in cases),
+        assumed=_assumptions(network),
+    )
+
+
+def _assumptions(network: Network) -> tuple[str, ...]:
+    profile, figures = network.profile, {}
+    on_gpus = network.sites != [CPU]
+    if CPU in network.sites:
+        figures["the CPU's matrix rate"] = profile.host.matrix_int8
+        figures["the host's bandwidth"] = profile.host.bandwidth
+    if on_gpus:
+        card = profile.cards[cards_of(network.sites[-1], profile)[0]]
+        figures["the GPU kernels' efficiency"] = None
+        figures |= {"the GPU's bandwidth": card.bandwidth, "its matrix rate": card.matrix_16bit}
+    if on_gpus and any(t.pinned or t.bytes and t.site == CPU for t in network.tensors.values()):
+        figures["the link's rate"] = profile.link.bandwidth
+    if network.split:
+        figures["the rate between GPUs"] = profile.link.peers
+    return tuple(
+        name for name, figure in figures.items() if not figure or figure.basis == "assumed"
     )

@@ -7,9 +7,11 @@ import sys
 from contextlib import suppress
 
 from llmdeploy.errors import InputError
-from llmdeploy.llm import LLM, Options
+from llmdeploy.llm import LLM
+from llmdeploy.options import Options
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
+from llmdeploy.serve.messages import read_chat
 from llmdeploy.serve.standard_input import text_input
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -49,9 +51,17 @@ def _converse(llm: LLM) -> None:
 
 
 def _answer(llm: LLM, messages: list[dict[str, str]], said: list[str]) -> None:
+    thinking = False
     try:
-        for piece in llm.pieces(llm.chat_ids(messages), Options()):
+        for piece in llm.pieces(llm.prompter.of_chat(read_chat(messages)), Options()):
             said.append(piece.text)
+            if piece.reasoning and sys.stderr.isatty():
+                thought = _TERMINAL_CONTROLS.sub("", piece.reasoning)
+                print(f"\x1b[2m{thought}\x1b[0m", end="", file=sys.stderr, flush=True)
+                thinking = True
+            if piece.text and thinking:
+                thinking = False
+                print("\n", file=sys.stderr)
             shown = _TERMINAL_CONTROLS.sub("", piece.text) if sys.stdout.isatty() else piece.text
             print(shown, end="", flush=True)
     finally:

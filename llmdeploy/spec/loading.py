@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from llmdeploy.spec import machine
 from llmdeploy.spec.document import Document, Origin, Whole, keys_of
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Recipe
+from llmdeploy.spec.shared_profiles import SharedProfiles
 from llmdeploy.spec.syntax import parse_yaml, read_toml, read_yaml
 from llmdeploy.storage import builtin_dir
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
+Resolved = tuple[Profile, tuple[str, ...], dict[str, str]]
 _PROBED = ("auto", "cpu")
 
 
@@ -26,6 +29,7 @@ class Loaded:
     recipe: Recipe
     profile: Profile
     notices: tuple[str, ...]
+    commits: dict[str, str]  # of the profiles that came from git
     document: Document
 
 
@@ -49,8 +53,8 @@ def load_recipe(given: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
     return Loaded(recipe, *_resolve_profile(document.part("profile")), document)
 
 
-def load_profile(name: str) -> tuple[Profile, tuple[str, ...]]:
-    """The profile, and anything that the user should be told about it."""
+def load_profile(name: str) -> Resolved:
+    """The profile, anything that the user should be told about it, and its commits."""
     return _resolve_profile(Document.at(_here("profile"), {"extends": name}))
 
 
@@ -115,8 +119,8 @@ def _with_absolute_source(document: Document) -> Document:
     return Document(data, document.origins)
 
 
-def _resolve_profile(document: Document) -> tuple[Profile, tuple[str, ...]]:
-    notices: list[str] = []
+def _resolve_profile(document: Document) -> Resolved:
+    shared = SharedProfiles()
     probed = {builtin_dir("profiles").resolve() / name: name for name in _PROBED}
 
     def read(path: Path) -> Document:
@@ -124,20 +128,21 @@ def _resolve_profile(document: Document) -> tuple[Profile, tuple[str, ...]]:
             own = read_toml(path)
             return Document({"name": path.stem} | own.data, own.origins)
         data, notice = machine.describe(with_gpu=probed[path] == "auto")
-        notices.extend(filter(None, [notice]))
+        shared.notices.extend(filter(None, [notice]))
         return Document.at(_here("this machine"), {"name": probed[path]} | data)
 
     # A key that is missing is missing from the profile's own file, not from what names that.
     origins = {("extends",): document.origin(())} | {k: v for k, v in document.origins.items() if k}
     document = Document({"extends": "auto"} | document.data, origins)
-    return document.extended(_locate_profile, read, ()).validated(Profile), tuple(notices)
+    profile = document.extended(partial(_locate_profile, shared), read, ()).validated(Profile)
+    return profile, tuple(shared.notices), shared.commits
 
 
-def _locate_profile(name: str, origin: Origin) -> Path:
+def _locate_profile(shared: SharedProfiles, name: str, origin: Origin) -> Path:
     if name.startswith("git+"):
-        raise InputError("profiles in git are not supported in this version; give a .toml path")
+        return shared.locate(name, origin.folder)
     if name.lower().endswith(".toml"):
-        if not (path := origin.path(name)).exists():
+        if not (path := shared.beside(origin.folder, name) or origin.path(name)).exists():
             raise InputError(f"{path} does not exist")
         return path
     if (stem := name.strip().lower()) not in (names := builtin_names("profiles")):

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,10 @@ class Card:
     backend: Backend
     architecture: str
     memory: int | None  # None: it shares the host's
+
+    @property
+    def bytes(self) -> int:
+        return self.memory or memory_bytes()
 
 
 def instruction_sets() -> list[InstructionSetName]:
@@ -73,43 +78,51 @@ def _read(path: Path) -> str:
     return ""
 
 
-def first_card() -> Card | None:
-    return _nvidia_card() or _amd_card()
+def cards() -> list[Card]:
+    """The visible GPUs, in the order in which JAX numbers them."""
+    return _nvidia_cards() or _amd_cards()
 
 
-def _nvidia_card() -> Card | None:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    if not shutil.which("nvidia-smi") or visible in ("", "-1"):
-        return None
-    query = ["--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits"]
-    try:
-        run = subprocess.run(
-            ["nvidia-smi", *query, f"--id={visible}"], capture_output=True, text=True, timeout=30
-        )
-        answer = run.stdout.strip() or run.stderr.strip()
-    except subprocess.TimeoutExpired:
-        answer = "no answer in 30 s"
-    if not (match := re.fullmatch(r"(.+), (\d+)\.(\d), (?:(\d+)|\[.*\])", answer)):
+def _nvidia_cards() -> list[Card]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not shutil.which("nvidia-smi") or visible is not None and visible.strip() in ("", "-1"):
+        return []
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order of nvidia-smi
+    chosen = [[f"--id={n.strip()}"] for n in visible.split(",")] if visible else [[]]
+    answer = "\n".join(map(_ask_nvidia, chosen))
+    if not (rows := re.findall(r"^(.+), (\d+)\.(\d), (?:(\d+)|\[.*\])$", answer, re.MULTILINE)):
         if not has_plugin("cuda"):
-            return None
+            return []
         raise MachineError(
             f"CUDA support is installed, but nvidia-smi finds no working GPU: {answer:.200}\n"
             "Repair the driver, or run on the CPU with --set profile=cpu"
         )
-    return Card(
-        match[1], "cuda", f"sm_{match[2]}{match[3]}", int(match[4]) << 20 if match[4] else None
-    )
+    return [
+        Card(name, "cuda", f"sm_{a}{b}", int(size) << 20 if size else None)
+        for name, a, b, size in rows
+    ]
 
 
-def _amd_card() -> Card | None:
-    cards = []
+def _ask_nvidia(selection: list[str]) -> str:
+    query = ["--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        run = subprocess.run(
+            ["nvidia-smi", *query, *selection], capture_output=True, text=True, timeout=30
+        )
+    except subprocess.TimeoutExpired:
+        return "no answer in 30 s"
+    return run.stdout.strip() or run.stderr.strip()
+
+
+def _amd_cards() -> list[Card]:
+    found = []
     for node in sorted(_AMD_NODES.glob("*")):
         version = re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", _read(node / "properties"))
         size = re.search(r"size_in_bytes (\d+)", _read(node / "mem_banks/0/properties"))
         if version and size:
             architecture = f"gfx{version[1]}{int(version[2]):x}{int(version[3]):x}"
-            cards.append(Card(f"AMD {architecture}", "rocm", architecture, int(size[1])))
-    return cards[0] if cards else None
+            found.append(Card(f"AMD {architecture}", "rocm", architecture, int(size[1])))
+    return found
 
 
 def has_plugin(backend: str) -> bool:
@@ -135,17 +148,20 @@ def describe(with_gpu: bool) -> tuple[dict[str, Any], str | None]:
         "bandwidth": f"{_remembered_bandwidth(name, cores)} GB/s measured",
     }
     data = {"description": "This machine", "host": host}
-    if not with_gpu or not (card := first_card()):
+    if not with_gpu or not (found := cards()):
         return data, None
+    card = found[0]
     if not has_plugin(card.backend):
         advice = install_advice(card.backend, card.architecture)
         return data, f"This runs on the CPU, not on the {card.name}. To use it, {advice}"
-    return data | _card_profile(card), None
+    alike = list(takewhile(lambda other: other.architecture == card.architecture, found))
+    gpus = {str(i): _card_profile(each)["gpus"]["0"] for i, each in enumerate(alike)}
+    notice = f"Only the first {len(alike)} of {len(found)} GPUs share an architecture and are used."
+    return data | _card_profile(card) | {"gpus": gpus}, notice if alike != found else None
 
 
 def _card_profile(card: Card) -> dict[str, Any]:
     """Speeds come from the built-in profile of the same card, if there is one."""
-    memory = card.memory or memory_bytes()
     guess = {"bandwidth": "500 GB/s assumed", "matrix_16bit": "50 TFLOP/s assumed"}
     found: dict[str, Any] = {
         "gpus": {"0": guess},
@@ -160,7 +176,7 @@ def _card_profile(card: Card) -> dict[str, Any]:
             break
     own = {"name": card.name, "backend": card.backend, "architecture": card.architecture}
     return found | {
-        "gpus": {"0": found["gpus"]["0"] | own | {"memory": f"{memory >> 20} MiB measured"}}
+        "gpus": {"0": found["gpus"]["0"] | own | {"memory": f"{card.bytes >> 20} MiB measured"}}
     }
 
 

@@ -11,7 +11,7 @@ from llmdeploy.spec.values import Bandwidth, Rate, Size, Strict, choice
 from pallas_kernels.tiles import KEY_PATTERN, Tile
 
 InstructionSetName = Literal["avx512-vnni", "avx2", "portable"]  # from the fastest down
-Backend = Literal["cuda", "rocm"]
+Backend = Literal["cuda", "rocm", "emulated"]  # an emulated GPU is one of JAX's CPU devices
 TileKey = Annotated[str, Field(pattern=KEY_PATTERN)]
 LinkKind = Literal["separate", "coherent", "shared"]
 
@@ -19,15 +19,19 @@ LinkKind = Literal["separate", "coherent", "shared"]
 class Host(Strict):
     name: str = "CPU"
     cores: int = Field(ge=1, le=256)
+    decode_threads: int | None = Field(None, ge=1, le=256)  # default: all cores
     instruction_set: Annotated[InstructionSetName, choice(InstructionSetName)]
     memory: Size
     bandwidth: Bandwidth
+    matrix_int8: Rate | None = None  # what the CPU kernels reach on all cores, with Q8_0 weights
+    matrix_float: Rate | None = None  # and with F16 weights
 
 
 class Gpu(Strict):
     name: str
     backend: Annotated[Backend, choice(Backend)]
-    architecture: str = Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})$")
+    architecture: str = Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4}|cpu)$")
+    count: int = Field(1, ge=1, le=64)  # of such cards
     processors: int = Field(64, ge=1, le=4096)  # streaming multiprocessors or compute units
     memory: Size
     bandwidth: Bandwidth
@@ -36,7 +40,8 @@ class Gpu(Strict):
 
     @model_validator(mode="after")
     def _architecture_suits_backend(self) -> Gpu:
-        if self.architecture.startswith("sm_") != (self.backend == "cuda"):
+        prefix = {"cuda": "sm_", "rocm": "gfx", "emulated": "cpu"}[self.backend]
+        if not self.architecture.startswith(prefix):
             raise ValueError(f"{self.architecture} is not a {self.backend} architecture")
         return self
 
@@ -47,7 +52,16 @@ class Gpu(Strict):
 
 class Link(Strict):
     kind: Annotated[LinkKind, choice(LinkKind)] = "separate"
-    bandwidth: Bandwidth | None = None
+    bandwidth: Bandwidth | None = None  # one way, between the host and a GPU
+    peers: Bandwidth | None = None  # between two GPUs, if they have a link of their own
+
+
+class Cluster(Strict):
+    """Several hosts, each as the rest of the profile describes."""
+
+    hosts: int = Field(ge=2, le=64)
+    coordinator: str = Field(pattern=r"^[\w.:\[\]-]+:\d{1,5}$")  # rank 0's address, and a port
+    bandwidth: Bandwidth
 
 
 class Profile(Strict):
@@ -56,13 +70,32 @@ class Profile(Strict):
     host: Host
     gpus: dict[int, Gpu] = {}
     link: Link = Link()
+    cluster: Cluster | None = None
     tiles: dict[TileKey, Tile] = {}  # tuned kernel settings, as `llmdeploy tune` writes them
 
     @model_validator(mode="after")
-    def _one_gpu(self) -> Profile:
-        if set(self.gpus) - {0}:
-            raise ValueError("only gpus.0 is supported in this version")
+    def _usable_together(self) -> Profile:
+        if set(self.gpus) != set(range(len(self.gpus))):
+            raise ValueError("number the gpus from 0, without gaps")
+        if len({gpu.architecture for gpu in self.gpus.values()}) > 1:
+            raise ValueError("all GPUs must have one architecture, since JAX compiles for one")
+        if self.cluster and not self.gpus:
+            raise ValueError("several hosts need GPUs")
+        if self.link.kind == "shared" and len(self.cards) > self.hosts:
+            raise ValueError("one pool of memory serves one GPU")
         return self
+
+    @property
+    def hosts(self) -> int:
+        return self.cluster.hosts if self.cluster else 1
+
+    @property
+    def cards(self) -> list[Gpu]:
+        """Every GPU, host after host: gpu:N is the Nth."""
+        return [gpu for _, gpu in sorted(self.gpus.items()) for _ in range(gpu.count)] * self.hosts
+
+    def host_of(self, card: int) -> int:
+        return card * self.hosts // len(self.cards)
 
     @property
     def gpu(self) -> Gpu | None:
@@ -70,7 +103,15 @@ class Profile(Strict):
 
     @property
     def best_kernels(self) -> Family:
-        return "cpu" if self.gpu is None else "pallas" if self.gpu.runs_pallas else "xla"
+        if self.gpu is None or self.gpu.backend == "emulated":
+            return "cpu"
+        return "pallas" if self.gpu.runs_pallas else "xla"
+
+    @property
+    def ever_run(self) -> str:
+        """Whether this release's developers have run its best kernels on such hardware."""
+        on_cpu = self.best_kernels == "cpu"
+        return "yes" if on_cpu and self.host.instruction_set == "avx512-vnni" else "never"
 
     def as_data(self) -> dict[str, Any]:
         """What its TOML file would hold."""

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import ipaddress
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from llmdeploy.spec.values import Strict, Tokens, choice, one_of
+from llmdeploy.errors import suggest
+from llmdeploy.spec.values import Size, Strict, Tokens, choice, one_of
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_TYPES
 
 Mode = Literal["server", "chat", "batch"]
 Family = Literal["pallas", "cpu", "xla"]
 Weights = Literal["stored", "random"]
-MAX_PARALLEL = 256
+Split = Literal["layer", "tensor", "expert"]
+MAX_PARALLEL, MAX_RULES = 256, 256
+PENALTY_WINDOW = 1024  # the most tokens that penalties look back on
 
 
 def is_loopback(host: str) -> bool:
@@ -68,11 +72,57 @@ class Quantization(Strict):
     kv_cache: Annotated[str, one_of(CACHE_TYPES)] = "f16"
 
 
+def _target(value: Any) -> str:
+    text = str(value).lower().replace(" ", "")
+    if not re.fullmatch(r"gpu(:(0|[1-9]\d{0,3}))?|host|cpu", text):
+        raise ValueError(
+            f"'{value}' is not valid; {suggest(text, ('gpu', 'gpu:1', 'host', 'cpu'))}"
+        )
+    return text
+
+
+def _ranges(value: Any) -> tuple[tuple[int, int], ...]:
+    ranges = []
+    for part in value if isinstance(value, list | tuple) else str(value).split(","):
+        match = re.fullmatch(r"(\d{1,6})(?: *(?:-|\u2013|\.\.) *(\d{1,6}))?", str(part).strip())
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(f"'{part}' is not a layer or a rising range, such as 20-60")
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return tuple(ranges)
+
+
+class Rule(Strict):
+    match: str | None = Field(None, max_length=1000, description="A glob on the whole tensor name")
+    regex: str | None = Field(None, max_length=4000, description="Searched for in the name")
+    layers: (
+        Annotated[
+            tuple[tuple[int, int], ...],
+            BeforeValidator(_ranges, json_schema_input_type=str | int | list[str | int]),
+        ]
+        | None
+    ) = Field(None, description="Such as 20-60, with both ends, or 0,3,8-11")
+    to: Annotated[str, BeforeValidator(_target)] = Field(
+        description="gpu, gpu:N, host (read by the GPU) or cpu (computed by the CPU)"
+    )
+
+    @model_validator(mode="after")
+    def _selects(self) -> Rule:
+        if self.match and self.regex:
+            raise ValueError("give match or regex, not both")
+        if not (self.match or self.regex or self.layers):
+            raise ValueError("a rule needs match, regex or layers")
+        return self
+
+
 class Sampling(Strict):
     temperature: float = Field(0.8, ge=0, le=100, description="0 always takes the likeliest token")
     top_k: int = Field(0, ge=0, lt=2**31, description="0 keeps every token")
     top_p: float = Field(1.0, ge=0, le=1)
     min_p: float = Field(0.05, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repeat_penalty: float = Field(1, gt=0, le=10, description="1 changes nothing")
+    repeat_last_n: int = Field(64, ge=0, le=PENALTY_WINDOW, description="Tokens that it looks at")
 
 
 class Serving(Strict):
@@ -80,9 +130,14 @@ class Serving(Strict):
     context: Tokens | None = Field(None, description="Tokens for one request; never lowered")
     parallel: int | None = Field(None, ge=1, le=MAX_PARALLEL, description="Requests run at once")
     cache_tokens: Tokens | None = Field(None, description="Default: context x parallel")
+    prefix_cache: bool = Field(True, description="Reuses the start that prompts share")
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8080, ge=0, le=65535, description="0 takes any free port")
     api_key_env: str | None = Field(None, description="The variable that holds the API key")
+    allow_unauthenticated: bool = Field(False, description="Serves beyond loopback without a key")
+    allowed_hosts: tuple[str, ...] = Field((), description="Further names of this server, or *")
+    allowed_origins: tuple[str, ...] = Field((), description="Sites whose pages may call it, or *")
+    queue: int = Field(128, ge=0, le=100_000, description="Requests that may wait; more get a 429")
     sampling: Sampling = Sampling()
     speculative: Annotated[SkipJsonSchema[None], _not_built("speculative decoding")] = None
 
@@ -92,8 +147,18 @@ class Serving(Strict):
             raise ValueError("cache_tokens must be at least context, so that one request fits")
         if self.api_key_env and not self.api_key_env.isidentifier():
             raise ValueError("api_key_env is the name of a variable, never the key itself")
-        if self.mode == "server" and not is_loopback(self.host) and not self.api_key_env:
-            raise ValueError(f"host {self.host} opens the server to others, so set api_key_env too")
+        guarded = is_loopback(self.host) or self.api_key_env or self.allow_unauthenticated
+        if self.mode == "server" and not guarded:
+            raise ValueError(
+                f"host {self.host} opens the server to others, so set api_key_env too, "
+                "or else allow_unauthenticated: true"
+            )
+        if wrong := [
+            o for o in self.allowed_origins if not re.fullmatch(r"\*|[\w+.-]+://[^/]+/?", o)
+        ]:
+            raise ValueError(f"the origin {wrong[0]} should look like https://chat.example.com")
+        if wrong := [h for h in self.allowed_hosts if not re.fullmatch(r"\*|[\w.-]+", h)]:
+            raise ValueError(f"the allowed host {wrong[0]} should be a bare name, without a port")
         return self
 
 
@@ -108,8 +173,20 @@ class Recipe(Strict):
     )
     kernels: Annotated[Family | Literal["auto"], one_of(("auto", "pallas", "cpu", "xla"))] = "auto"
     serving: Serving = Serving()
-    placement: Annotated[SkipJsonSchema[None], _not_built("placing tensors by rule", [])] = None
-    split: Annotated[SkipJsonSchema[None], _not_built("splitting across devices", "auto")] = None
+    gpu_memory: Size | None = Field(None, description="The most to use of each GPU, as 24 GiB")
+    placement: tuple[Rule, ...] = Field((), max_length=MAX_RULES, description="First match wins")
+    split: Annotated[Split | Literal["auto"], one_of(("auto", *get_args(Split)))] = "auto"
+    shares: tuple[Annotated[float, Field(ge=0, le=1e9)], ...] = Field(
+        (), description="The ratio in which the GPUs share the layers"
+    )
+
+    @model_validator(mode="after")
+    def _shares_are_of_layers(self) -> Recipe:
+        if self.shares and self.split not in ("auto", "layer"):
+            raise ValueError(f"split: {self.split} is always even, so it takes no shares")
+        if self.shares and not any(self.shares):
+            raise ValueError("shares cannot all be 0")
+        return self
 
 
 def json_schema() -> dict[str, Any]:

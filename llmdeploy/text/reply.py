@@ -3,41 +3,68 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from llmdeploy.text.dialects import Call
+from llmdeploy.text.reader import Reader, unsure_from
 from llmdeploy.text.tokenizer import Tokenizer
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Odds:
+    """Natural logarithms of the model's own probabilities, before penalties and filters."""
+
+    logprob: float
+    top: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
 class Piece:
-    text: str
-    tokens: int  # generated so far
-    finish: Literal["stop", "length"] | None = None
+    """What one token adds."""
+
+    token: int
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    finish: Finish | None = None
+    stop: str | None = None  # the stop string that ended it
+    odds: Odds | None = None
 
 
+@dataclass
 class Reply:
-    def __init__(
-        self, tokenizer: Tokenizer, max_tokens: int, stops: Sequence[str], ignore_eos: bool
-    ) -> None:
-        self._tokenizer, self._max_tokens = tokenizer, max_tokens
-        self._stops = [stop for stop in stops if stop]
-        self._ends = set() if ignore_eos else tokenizer.turn_ends
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._count = "", 0
+    """Stop strings count in the answer only, not in reasoning or in a call."""
 
-    def add(self, token: int) -> Piece:
+    tokenizer: Tokenizer
+    reader: Reader
+    max_tokens: int
+    stops: Sequence[str] = ()
+    ignore_eos: bool = False
+    markers: Collection[int] = ()  # control tokens that the reader must see
+    one_call: bool = False
+
+    def __post_init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held, self._count, self._called = "", 0, False
+
+    def add(self, token: int, odds: Odds | None = None) -> Piece:
         self._count += 1
-        ended = token in self._ends
-        last = ended or self._count >= self._max_tokens
-        data = b"" if ended else self._tokenizer.token_bytes(token)
-        text = self._held + self._decoder.decode(data, final=last)
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            return Piece(text[: min(found)], self._count, "stop")
-        if last:
-            return Piece(text, self._count, "stop" if ended else "length")
-        unsure = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
-        cut = next(unsure, len(text))
+        ended = token in self.tokenizer.turn_ends and not self.ignore_eos
+        last = ended or self._count >= self.max_tokens
+        data = b"" if ended else self.tokenizer.token_bytes(token, token in self.markers)
+        parts = self.reader.feed(self._decoder.decode(data, final=last), last)
+        text, stops = self._held + parts.text, [stop for stop in self.stops if stop]
+        self._called |= bool(parts.calls)
+        finish: Finish | None = "length" if last else None
+        if ended or self._called and self.one_call:
+            finish = "tool_calls" if self._called else "stop"
+        cut, stop = len(text) if finish or parts.calls else unsure_from(text, stops), None
+        # The first to be complete, so that the result does not depend on where tokens end.
+        if found := [(at + len(s), at, s) for s in stops if (at := text.find(s)) >= 0]:
+            (_, cut, stop), finish = min(found), "stop"
         self._held = text[cut:]
-        return Piece(text[:cut], self._count)
+        return Piece(token, text[:cut], parts.reasoning, parts.calls, finish, stop, odds)

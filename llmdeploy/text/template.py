@@ -16,7 +16,7 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from llmdeploy.errors import InputError
-from llmdeploy.text.tokenizer import Tokenizer
+from llmdeploy.text.tokenizer import TEXT_MARK, Tokenizer
 
 MAX_SECONDS = 5.0
 MAX_CHARACTERS = 1 << 25
@@ -24,6 +24,14 @@ MAX_CHARACTERS = 1 << 25
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi's template keeps a queue. All that a template is given is a copy."""
+        return (
+            type(obj) is list
+            and attr in ("append", "pop")
+            or super().is_safe_attribute(obj, attr, value)
+        )
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(x) if isinstance(x, Sequence) else abs(x) for x in (left, right)]
@@ -47,12 +55,13 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return text.replace(json.dumps(TEXT_MARK)[1:-1], TEXT_MARK) if ensure_ascii else text
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
-        self._source, self._tokenizer = source, tokenizer
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._source, self._tokenizer = tokenizer.template, tokenizer
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -66,24 +75,34 @@ class ChatTemplate:
             "bos_token": spellings.get(self._tokenizer.bos, ""),
             "eos_token": spellings.get(self._tokenizer.eos, ""),
         }
-        return sandbox.from_string(self._source or "", names)
+        return sandbox.from_string(self._source, names)
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(
+        self, messages: Sequence[Any], tools: Sequence[Any], values: Mapping[str, Any]
+    ) -> str:
         """The prompt for the assistant's next turn, for `Tokenizer.encode_prompt`."""
         if not self._source:
             raise InputError("this model has no chat template; give it a plain prompt instead")
-        safe = [{k: self._tokenizer.as_text(v) for k, v in message.items()} for message in messages]
+        given = {"add_generation_prompt": True, **values, "messages": messages}
+        safe = self._as_text(given | ({"tools": tools} if tools else {}))
         pieces, size = [], 0
         try:
             template = self._template
             with _deadline(MAX_SECONDS):
-                for piece in template.generate(messages=safe, add_generation_prompt=True):
+                for piece in template.generate(safe):
                     pieces.append(piece)
                     if (size := size + len(piece)) > MAX_CHARACTERS:
                         raise SecurityError("it writes too much")
         except Exception as error:
             raise InputError(f"the model's chat template failed: {error}") from None
         return "".join(pieces)
+
+    def _as_text(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._as_text, value))
+        return self._tokenizer.as_text(value) if isinstance(value, str) else value
 
 
 @contextmanager

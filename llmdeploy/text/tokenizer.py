@@ -13,6 +13,7 @@ from tokenizers import Regex, models, pre_tokenizers
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
+from llmdeploy.text.dialects import well_formed
 from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
 
 # Put inside a control token's spelling, it keeps that spelling text. Unicode reserves it for such
@@ -37,6 +38,7 @@ class Tokenizer:
         }
         if (kind := self._settings.get("model")) not in ("llama", "gpt2", "gemma4"):
             raise InputError(f"{self._name}: the tokenizer '{kind}' is not supported")
+        self.template = str(header.metadata.get("tokenizer.chat_template", ""))
         self._kind, self._sentencepiece = kind, kind != "gpt2"
         try:
             self._build()
@@ -70,8 +72,12 @@ class Tokenizer:
         stated = (settings.get(f"{name}_token_id") for name in ("eot", "eom"))
         self.turn_ends = {self.eos, *stated, *(self._ids[end] for end in ends)} - {None}
         self._silent = {self._ids[spelling] for spelling in (control | ends) - harmony}
-        self._control = _any_of(control | ends | harmony & self._ids.keys())
-        self._special = _any_of(control | self._spelled(TokenType.USER_DEFINED) | ends)
+        added = self._spelled(TokenType.USER_DEFINED)
+        # A token such as <think> is structure too, if the template writes it.
+        markup = {s for s in added if s[0] + s[-1] in ("<>", "[]") and s in self.template}
+        reserved = control | ends | markup | harmony & self._ids.keys()
+        self.reserved = {self._ids[spelling] for spelling in reserved}
+        self._control, self._special = _any_of(reserved), _any_of(added | reserved)
         self.longest_spelling = max(map(len, self.spellings))
 
     def _spelled(self, *kinds: TokenType) -> set[str]:
@@ -121,18 +127,15 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Adds no BOS. A control token's spelling becomes that token, unless `as_text` saw it."""
         ids: list[int] = []
-        # JSON can carry half a surrogate pair, which UTF-8 cannot.
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        for i, part in enumerate(self._special.split(text)):
+        for i, part in enumerate(self._special.split(well_formed(text))):
             if i % 2:
                 ids.append(self._ids[part])
             elif part := part.replace(TEXT_MARK, ""):
-                if self._sentencepiece:
-                    part = (self._prefix + part).replace(" ", _SPACE)
-                ids += self._encode_plain(part)
+                ids += self.encode_plain(self._prefix + part)
         return ids
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
+        text = text.replace(" ", _SPACE) if self._sentencepiece else text
         if self._kind != "gemma4":
             return self._inner.encode(text).ids
         # A run of line breaks that is a token stays whole, whatever the merges would make of it.
@@ -157,10 +160,13 @@ class Tokenizer:
         """Marks the spellings of control tokens, so that a message cannot end its own turn."""
         return self._control.sub(lambda match: TEXT_MARK.join(match[0]), text)
 
-    def token_bytes(self, token: int) -> bytes:
+    def decode(self, ids: Iterable[int], show_control: bool = False) -> str:
+        return b"".join(self.token_bytes(i, show_control) for i in ids).decode(errors="replace")
+
+    def token_bytes(self, token: int, show_control: bool = False) -> bytes:
         if (
             token >= len(self.spellings)
-            or token in self._silent
+            or (token in self._silent and not show_control)
             or self._types[token] == TokenType.UNUSED
         ):
             return b""

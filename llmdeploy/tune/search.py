@@ -16,7 +16,7 @@ import numpy as np
 import tomli_w
 from jax.errors import JaxRuntimeError
 
-from llmdeploy.engine.backend import open_device
+from llmdeploy.engine.backend import open_devices
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
@@ -39,7 +39,7 @@ def tune_plan(plan: Plan, out: Path, tokens: Sequence[int] | None) -> None:
         raise InputError(f"--tokens: this plan's steps have the sizes {sizes}")
     if out.exists():
         load_profile(str(out))  # refuses to replace a file that is anything else
-    open_device(plan)
+    open_devices(plan)
     kernels = plan.kernels
     ops = MosaicOps.for_card(kernels.target, kernels.processors, kernels.tiles)
     for key, calls in calls_by_key(plan, ops, shapes).items():

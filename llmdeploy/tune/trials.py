@@ -17,8 +17,9 @@ from llmdeploy.engine import batch
 from llmdeploy.engine.inputs import Inputs
 from llmdeploy.engine.step import state_specs, step, weight_specs
 from llmdeploy.models.description import Layer
+from llmdeploy.models.scope import AXIS
 from llmdeploy.ops.interface import Ops, XlaOps
-from llmdeploy.planner.plan import Plan, StepShape
+from llmdeploy.planner.plan import CPU, Plan, StepShape
 from pallas_kernels.fragments import fragments
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import Heads
@@ -87,12 +88,11 @@ class AttendCall:
         plan = plan.model_copy(update={"capacity": plan.capacity.model_copy(update=sizes)})
         pages = np.arange(plan.capacity.pool_pages).reshape(len(counts), -1)
         runs = [
-            batch.Run([0] * count, context - count, i, pages[i], plan.serving.sampling, 0)
-            for i, count in enumerate(counts)
+            batch.Run([0] * count, context - count, i, pages[i]) for i, count in enumerate(counts)
         ]
         packed = jnp.asarray(batch.pack(runs, shape, pages.shape[1]))
         cache = jax.tree.map(
-            partial(_random, rng), state_specs(plan).layers[plan.model.layers.index(self.layer)]
+            partial(_random, rng), state_specs(plan)[plan.model.layers.index(self.layer)]
         )
         if cache.scales is not None:
             cache = replace(cache, scales=cache.scales / (1 << cache.kind.bits - 1))
@@ -103,7 +103,7 @@ class AttendCall:
         def call(
             ops: Ops, cache: Cache, qkv: Any, packed: Any, sinks: Any
         ) -> tuple[jax.Array, Cache]:
-            at = Inputs(plan, ops, shape, packed).places(self.layer.mixer, None)
+            at = Inputs(plan.capacity, shape, packed).places(ops, self.layer.mixer, None)
             return ops.attend(qkv, cache, heads, cast(Positions, at), sinks, None)
 
         others = jax.device_put((qkv, packed, sinks))
@@ -129,9 +129,15 @@ def calls_by_key(
         packed = jax.ShapeDtypeStruct(
             (batch.packed_size(shape, plan.capacity.pages_per_sequence),), jnp.int32
         )
-        traced = partial(step, plan, cast(Ops, _Recorder(plan, ops, shape, calls)), shape, False)
+        recorders = {
+            site: _Recorder(plan, ops, shape, defaultdict(Counter) if site == CPU else calls)
+            for site in plan.sites
+        }
+        traced: Any = partial(step, plan, cast(dict[str, Ops], recorders).__getitem__, shape)
+        if plan.model.devices > 1:  # the sums over devices need their axis
+            traced = jax.vmap(traced, None, 0, AXIS, plan.model.devices)
         with jax.disable_jit():  # or layers that look alike would be counted once
-            jax.eval_shape(traced, weight_specs(plan), state_specs(plan), packed)
+            jax.eval_shape(traced, weight_specs(plan), state_specs(plan), packed, packed)
     return calls
 
 

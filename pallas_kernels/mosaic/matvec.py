@@ -82,9 +82,10 @@ def matvec(
             ]
             segment.finish(totals, y, residual, pair + token, row, token < tokens)
 
-        @pl.when(pair < live[0] * used)
+        expert, experts = (0, 1) if routes is None else (routes[pair], linears[0].matrix.shape[0])
+
+        @pl.when((pair < live[0] * used) & (expert < experts))
         def _() -> None:
-            expert = 0 if routes is None else routes[pair]
             for_own_segment(t, weights, gate, expert, lax.axis_index("rows"), TILE_ROWS, compute)
 
     x = x if norm else x.astype(jnp.float16)

@@ -22,6 +22,8 @@ from pallas_kernels.mosaic.threads import Threads
 from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
 from pallas_kernels.tiles import BATCHES, MATVEC_TOKENS, Tile, key_for, look_up, shared_memory
 
+_UNEVEN_ROUTING = 4  # a popular expert gets so many times its share of the tokens
+
 
 @dataclass(frozen=True)
 class MosaicOps:
@@ -60,7 +62,10 @@ class MosaicOps:
             needed = matvec.shared_bytes(self._tile(key(own)), own, matrix.columns)
             if needed <= shared_memory(self.architecture):
                 return key(own)
-        return key(max(2 * MATVEC_TOKENS, tokens * used / matrix.shape[0] if used else tokens))
+        each = tokens * used / matrix.shape[0] if used else tokens
+        # Each tile of tokens reads its weights again, so over the link an expert should fill one.
+        spare = _UNEVEN_ROUTING if used and matrix.pinned else 1
+        return key(max(2 * MATVEC_TOKENS, min(tokens, each * spare)))
 
     def _tile(self, key: str) -> Tile:
         return look_up(key, dict(self.tuned))

@@ -10,6 +10,7 @@ import pytest
 
 import llmdeploy
 from llmdeploy.engine import batch
+from llmdeploy.engine.sites import Devices, Sites
 from llmdeploy.engine.step import state_specs, step
 from llmdeploy.engine.weights import load_weights
 from llmdeploy.planner.plan import StepShape
@@ -47,14 +48,17 @@ def test_a_prompt_and_a_decoded_token(name, mosaic, monkeypatch, tmp_path):
             "serving": {"context": 64, "parallel": 1},
         }
     )
-    steps = (StepShape(tokens=1, sequences=1), StepShape(tokens=16, sequences=1))
+    steps = (StepShape(tokens=1, sequences=1, rows=1), StepShape(tokens=16, sequences=1, rows=16))
     plan = plan.model_copy(update={"capacity": plan.capacity.model_copy(update={"steps": steps})})
     ops, prompt, reference = mosaic(), list(range(40, 52)), Reference(path)
-    weights = load_weights(plan, (plan.source.folder(), plan.source.header()), jax.devices()[0])
+    weights = load_weights(
+        Sites(plan, Devices(jax.devices("cpu")[0], jax.devices())),
+        (plan.source.folder(), plan.source.header()),
+    )
     state, logits = jax.tree.map(jnp.zeros_like, state_specs(plan)), []
     for shape, start, end in ((steps[1], 0, 11), (steps[0], 11, 12)):
-        run = batch.Run(prompt[start:end], start, 0, np.arange(1), plan.serving.sampling, 0)
-        traced = jax.jit(partial(step, plan, ops, shape, True))
-        rows, state = traced(weights, state, batch.pack([run], shape, 1))
+        run = batch.Run(prompt[start:end], start, 0, [0], end - start)
+        traced = jax.jit(partial(step, plan, lambda site: ops, shape))
+        rows, state = traced(weights, state, batch.pack([run], shape, 1), np.zeros(16, np.int32))
         logits.append(rows[: end - start])
     assert np.abs(np.concatenate(logits) - reference.logits(prompt)).max() < 0.05

@@ -7,9 +7,12 @@ import ctypes
 import os
 import re
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
+from jax._src import compiler
+from jax._src.lib import xla_client
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import utils
 
@@ -32,7 +35,7 @@ platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 20 }} device_descripti
 
 
 class AbsentGpu:
-    def __init__(self, architecture):
+    def __init__(self, architecture, count=1):
         major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
         shared = shared_memory(architecture)
         features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
@@ -48,14 +51,26 @@ class AbsentGpu:
         # Mosaic assumes sm_90 when the default device is a CPU.
         mock.patch.object(utils, "_infer_arch", lambda: (major, minor)).start()
         topology = topologies.get_topology_desc(
-            platform="cuda", target_config=card, topology="1x1x1"
+            platform="cuda", target_config=card, topology=f"1x1x{count}"
         )
-        self.device = topology.devices[0]
+        self.devices, self.device = topology.devices, topology.devices[0]
 
     def spec(self, shape, dtype):
         return jax.ShapeDtypeStruct(
             shape, dtype, sharding=jax.sharding.make_single_device_sharding(self.device)
         )
+
+    def retargeted(self, lowered, options):
+        """What was lowered with a CPU device standing in for the card."""
+
+        def compile_module(more):
+            settings = compiler.get_compile_options(1, 1, env_options_overrides=options | more)
+            devices = xla_client.DeviceList((self.device,))
+            built = self.device.client.compile(lowered.compiler_ir(), devices, settings)
+            text = built.hlo_modules()[0].to_string
+            return SimpleNamespace(as_text=text, memory_analysis=built.get_compiled_memory_stats)
+
+        return SimpleNamespace(compile=compile_module)
 
     def compile(self, lowered, **options):
         """The executable, and what ptxas said of each Mosaic kernel not compiled before."""

@@ -1,12 +1,14 @@
 """Compiles for a card that this machine lacks, and prints a JSON line for each program.
 
-python -m tests.kit.compile_for_card PROFILE [MODEL.gguf ...] [--tokens N ...] [--set KEY=VALUE ...]
+python -m tests.kit.compile_for_card PROFILE [MODEL.gguf ...] [--tokens N ...] [--cards N]
+    [--set KEY=VALUE ...]
 
 With models it compiles their whole steps; without, each weight type and head size alone.
 """
 
 import argparse
 import json
+import math
 import re
 import tempfile
 from functools import partial
@@ -16,8 +18,8 @@ import jax
 import jax.numpy as jnp
 
 import llmdeploy
-from llmdeploy.engine.program import trace_step
-from llmdeploy.ops.interface import select
+from llmdeploy.engine.program import stage_step
+from llmdeploy.engine.sites import Devices, Sites
 from llmdeploy.spec.loading import load_profile
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
@@ -37,18 +39,41 @@ HEADS = {
 
 
 def whole_step(card, plan, shape):
-    lowered = trace_step(plan, select(plan.kernels), shape, card.device).lower()
-    with tempfile.TemporaryDirectory() as dumps:
-        compiled, report = card.compile(lowered, xla_dump_to=dumps, xla_dump_hlo_as_text=True)
-        (thunks,) = (path.read_text() for path in Path(dumps).glob("*thunk_sequence_after*.txt"))
-    entry, memory = compiled.as_text().partition("\nENTRY")[2], compiled.memory_analysis()
-    launches = re.findall(r".* (?:fusion|custom-call|copy|sort)\(.*", entry)
-    return report | {
+    """Sums over the stages that run on a card."""
+    # An absent card forgets that memory is pinned, so CPU devices stand in until the lowering.
+    pinned = any(tensor.pinned for tensor in plan.tensors.values())
+    gpus = jax.devices()[1:] if pinned else card.devices
+    sites = Sites(plan, Devices(jax.devices()[0], gpus))
+    total = {"cubins": [], "warnings": [], "top_level": [], "launches": [], "sizes": [], "text": ""}
+    for place, traced in stage_step(sites, shape).traced.values():
+        if place.device_set <= set(gpus):
+            lowered = traced.lower(lowering_platforms=("cuda",))
+            options = sites.ops("gpu:0").compiler_options
+            lowered = card.retargeted(lowered, options) if pinned else lowered
+            with tempfile.TemporaryDirectory() as dumps:
+                compiled, report = card.compile(
+                    lowered, xla_dump_to=dumps, xla_dump_hlo_as_text=True
+                )
+                (thunks,) = Path(dumps).glob("*thunk_sequence_after*.txt")
+                report["top_level"] = re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE)
+            text = compiled.as_text()
+            launches = re.findall(
+                r".* (?:fusion|custom-call|copy|sort)\(.*", text.partition("\nENTRY")[2]
+            )
+            report |= {"launches": launches, "sizes": [compiled.memory_analysis()], "text": text}
+            total = {key: total[key] + report[key] for key in total}
+    sizes, launches, text = (total.pop(key) for key in ("sizes", "launches", "text"))
+    copies = re.findall(r"= \(?\w+\[([\d,]+)\][^=]*S\(5\)[^=]* copy(?:-start)?\(", text)
+    return total | {
         "launches": len(launches),
         "launches_per_layer": sum("decoder_layer" in x for x in launches) / len(plan.model.layers),
-        "top_level": re.findall(r"^\d+: (\w+)", thunks, re.MULTILINE),
-        "temporary_bytes": memory.temp_size_in_bytes,
-        "updated_in_place": memory.alias_size_in_bytes,
+        "temporary_bytes": max(
+            s.temp_size_in_bytes + s.output_size_in_bytes - s.alias_size_in_bytes for s in sizes
+        ),
+        "updated_in_place": sum(s.alias_size_in_bytes for s in sizes),
+        "pinned_bytes": sum(s.host_argument_size_in_bytes for s in sizes),
+        "copied_from_host": [4 * math.prod(map(int, shape.split(","))) for shape in copies],
+        "collectives": len(re.findall(r" all-reduce(?:-start)?\(", text)),
         "planned": plan.memory["gpu:0"].model_dump(),
     }
 
@@ -79,9 +104,12 @@ def single_kernels(card, ops, tokens):
 
 def reports(args):
     gpu = load_profile(args.profile)[0].gpu
-    card = AbsentGpu(gpu.architecture)
+    card = AbsentGpu(gpu.architecture, args.cards)
     for model in args.models:
-        plan = llmdeploy.plan({"model": {"source": model}, "profile": args.profile}, args.set)
+        plan = llmdeploy.plan(
+            {"model": {"source": model}, "profile": args.profile},
+            [f"profile.gpus.0.count={args.cards}", *args.set],
+        )
         for shape in plan.capacity.steps:
             if not args.tokens or shape.tokens in args.tokens:
                 yield {"name": Path(model).stem, "tokens": shape.tokens} | whole_step(
@@ -99,7 +127,9 @@ if __name__ == "__main__":
     parser.add_argument("profile")
     parser.add_argument("models", nargs="*")
     parser.add_argument("--tokens", type=int, nargs="*")
+    parser.add_argument("--cards", type=int, default=1)
     parser.add_argument("--set", nargs="*", default=[])
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
     for report in reports(parser.parse_args()):
         print(json.dumps(report), flush=True)

@@ -1,5 +1,12 @@
 import gguf
 
+from llmdeploy.checkpoint.folders import LocalFolder
+from llmdeploy.checkpoint.gguf_header import read_gguf
+
+
+def header_of(path):
+    return read_gguf(LocalFolder(path.parent), path.name)
+
 
 def rewrite(source, target, settings=None, tensors=None, **writer_options):
     """Copies a GGUF file with some settings and tensors replaced. None removes a tensor."""

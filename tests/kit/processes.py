@@ -1,11 +1,16 @@
 """Runs the command line as users do."""
 
+import http.client
+import json
 import os
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+import tempfile
+import time
+from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "llmdeploy"]
@@ -28,19 +33,44 @@ def run(*args, stdin=b"", cwd=None, **env):
 
 @contextmanager
 def server(*args, command=COMMAND, cwd=None, env=None):
-    """Yields a running `apply`, with its `url` and the `log` up to its start-up line."""
+    """Yields a running `apply`, with its `url` and a function `log` that gives all it has said."""
     line = [*command, "apply", *map(str, args), "--set", "serving.port=0"]
-    with subprocess.Popen(
-        line, stderr=subprocess.PIPE, text=True, cwd=cwd, env=env or environment()
-    ) as process:
+    with (
+        tempfile.NamedTemporaryFile("a") as log,
+        subprocess.Popen(line, stderr=log, cwd=cwd, env=env or environment()) as process,
+    ):
+        process.log = Path(log.name).read_text
         try:
-            process.log = ""
-            while not (found := re.search(r"http://\S+/v1", process.log)):
-                assert (text := process.stderr.readline()), process.log
-                process.log += text
-            process.url = found[0]
+            while not (found := re.search(r"Serving .* (http://\S+/v1)", process.log())):
+                assert process.poll() is None, process.log()
+                time.sleep(0.05)
+            process.url = found[1]
             yield process
         finally:
             process.terminate()
-            rest = process.communicate(timeout=20)[1]
-    assert "Traceback" not in rest, rest
+            process.wait(20)
+        assert "Traceback" not in process.log(), process.log()
+
+
+def settings(*pairs):
+    return [word for pair in pairs for word in ("--set", pair)]
+
+
+def raw(process, method, path, body=None, **headers):
+    """The status and the body, as JSON if it is that."""
+    connection = http.client.HTTPConnection(urlsplit(process.url).netloc, timeout=120)
+    with closing(connection):
+        connection.request(
+            method, path, json.dumps(body) if isinstance(body, dict) else body, headers
+        )
+        response = connection.getresponse()
+        is_json = "json" in response.getheader("content-type", "")
+        return response.status, json.load(response) if is_json else response.read().decode()
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from llmdeploy.ops.cpu.attention import TILE_QUERIES, Attention
 from llmdeploy.ops.cpu.delta_rule import DeltaRule
 from llmdeploy.ops.cpu.handler import scratch
-from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
+from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS, InstructionSet
 from llmdeploy.ops.cpu.project import Project
 from llmdeploy.ops.cpu.untouched import Untouched
 from pallas_kernels import reference
@@ -24,9 +24,14 @@ from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
 
 
+@dataclass(frozen=True)
 class CpuOps:
-    def __init__(self, instruction_set: str, threads: int) -> None:
-        self._isa, self._threads = INSTRUCTION_SETS[instruction_set], threads
+    instruction_set: str
+    threads: int
+
+    @property
+    def _isa(self) -> InstructionSet:
+        return INSTRUCTION_SETS[self.instruction_set]
 
     take_rows = staticmethod(reference.take_rows)
     # The few XLA operations stay on the calling thread: XLA's pool would fight ours for the cores.
@@ -64,7 +69,7 @@ class CpuOps:
             arrays |= {f"{name}{i}": array for name, array in own.items()}
         handler = Project(
             self._isa,
-            self._threads,
+            self.threads,
             tuple(arrays),
             columns=x.shape[-1],
             formats=tuple(matrix.format for matrix in matrices),
@@ -104,7 +109,7 @@ class CpuOps:
         if norms:
             arrays |= {"query_norm": norms[0].weight, "key_norm": norms[1].weight}
         shape = (heads, cache.kind, at.pages.shape[1], norms[0].epsilon if norms else 0.0)
-        out = Attention(self._isa, self._threads, tuple(arrays), *shape)(
+        out = Attention(self._isa, self.threads, tuple(arrays), *shape)(
             arrays,
             y=jax.ShapeDtypeStruct((len(qkv), heads.queries * heads.value_size), jnp.float32),
             data="old_data",
@@ -130,7 +135,7 @@ class CpuOps:
             runs=runs.table,
         )
         y = jax.ShapeDtypeStruct((len(qkv), heads.values, heads.size), jnp.float32)
-        out = DeltaRule(self._isa, self._threads, tuple(arrays), heads)(
+        out = DeltaRule(self._isa, self.threads, tuple(arrays), heads)(
             arrays, y=y, states="old_states"
         )
         return out["y"], out["states"]

@@ -92,8 +92,8 @@ class Project(Handler):
 
     def _sort_pairs(self, f: Function, buffers: Buffers, pairs: Value) -> Value:
         """A counting sort by expert. Returns how many experts are in use."""
-        routes, lists, cursors = buffers["routes"], buffers["lists"], f.stack(8 * self.experts)
-        f.call("memset", cursors, 0, 8 * self.experts)
+        routes, lists, cursors = buffers["routes"], buffers["lists"], f.stack(8 * self.experts + 8)
+        f.call("memset", cursors, 0, 8 * self.experts + 8)  # the last is for routes past the end
 
         def advance(pair: Value) -> Value:
             cursor = cursors + 8 * f.index(routes, pair)
@@ -112,6 +112,7 @@ class Project(Handler):
                     f.store(lists + 12 * groups.get() + 4 * i, value.to(I32))
                 groups.add(1)
                 first.add(count)
+        f.store(cursors + 8 * self.experts, first.get())
         with f.loop(pairs) as pair:
             f.store(lists + 4 * (3 * self.experts + advance(pair)), pair.to(I32))
         return groups.get()

@@ -1,0 +1,59 @@
+"""Copies within the cache, with which a request resumes from another's prefix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from llmdeploy.engine.step import State
+from llmdeploy.planner.plan import Capacity, Network
+from pallas_kernels.heads import PAGE, Heads
+
+
+def copy_state(network: Network, _: Any, state: State, copy: jax.Array) -> tuple[tuple[()], State]:
+    """`copy` holds the fields of a `pages.Copy`."""
+    page, to_page, slot, to_slot, position = copy
+    capacity, copied = network.capacity, []
+
+    def within(held: Any, count: Any, ends: Callable[[jax.Array], tuple[Any, Any]]) -> Any:
+        def one(i: jax.Array, array: jax.Array) -> jax.Array:
+            source, target = ends(i)
+            return lax.dynamic_update_index_in_dim(array, array[source], target, 0)
+
+        return jax.tree.map(partial(lax.fori_loop, 0, jnp.int32(count), one), held)
+
+    def window(heads: Heads, back: jax.Array) -> tuple[jax.Array, jax.Array]:
+        number = jnp.maximum((position - 1) // PAGE - back, 0)
+        return _ring_page(capacity, heads, slot, number), _ring_page(
+            capacity, heads, to_slot, number
+        )
+
+    for layer, held in zip(network.model.layers, state, strict=True):
+        if not layer.heads:
+            held = within(held, slot != to_slot, lambda _: (slot, to_slot))
+        elif layer.heads.window:
+            count = (slot != to_slot) * capacity.snapshot_pages(layer.heads)
+            held = within(held, count, partial(window, layer.heads))
+        else:
+            held = within(held, page != to_page, lambda _: (page, to_page))
+        copied.append(held)
+    return (), copied
+
+
+def _ring_page(capacity: Capacity, heads: Heads, slot: jax.Array, number: jax.Array) -> jax.Array:
+    """The snapshots' shorter rings follow those of the requests."""
+    ring, short, spare = (
+        capacity.ring_pages(heads),
+        capacity.snapshot_pages(heads),
+        slot - capacity.parallel,
+    )
+    return jnp.where(
+        spare < 0,
+        slot * ring + number % ring,
+        capacity.parallel * ring + spare * short + number % short,
+    )

@@ -1,0 +1,88 @@
+"""From a Plan to a running engine: load, compile every step, and run each once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import jax
+from jax.errors import JaxRuntimeError
+
+from llmdeploy.checkpoint.convert import runnable
+from llmdeploy.checkpoint.folders import Folder
+from llmdeploy.checkpoint.header import Header
+from llmdeploy.engine import backend
+from llmdeploy.engine.cluster import ClusterPeers, Peers
+from llmdeploy.engine.drawing import Drawing
+from llmdeploy.engine.engine import Engine
+from llmdeploy.engine.pages import Copy
+from llmdeploy.engine.program import Program
+from llmdeploy.engine.sites import Devices, Sites
+from llmdeploy.engine.weights import load_weights
+from llmdeploy.errors import InputError, LlmdeployError
+from llmdeploy.planner.plan import Network, Plan
+from llmdeploy.progress import log, stage
+
+Stored = tuple[Folder, Header] | None
+
+
+def stored_model(network: Network) -> Stored:
+    """The GGUF file to load, downloaded and quantized if need be. None for random weights."""
+    if network.weights == "random":
+        if not network.source.file:
+            raise InputError("model.weights: random needs a GGUF source, for its tokenizer")
+        return None
+    types = {name: tensor.type for name, tensor in network.tensors.items()}
+    return runnable(network.source, types, network.kernels.threads)
+
+
+def start_engine(plan: Plan, devices: Devices, stored: Stored) -> Engine:
+    peers = ClusterPeers(plan, 0) if plan.profile.cluster else Peers()
+    with _starting(plan, devices) as pool:
+        sites = Sites(plan, devices)
+        weights = load_weights(sites, stored)
+        with stage("Compiling", 1) as advance:
+            program, drawing = Program(sites, weights, pool, peers), Drawing(sites, pool)
+            _wait([*program.jobs, *drawing.compiled.values()], advance)
+        for shape in program.steps:  # a first run loads code and builds graphs
+            drawing(program.forward(shape, []), [], None).block_until_ready()
+        program.copy(Copy())
+        peers.reassure()
+        return Engine(program, drawing)
+
+
+def follow(plan: Plan, rank: int) -> None:
+    """Runs this host's part of every step, until rank 0 stops."""
+    devices = backend.open_devices(plan, rank)
+    stored, peers = stored_model(plan), ClusterPeers(plan, rank)
+    with _starting(plan, devices) as pool:
+        sites = Sites(plan, devices)
+        weights = load_weights(sites, stored)
+        with stage("Compiling", 1) as advance:
+            program = Program(sites, weights, pool, Peers())
+            _wait(program.jobs, advance)
+    log.info("Following rank 0 as rank %d, on %s", rank, backend.describe(plan, devices))
+    peers.follow(program)
+
+
+@contextmanager
+def _starting(plan: Plan, devices: Devices) -> Iterator[Executor]:
+    """GPU steps are slow to compile. On the CPU, the memory of several at once matters more."""
+    pool = ThreadPoolExecutor(
+        plan.kernels.threads if plan.kernels.on_gpu else 1, "llmdeploy-compiler"
+    )
+    try:
+        yield pool
+    except JaxRuntimeError as error:  # above all, a card that something else has filled
+        raise LlmdeployError(
+            f"cannot start on {backend.describe(plan, devices)}: {error}"
+        ) from None
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for the compiler
+
+
+def _wait(jobs: Sequence[Future[jax.stages.Compiled]], advance: Callable[[float], None]) -> None:
+    for job in jobs:
+        job.result()
+        advance(1 / len(jobs))

@@ -1,0 +1,85 @@
+"""The temporaries of a step: the arrays that are alive at its fullest moment.
+
+XLA lays them out, so these are counts of what the blocks make, checked against its analysis.
+"""
+
+from __future__ import annotations
+
+from llmdeploy.models.description import DeltaNet, Experts, LatentAttention, Layer, Mixer, layer_of
+from llmdeploy.planner.plan import Kernels, Network, StepShape
+from pallas_kernels import reference_sizes as xla
+from pallas_kernels.heads import PAGE
+
+_RESIDUALS = 3  # the stream before and after a block, and a normed copy
+_SMALL = {"cpu": 8 << 20, "xla": 8 << 20, "pallas": 32 << 20}  # tables, partial sums, gaps
+_ROUNDED = 1.3  # bytes of an activation as the CPU kernels round it
+_WIDEST_TILE = 128
+_SAMPLING_COPIES = 3  # of the logits: masked, and two sets of weights
+
+
+def scratch_bytes(network: Network, site: str) -> int:
+    model, kernels, step = network.model, network.kernels_at(site), network.capacity.steps[-1]
+    mixers = {
+        x.mixer for x, own in zip(model.layers, network.layer_sites, strict=True) if own == site
+    }
+    numbers = {
+        layer_of(n)
+        for n, t in network.tensors.items()
+        if t.site == site and ".ffn_" in n and len(t.shape) > 1
+    }
+    sparse = {layer_of(n) for n, t in network.tensors.items() if t.site == site and "_exps" in n}
+    blocks = [_mixer(mixer, model.width, kernels, step) for mixer in mixers]
+    for layer, routed in {
+        (model.layers[i], i in sparse) for i in numbers if i is not None and i < len(model.layers)
+    }:
+        blocks.append(_feed_forward(layer, routed, model.width, kernels, step.tokens))
+    forward = max(blocks, default=0) + 4 * _RESIDUALS * step.tokens * model.width
+    if kernels.family == "xla":
+        forward += _decoding(network, kernels, step)
+    logits = 4 * model.vocabulary * (site == network.head_site)
+    sampling = logits * _SAMPLING_COPIES * (step.rows if kernels.on_gpu else 1)
+    return round(max(forward, sampling)) + logits * step.rows + _SMALL[kernels.family]
+
+
+def _mixer(mixer: Mixer, width: int, kernels: Kernels, step: StepShape) -> float:
+    if isinstance(mixer, DeltaNet):
+        delta = mixer.delta
+        rows = 2 * step.tokens + 3 * step.sequences * mixer.taps
+        return 4 * (rows * delta.channels + step.tokens * delta.values * delta.size)
+    heads = mixer.heads
+    floats = (2 * heads.queries + 2 * heads.keys) * heads.size
+    if isinstance(mixer, LatentAttention):
+        floats = heads.queries * (heads.size + heads.latent + mixer.plain_size + heads.rotary)
+    elif mixer.gated:
+        floats += heads.queries * heads.size
+    if kernels.family != "xla":
+        return 4 * step.tokens * floats
+    size = min(xla.TILE_TOKENS, -(-step.tokens // step.sequences))
+    tiles, keys = step.sequences + (step.tokens - step.sequences) // size, xla.PAGES_AT_ONCE * PAGE
+    queries = size * heads.queries * (heads.size + 2 * heads.value_size + 1.5 * keys)
+    return 4 * tiles * (queries + 2.75 * keys * heads.keys * heads.size)
+
+
+def _feed_forward(layer: Layer, routed: bool, width: int, kernels: Kernels, tokens: int) -> float:
+    each = {"pallas": 2, "cpu": 4 + _ROUNDED, "xla": 12}[kernels.family]
+    experts = layer.experts
+    dense = tokens * max(layer.hidden, experts.shared_hidden if experts else 0) * each
+    if not experts or not routed:
+        return dense
+    pairs = tokens * experts.used
+    sparse = pairs * (experts.hidden * each + 4 * width * (2 if kernels.family == "xla" else 1))
+    if kernels.family == "pallas":  # the activations, sorted into whole tiles for each expert
+        sparse += 2 * _sorted_rows(experts, pairs) * max(experts.hidden, width / 2)
+    return max(dense, sparse)
+
+
+def _sorted_rows(experts: Experts, pairs: int) -> int:
+    count = experts.held or experts.count
+    return pairs + count * min(_WIDEST_TILE, max(16, 2 * pairs // count))
+
+
+def _decoding(network: Network, kernels: Kernels, step: StepShape) -> int:
+    """Plain XLA decodes a piece of a matrix at a time, and fetches a whole expert."""
+    model = network.model
+    largest = model.width * max(model.vocabulary, *(layer.hidden for layer in model.layers))
+    return 12 * min(largest, xla.DECODED_AT_ONCE["gpu" if kernels.on_gpu else "cpu"])

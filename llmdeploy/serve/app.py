@@ -1,0 +1,138 @@
+"""The server's routes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from llmdeploy.errors import LlmdeployError
+from llmdeploy.llm import LLM
+from llmdeploy.serve.bodies import Refusal, parse_json
+from llmdeploy.serve.generating import Endpoint, Queue, failure_response, read_body
+from llmdeploy.serve.guard import Guard
+from llmdeploy.serve.metrics import Metrics
+from llmdeploy.serve.protocols import llama_server
+from llmdeploy.serve.protocols.anthropic import Messages
+from llmdeploy.serve.protocols.generation import Generation
+from llmdeploy.serve.protocols.openai import ChatCompletion, Completion
+from llmdeploy.serve.protocols.responses import Responses
+from llmdeploy.text.dialects import Json
+
+ENDPOINTS: dict[str, type[Generation]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/chat/completions": ChatCompletion,
+    "/responses": Responses,
+    "/completion": llama_server.NativeCompletion,
+    "/completions": llama_server.NativeCompletion,
+}
+_PAGE = Path(__file__).with_name("page")
+_PAGE_FILES = {"/": "index.html"} | {f"/page/{path.name}": path.name for path in _PAGE.iterdir()}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+_HEALTH = ("/health", "/v1/health")
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+def create_app(llm: LLM, key: str | None) -> ASGIApp:
+    plan, metrics = llm.plan, Metrics(llm)
+    queue = Queue(plan.capacity.parallel + plan.serving.queue)
+    card = {
+        "id": plan.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "llmdeploy",
+    }
+    card["meta"] = {"n_ctx": plan.capacity.context, "n_ctx_train": plan.model.trained_context}
+
+    def health(_: Request) -> Json:
+        if llm.engine.failure:
+            raise Refusal(503, "the model has failed")
+        return {"status": "ok"}
+
+    def model(request: Request) -> Json:
+        if request.path_params["name"] != plan.name:
+            raise Refusal(404, f"this server runs only {plan.name}")
+        return card
+
+    async def exposition(_: Request) -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def page(request: Request) -> Response:
+        return FileResponse(_PAGE / _PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
+
+    overview = plan.model_dump(mode="json", include={"name", "memory", "predicted", "capacity"})
+    facts: dict[str, Callable[[Request], Json]] = {
+        **dict.fromkeys(_HEALTH, health),
+        **dict.fromkeys(("/v1/models", "/models"), lambda _: {"object": "list", "data": [card]}),
+        "/v1/models/{name:path}": model,
+        "/props": lambda _: llama_server.properties(llm),
+        "/plan": lambda _: overview | {"backend": llm.backend, "notices": plan.notices},
+    }
+    questions = {
+        "/tokenize": llama_server.tokenize,
+        "/detokenize": llama_server.detokenize,
+        "/apply-template": llama_server.apply_template,
+        "/v1/messages/count_tokens": _count_tokens,
+    }
+    routes = [
+        *(
+            Route(path, Endpoint(llm, kind, queue, metrics), methods=["POST"])
+            for path, kind in ENDPOINTS.items()
+        ),
+        *(Route(path, partial(_tell, fact)) for path, fact in facts.items()),
+        *(
+            Route(path, partial(_answer, llm, answer), methods=["POST"])
+            for path, answer in questions.items()
+        ),
+        *(Route(path, page) for path in _PAGE_FILES),
+        Route("/metrics", exposition),
+    ]
+    failures = dict.fromkeys(
+        (HTTPException, LlmdeployError, ValidationError, ClientDisconnect), _refuse
+    )
+    return Guard(
+        Starlette(routes=routes, exception_handlers=failures),
+        plan.serving,
+        key,
+        {*_HEALTH, *_PAGE_FILES},
+    )
+
+
+async def _tell(fact: Callable[[Request], Json], request: Request) -> Response:
+    return JSONResponse(fact(request))
+
+
+async def _answer(llm: LLM, answer: Callable[[LLM, Json], Json], request: Request) -> Response:
+    data = await read_body(request)
+    return await asyncio.to_thread(lambda: JSONResponse(answer(llm, parse_json(data))))
+
+
+def _count_tokens(llm: LLM, data: Json) -> Json:
+    """Also of a prompt that is too long: clients ask in order to find out."""
+    text, _ = llm.prompter.render(Messages.model_validate(data).chat())
+    return {"input_tokens": len(llm.tokenizer.encode_prompt(text))}
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, error.detail)
+    return failure_response(
+        Refusal(400, "the client left") if isinstance(error, ClientDisconnect) else error
+    )

@@ -1,0 +1,106 @@
+"""From text or a conversation to token ids, and to what is needed to read the reply."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from llmdeploy.checkpoint.header import Header
+from llmdeploy.errors import InputError
+from llmdeploy.text.chat import Chat, for_template
+from llmdeploy.text.dialects import HARMONY, HARMONY_ANSWER, dialect_of
+from llmdeploy.text.grammar import Grammars, Matcher
+from llmdeploy.text.reader import Reader, Start, reader_for
+from llmdeploy.text.reply import Reply
+from llmdeploy.text.shapes import Format, Shape
+from llmdeploy.text.template import ChatTemplate
+from llmdeploy.text.tokenizer import Tokenizer
+
+
+class PromptTooLong(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    chat: Chat | None = None
+    start: Start = "answer"
+
+
+class Prompter:
+    def __init__(self, header: Header, vocabulary: int, context: int) -> None:
+        self.tokenizer, self._vocabulary, self._context = Tokenizer(header), vocabulary, context
+        self.template = ChatTemplate(self.tokenizer)
+        self._dialect = dialect_of(self.tokenizer.template)
+        self._grammars = Grammars(self.tokenizer, vocabulary)
+        self._reserved = {self.tokenizer.spellings[i]: i for i in self.tokenizer.reserved}
+        self._markers = {self._reserved[m] for m in self._dialect.markers if m in self._reserved}
+
+    def render(self, chat: Chat) -> tuple[str, Start]:
+        """A conversation that ends with the assistant's words is continued from them."""
+        dialect, source, last = self._dialect, self.tokenizer.template, chat.turns[-1]
+        continued = last.role == "assistant" and not last.calls and len(chat.turns) > 1
+        if continued:
+            values = {**chat.template_values, "enable_thinking": False}
+            chat = replace(chat, turns=chat.turns[:-1], template_values=values)
+        text = self.template.render(*for_template(chat, dialect, source), chat.template_values)
+        (opening, closing), end = dialect.thought, text[-100:].rstrip()
+        if continued:
+            lead = HARMONY_ANSWER if dialect is HARMONY else closing * end.endswith(opening)
+            return text + lead + self.tokenizer.as_text(last.content), "answer"
+        if dialect is HARMONY or end.endswith(opening):
+            return text, "open" if dialect is HARMONY else "thought"
+        return text, "open" if closing in source and not end.endswith(closing) else "answer"
+
+    def of_chat(self, chat: Chat) -> Prompt:
+        text, start = self.render(chat)
+        return Prompt(self.of_text(text).ids, chat, start)
+
+    def of_text(self, prompt: str | Sequence[int]) -> Prompt:
+        if isinstance(prompt, str):
+            # Text that cannot fit is refused before the time is spent to tokenize it.
+            if len(prompt) > 2 * self._context * self.tokenizer.longest_spelling:
+                raise PromptTooLong(
+                    f"the prompt has {len(prompt)} characters, far more than the context of "
+                    f"{self._context} tokens can hold"
+                )
+            prompt = self.tokenizer.encode_prompt(prompt)
+        return Prompt(self.checked(prompt, room=1))
+
+    def checked(self, tokens: Iterable[int], room: int) -> list[int]:
+        if not (ids := self.known(tokens)):
+            raise InputError("the prompt is empty")
+        if len(ids) + room > self._context:
+            raise PromptTooLong(
+                f"the prompt has {len(ids)} tokens, too many for the context of {self._context}"
+            )
+        return ids
+
+    def known(self, tokens: Iterable[int]) -> list[int]:
+        ids = list(map(operator.index, tokens))
+        if ids and (min(ids) < 0 or max(ids) >= self._vocabulary):
+            raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}")
+        return ids
+
+    def matcher(self, prompt: Prompt, wanted: Format) -> Matcher | None:
+        shape = Shape(self._dialect, self._reserved)
+        try:
+            if prompt.chat:
+                grammars = shape.of_reply(prompt.chat, wanted, prompt.start)
+            else:
+                grammars = shape.of_text(wanted) if wanted else None
+        except (TypeError, AttributeError):
+            raise InputError("the grammar cannot be enforced: a schema is malformed") from None
+        return self._grammars.matcher(grammars) if grammars else None
+
+    def reply(
+        self, prompt: Prompt, max_tokens: int, stops: Sequence[str], ignore_eos: bool
+    ) -> Reply:
+        if not (chat := prompt.chat):
+            return Reply(self.tokenizer, Reader(), max_tokens, stops, ignore_eos)
+        reader = reader_for(self._dialect, chat.schemas, prompt.start)
+        return Reply(
+            self.tokenizer, reader, max_tokens, stops, ignore_eos, self._markers, chat.one_call
+        )
