@@ -7,16 +7,25 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from queue import SimpleQueue
 from typing import TYPE_CHECKING
+
+import tomli
 
 from llmdeploy.engine.request import Request
 from llmdeploy.errors import InputError
+from llmdeploy.options import Options
 from llmdeploy.planner.plan import Plan
 from llmdeploy.planner.planner import make_plan
 from llmdeploy.planner.speed import Work
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.recipe import MAX_PARALLEL
+from llmdeploy.text.chat import Chat, Turn
+from llmdeploy.text.reply import Piece
 from pallas_kernels.heads import PAGE
+
+_TASK_CONTEXT, _TASK_TOKENS = 1024, 200
 
 if TYPE_CHECKING:
     from llmdeploy.llm import LLM
@@ -52,12 +61,15 @@ class Row(Case):
 def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
     """The recipe's plan. What the recipe leaves unstated is sized for the largest case."""
     serving = loaded.recipe.serving
-    context = serving.context or max(case.context for case in cases)
+    least = _TASK_CONTEXT if serving.speculative else 0
+    context = serving.context or max(least, *(case.context for case in cases))
     parallel = serving.parallel or max(case.streams for case in cases)
     if parallel > MAX_PARALLEL:
         raise InputError(f"--streams is limited to {MAX_PARALLEL}")
     pages = [case.streams * -(-case.context // PAGE) for case in cases]
-    cache_tokens = serving.cache_tokens or (None if serving.context else max(pages) * PAGE)
+    cache_tokens = serving.cache_tokens or (
+        None if serving.context else max(max(pages) * PAGE, context)
+    )
     sizes = {"context": context, "parallel": parallel, "cache_tokens": cache_tokens}
     recipe = loaded.recipe.model_copy(update={"serving": serving.model_copy(update=sizes)})
     plan = make_plan(replace(loaded, recipe=recipe))
@@ -92,6 +104,51 @@ def measure(llm: LLM, case: Case, repeat: int) -> Row:
     )
 
 
+@dataclass(frozen=True)
+class TaskRow:
+    """One stream's decoding of a real prompt, with speculation and without."""
+
+    task: str
+    prompt: int
+    gen: int
+    decode_tps: float
+    plain_decode_tps: float
+    acceptance: float  # the share of the guesses checked that stood
+    guessed: float  # the share of the answer's tokens that were guesses
+
+
+def tasks() -> dict[str, str]:
+    return tomli.loads(Path(__file__).with_name("bench_tasks.toml").read_text(encoding="utf-8"))
+
+
+def measure_task(llm: LLM, task: str, text: str, repeat: int) -> TaskRow:
+    prompter = llm.prompter
+    prompt = (
+        prompter.of_chat(Chat([Turn("user", text)]))
+        if llm.tokenizer.template
+        else prompter.of_text(text)
+    )
+
+    def answer(seed: int, speculates: bool) -> Request:
+        events: SimpleQueue[Piece | Exception] = SimpleQueue()
+        request = llm.request(prompt, Options(_TASK_TOKENS, seed=seed), events.put)
+        request.speculates = speculates
+        llm.engine.submit(request)
+        while not isinstance(event := events.get(), Exception):
+            if event.finish:
+                return request
+        raise event
+
+    def decoded(requests: Sequence[Request]) -> tuple[int, float]:
+        count = sum(len(r.tokens) - len(r.prompt) - 1 for r in requests)
+        return count, count / max(sum(r.last_drawn - r.first_drawn for r in requests), 1e-9)
+
+    plain, fast = zip(*((answer(n, False), answer(n, True)) for n in range(repeat)), strict=True)
+    (count, speed), stood = decoded(fast), sum(request.accepted for request in fast)
+    shares = stood / max(1, sum(request.drafted for request in fast)), stood / max(1, count)
+    return TaskRow(task, len(prompt.ids), round(count / repeat), speed, decoded(plain)[1], *shares)
+
+
 def _run_once(llm: LLM, case: Case, rng: random.Random) -> tuple[float, float]:
     """All streams reach the depth, then all prefill, then all decode: phases never overlap."""
     plan, engine = llm.plan, llm.engine
@@ -110,6 +167,7 @@ def _run_once(llm: LLM, case: Case, rng: random.Random) -> tuple[float, float]:
             rng,
             deliver,
             reuse=False,
+            speculates=False,
             pause_at=0,
         )
         for _ in range(case.streams)

@@ -67,6 +67,7 @@ class Runs:
     live: jax.Array  # int32 [2]: how many tokens, and how many sequences, are not padding
     table: jax.Array  # int32 [sequences, 4]: first token, count, first position, slot
     owner: jax.Array  # int32 [tokens]: each token's sequence
+    kept: jax.Array | None = None  # int32 [sequences]: later tokens do not change the state
 
 
 def cut_into_tiles(counts: jax.Array, size: int, total: int) -> tuple[jax.Array, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -28,6 +29,13 @@ def delta_rule(
     qkv is [tokens, heads, size], and the output [tokens, value heads, size]. A sequence's state
     starts as zero at position 0.
     """
+    if runs.kept is not None:
+        whole, kept = (
+            replace(runs, table=t, kept=None)
+            for t in (runs.table, runs.table.at[:, 1].set(runs.kept))
+        )
+        given = qkv, log_decay, beta, states, heads
+        return delta_rule(*given, whole)[0], delta_rule(*given, kept)[1]
     first, counts, position, slot = runs.table.T
     size = min(TILE_TOKENS, -(-len(qkv) // len(counts)))
     sequence, offset, count = cut_into_tiles(counts, size, len(qkv))

@@ -102,7 +102,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time the program that `apply` would run."""
-    from llmdeploy.bench import Case, measure, sized_for
+    from llmdeploy.bench import Case, measure, measure_task, sized_for, tasks
 
     sweep = product(
         _parse("prompt", prompt, 1), _parse("depth", depth, 0), _parse("streams", streams, 1)
@@ -112,10 +112,12 @@ def bench(
     with llmdeploy.load(made) as llm:
         log.info("Timing %s on %s", made.name, llm.backend)
         rows = [measure(llm, case, repeat) for case in cases]
+        real = [measure_task(llm, *task, repeat) for task in tasks().items() if made.speculation]
     if as_json:
-        print(json.dumps([asdict(row) for row in rows], indent=1))
+        print(json.dumps([*map(asdict, rows), *map(asdict, real)], indent=1))
     else:
         render.show_bench(rows)
+        render.show_tasks(real)
 
 
 @app.command()

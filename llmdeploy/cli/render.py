@@ -19,7 +19,7 @@ from llmdeploy.planner.speed import PROMPT
 from llmdeploy.spec.profile import Profile
 
 if TYPE_CHECKING:
-    from llmdeploy.bench import Row
+    from llmdeploy.bench import Row, TaskRow
 
 _WIDTH, _BAR = 100, 56
 _PARTS = {
@@ -110,6 +110,8 @@ def _summary(plan: Plan) -> Table:
         "Ever run": f"{plan.profile.ever_run}, on such hardware"
         * (plan.kernels.family == plan.profile.best_kernels),
         "Split": plan.split,
+        "Guessing": plan.speculation
+        and f"{plan.speculation}, up to {capacity.draft_tokens} tokens a step",
         "Serving": f"{serving.mode}{where}; context {capacity.context:,}, "
         f"{capacity.parallel} at once, {capacity.cache_type} cache of {capacity.cache_tokens:,}",
     }.items():
@@ -179,6 +181,20 @@ def show_bench(rows: Sequence[Row]) -> None:
             f"{row.decode_roofline:.0%}",
         )
     _console().print(table)
+
+
+def show_tasks(rows: Sequence[TaskRow]) -> None:
+    headings = "task", "prompt", "gen", "plain tok/s", "speculating", "gain", "accepted", "guessed"
+    table = _table(*headings, right=range(1, len(headings)))
+    for row in rows:
+        speeds = row.plain_decode_tps, row.decode_tps
+        gain = f"{speeds[1] / max(speeds[0], 1e-9):.2f}x"
+        shares = f"{row.acceptance:.0%}", f"{row.guessed:.0%}"
+        table.add_row(
+            row.task, str(row.prompt), str(row.gen), *(f"{n:,.1f}" for n in speeds), gain, *shares
+        )
+    if rows:
+        _console().print("", table, sep="\n")
 
 
 def show_profiles(profiles: Sequence[Profile]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from llmdeploy.planner.plan import StepShape
 
-FIELDS = ("count", "position", "slot", "rows")
+FIELDS = ("count", "position", "slot", "rows", "drafted", "accepted", "rejected")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Run:
     slot: int
     pages: Sequence[int]
     rows: int = 1  # its last tokens, whose logits are wanted
+    drafted: int = 0  # its last tokens, which may yet be rejected
+    accepted: int = 0  # of those in the sequence's run before
+    rejected: int = 0
 
     @property
     def count(self) -> int:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from llmdeploy.engine.step import State
+from llmdeploy.models.drafting import Drafting
 from llmdeploy.planner.plan import Capacity, Network
 from pallas_kernels.heads import PAGE, Heads
 
@@ -18,7 +19,7 @@ from pallas_kernels.heads import PAGE, Heads
 def copy_state(network: Network, _: Any, state: State, copy: jax.Array) -> tuple[tuple[()], State]:
     """`copy` holds the fields of a `pages.Copy`."""
     page, to_page, slot, to_slot, position = copy
-    capacity, copied = network.capacity, []
+    capacity, copied = network.capacity, State()
 
     def within(held: Any, count: Any, ends: Callable[[jax.Array], tuple[Any, Any]]) -> Any:
         def one(i: jax.Array, array: jax.Array) -> jax.Array:
@@ -33,15 +34,16 @@ def copy_state(network: Network, _: Any, state: State, copy: jax.Array) -> tuple
             capacity, heads, to_slot, number
         )
 
+    by_slot = partial(within, count=slot != to_slot, ends=lambda _: (slot, to_slot))
+    by_page = partial(within, count=page != to_page, ends=lambda _: (page, to_page))
     for layer, held in zip(network.model.layers, state, strict=True):
-        if not layer.heads:
-            held = within(held, slot != to_slot, lambda _: (slot, to_slot))
-        elif layer.heads.window:
+        if layer.drafts_from:
+            copied.append(Drafting(by_page(held.cache), by_slot(held.hidden)))
+        elif layer.heads and layer.heads.window:
             count = (slot != to_slot) * capacity.snapshot_pages(layer.heads)
-            held = within(held, count, partial(window, layer.heads))
+            copied.append(within(held, count, partial(window, layer.heads)))
         else:
-            held = within(held, page != to_page, lambda _: (page, to_page))
-        copied.append(held)
+            copied.append(by_page(held) if layer.heads else by_slot(held))
     return (), copied
 
 

@@ -6,7 +6,7 @@ It is launched apart from the forward pass, so that the host works out the masks
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any
 
@@ -50,6 +50,10 @@ class Drawing:
             self._plain[rows] = [
                 jax.device_put(np.full(s.shape, -1, s.dtype), place) for s in specs[2:]
             ]
+
+    @property
+    def jobs(self) -> list[Future[jax.stages.Compiled]]:
+        return list(self.compiled.values())
 
     def scratch(self) -> int:
         """XLA's own count, with the logits."""

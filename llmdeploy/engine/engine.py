@@ -17,6 +17,7 @@ from llmdeploy.engine.request import Request
 from llmdeploy.engine.sampling import NOT_A_NUMBER
 from llmdeploy.engine.scheduler import Entry, Scheduler, rewind_of
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.speculation.speculator import Speculator
 
 _IDLE_SECONDS = 1.0
 
@@ -29,7 +30,11 @@ class _Launched:
 
 
 class Engine:
-    def __init__(self, program: Program, drawing: Drawing) -> None:
+    def __init__(
+        self, programs: list[Program], drawing: Drawing, speculator: Speculator | None
+    ) -> None:
+        """The first program is the model's; any other serves it."""
+        self.programs, self.speculator, program = programs, speculator, programs[0]
         self.program, self.drawing, network = program, drawing, program.network
         self.scheduler = Scheduler(network.capacity, rewind_of(network.model))
         self.failure: LlmdeployError | None = None  # why it takes no more requests
@@ -103,10 +108,39 @@ class Engine:
         for request in scheduler.running:
             if request.logits is not None:
                 self._collect_logits(request, request.logits)
-        if not (entries := scheduler.next_step({})):
+        started = time.perf_counter()
+        if not self._speculate():
+            self._launch(scheduler.next_step({}), program.runs_ahead)
+        if self.speculator:
+            self.speculator.earn(time.perf_counter() - started)
+
+    def _speculate(self) -> bool:
+        """Runs a step with guesses, unless a prompt is waiting or none seems worth a check."""
+        speculator, scheduler = self.speculator, self.scheduler
+        requests = [request for request in scheduler.running if request.runnable]
+        if not speculator or not requests or not all(request.decoding for request in requests):
+            return False
+        if self._launched:
+            if not speculator.wants(requests):
+                return False
+            self._finish()
+            return True  # some may have ended, so the next turn starts afresh
+        drafts = speculator.propose(requests, scheduler.reserve)
+        guesses, started = sum(map(len, drafts.values())), time.perf_counter()
+        ahead = self.program.runs_ahead and not guesses and not speculator.wants(requests)
+        self._launch(scheduler.next_step(drafts), ahead)
+        if not ahead:
+            stood = sum(request.last_accepted for request in requests)
+            speculator.settle(requests, guesses, stood, time.perf_counter() - started)
+        return True
+
+    def _launch(self, entries: list[Entry], ahead: bool) -> None:
+        """With `ahead`, the step's tokens are left for after the next one has been queued."""
+        if not entries:
             return self._finish()
+        program, scheduler = self.program, self.scheduler
         runs = [entry.run for entry in entries]
-        shape, ahead = program.shape_for(runs), program.runs_ahead
+        shape = program.shape_for(runs)
         # A forward pass that is not merely queued keeps this thread, so another makes the masks.
         constrained = not ahead and any(entry.request.grammar for entry in entries)
         early = (
@@ -138,6 +172,7 @@ class Engine:
         drawn = np.asarray(step.drawn).tolist()
         for entry in step.entries:
             request, draft = entry.request, entry.draft
+            request.drafted += len(draft)
             for i, token in enumerate(drawn[row : row + entry.run.rows]):
                 if request.observe and not request.ended:
                     request.observe(np.asarray(step.logits)[row + i])
@@ -145,6 +180,8 @@ class Engine:
                 if request.ended or [token] != draft[i : i + 1]:
                     break
                 request.scheduled += 1
+                request.accepted += 1
+                request.last_accepted, request.last_rejected = i + 1, len(draft) - i - 1
             row += entry.run.rows
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from llmdeploy.engine import batch
 from llmdeploy.models.attention import rotation
+from llmdeploy.models.delta_net import Sequences
 from llmdeploy.models.description import DeltaNet, Mixer
 from llmdeploy.ops.interface import Ops
 from llmdeploy.planner.plan import Capacity, StepShape
@@ -32,11 +33,19 @@ class Inputs:
         passed = jnp.arange(self._shape.tokens)[:, None] >= self.ends[:-1]
         return passed.sum(1)
 
-    def places(self, ops: Ops, mixer: Mixer, divisors: jax.Array | None) -> Positions | Runs:
+    @cached_property
+    def sequences(self) -> Sequences:
+        table = jnp.stack([self.ends - self.count, self.count, self._position, self.slot], 1)
+        live = jnp.stack([self.ends[-1], (self.count > 0).sum()])
+        kept = self.count - self.fields["drafted"] if self._capacity.draft_tokens else None
+        return Sequences(
+            Runs(live, table, self.owner, kept), self.fields["accepted"], self.fields["rejected"]
+        )
+
+    def places(self, ops: Ops, mixer: Mixer, divisors: jax.Array | None) -> Positions | Sequences:
         shape, starts = self._shape, self.ends - self.count
         if isinstance(mixer, DeltaNet):
-            table = jnp.stack([starts, self.count, self._position, self.slot], 1)
-            return Runs(jnp.stack([self.ends[-1], (self.count > 0).sum()]), table, self.owner)
+            return self.sequences
         heads = mixer.heads
         position = jnp.arange(shape.tokens) + (self._position - starts)[self.owner]
         pages = self._table(heads)

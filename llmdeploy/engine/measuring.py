@@ -16,15 +16,16 @@ def held_memory(engine: Engine, devices: Devices) -> dict[str, Counter[str]]:
     """For each pool of this host: `weights`, `cache`, `scratch`, and `total` where it is known."""
     pools = {device: f"gpu:{n}" for n, device in enumerate(devices.gpus)} | {devices.cpu: HOST}
     held: dict[str, Counter[str]] = defaultdict(Counter)
+    for program in engine.programs:
+        for kind, arrays in (("weights", program.weights), ("cache", program.state)):
+            for array in jax.tree.leaves(arrays):
+                pinned = array.sharding.memory_kind != "device"
+                for shard in array.addressable_shards:
+                    held[HOST if pinned else pools[shard.device]][kind] += shard.data.nbytes
+        for place, nbytes in program.scratch().items():
+            for device in place.addressable_devices:
+                held[pools[device]]["scratch"] += nbytes
     program = engine.program
-    for kind, arrays in (("weights", program.weights), ("cache", program.state)):
-        for array in jax.tree.leaves(arrays):
-            pinned = array.sharding.memory_kind != "device"
-            for shard in array.addressable_shards:
-                held[HOST if pinned else pools[shard.device]][kind] += shard.data.nbytes
-    for place, nbytes in program.scratch().items():
-        for device in place.addressable_devices:
-            held[pools[device]]["scratch"] = nbytes
     head = held[pools[program.sites.devices(program.network.head_site)[0]]]
     head["scratch"] = max(head["scratch"], engine.drawing.scratch())
     for device, pool in pools.items():

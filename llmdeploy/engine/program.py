@@ -58,8 +58,12 @@ class Program:
         self.sites, self.network, self.peers = sites, sites.network, peers
         self.weights = jax.tree.leaves(weights, lambda leaf: leaf is None)
         self._nothing_drawn = np.zeros(self.network.capacity.steps[-1].rows, np.int32)
-        self.shapes, self.steps = [*self.network.capacity.steps, self.logit_shape], {}
-        for shape in self.network.capacity.steps:
+        shapes = list(self.network.capacity.steps)
+        if self.network.model.layers[-1].drafts_from:
+            sizes = sorted({shape.sequences for shape in shapes})
+            shapes += [StepShape(tokens=n, sequences=n, rows=n, drafting=True) for n in sizes]
+        self.shapes, self.steps = [*shapes, self.logit_shape], {}
+        for shape in shapes:
             self.steps[shape] = stage_step(sites, shape)
             self.steps[shape].compile(pool)
         copy = jax.ShapeDtypeStruct((len(Copy()),), jnp.int32)
@@ -95,12 +99,15 @@ class Program:
             self.network.kernels.on_gpu and not self.network.split and len(self.network.sites) == 1
         )
 
-    def shape_for(self, runs: Sequence[batch.Run]) -> StepShape:
+    def shape_for(self, runs: Sequence[batch.Run], drafting: bool = False) -> StepShape:
         tokens, rows = sum(run.count for run in runs), sum(run.rows for run in runs)
         return next(
             s
             for s in self.steps
-            if s.tokens >= tokens and s.sequences >= len(runs) and s.rows >= rows
+            if s.drafting == drafting
+            and s.tokens >= tokens
+            and s.sequences >= len(runs)
+            and s.rows >= rows
         )
 
     def forward(

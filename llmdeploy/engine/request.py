@@ -27,6 +27,7 @@ class Request:
     grammar: Matcher | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
     reuse: bool = True  # whether it may use the prefix cache, and add to it
+    speculates: bool = True
     ended: bool = False  # any thread may set this
     pause_at: int = sys.maxsize  # no position from here on is run; for timing phases apart
 
@@ -38,6 +39,8 @@ class Request:
     last_drawn: float = 0.0
     drafted: int = 0
     accepted: int = 0  # of those
+    last_accepted: int = 0  # of its last step's draft
+    last_rejected: int = 0
     slot: int = -1
     pages: list[Page] = field(default_factory=list)
     row: int = 0  # of the last step's draws that holds its next token

@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def draft(self) -> Sequence[int]:
-        return self.run.tokens[self.run.count - max(self.run.rows - 1, 0) :]
+        return self.run.tokens[self.run.count - self.run.drafted :]
 
 
 def rewind_of(model: Description) -> int | None:
@@ -93,7 +93,7 @@ class Scheduler:
         if self._rewind is not None and self._reuses(request):
             # Where this prompt leaves an earlier one, others probably will too.
             end = len(request.prompt) - (0 if self._rewind else _UNSETTLED_TOKENS)
-            fork = [match.seen] * (match.length + PAGE <= match.seen <= end - PAGE)
+            fork = [match.seen] * (match.length + PAGE <= match.seen < end)
             request.snapshots = fork + [end] * (end >= match.length + _WORTH_A_SNAPSHOT)
 
     def next_step(self, drafts: Mapping[Request, Sequence[int]]) -> list[Entry]:
@@ -112,11 +112,19 @@ class Scheduler:
         end = min([start + min(most, request.runnable), *request.snapshots])
         tokens = request.tokens[start:end] or [-1 - request.row]
         request.scheduled += len(tokens)
-        while len(request.pages) * PAGE < request.scheduled + len(draft):
-            self.pages.extend(request.pages)
+        self.reserve(request, len(draft) - 1)
         rows = (1 + len(draft)) * request.decoding
         pages = [page.number for page in request.pages]
-        return Entry(request, Run([*tokens, *draft], start, request.slot, pages, rows))
+        settled = request.last_accepted, request.last_rejected
+        request.last_accepted, request.last_rejected = 0, len(draft)
+        return Entry(
+            request, Run([*tokens, *draft], start, request.slot, pages, rows, len(draft), *settled)
+        )
+
+    def reserve(self, request: Request, guesses: int) -> None:
+        """Gives it pages for its next token and so many more."""
+        while len(request.pages) * PAGE <= request.scheduled + guesses:
+            self.pages.extend(request.pages)
 
     def launched(self, entries: Sequence[Entry]) -> None:
         """What a step will have written can be shared with any later one."""

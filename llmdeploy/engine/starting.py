@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 from jax.errors import JaxRuntimeError
@@ -23,6 +24,9 @@ from llmdeploy.engine.weights import load_weights
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.planner.plan import Network, Plan
 from llmdeploy.progress import log, stage
+from llmdeploy.speculation.networks import OwnLayer, SmallModel
+from llmdeploy.speculation.ngram import Ngram
+from llmdeploy.speculation.speculator import Speculator
 
 Stored = tuple[Folder, Header] | None
 
@@ -42,14 +46,30 @@ def start_engine(plan: Plan, devices: Devices, stored: Stored) -> Engine:
     with _starting(plan, devices) as pool:
         sites = Sites(plan, devices)
         weights = load_weights(sites, stored)
+        if plan.draft:
+            draft_sites = Sites(plan.draft, devices)
+            draft_weights = load_weights(draft_sites, stored_model(plan.draft))
         with stage("Compiling", 1) as advance:
             program, drawing = Program(sites, weights, pool, peers), Drawing(sites, pool)
-            _wait([*program.jobs, *drawing.compiled.values()], advance)
-        for shape in program.steps:  # a first run loads code and builds graphs
+            programs = [program]
+            if plan.draft:
+                programs.append(Program(draft_sites, draft_weights, pool, Peers()))
+            drafter = _drafter(plan, programs[-1], pool)
+            helpers: list[Any] = (
+                [drawing, drafter] if isinstance(drafter, OwnLayer | SmallModel) else [drawing]
+            )
+            _wait([job for each in (*programs, *helpers) for job in each.jobs], advance)
+        for shape in plan.capacity.steps:  # a first run loads code and builds graphs
             drawing(program.forward(shape, []), [], None).block_until_ready()
         program.copy(Copy())
         peers.reassure()
-        return Engine(program, drawing)
+        return Engine(programs, drawing, Speculator(plan, drafter) if drafter else None)
+
+
+def _drafter(plan: Plan, program: Program, pool: Executor) -> Ngram | OwnLayer | SmallModel | None:
+    if plan.speculation in ("draft", "mtp"):
+        return (SmallModel if plan.draft else OwnLayer)(program, plan.model.vocabulary, pool)
+    return Ngram() if plan.speculation else None
 
 
 def follow(plan: Plan, rank: int) -> None:

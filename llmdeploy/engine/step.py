@@ -11,18 +11,21 @@ import jax.numpy as jnp
 
 from llmdeploy.engine.inputs import Inputs
 from llmdeploy.models.decoder import decoder_layer, embed, to_logits
-from llmdeploy.models.delta_net import Recurrence
+from llmdeploy.models.delta_net import Recurrence, last_rows, store_by_slot
 from llmdeploy.models.description import EMBEDDING, ROPE_DIVISORS, is_matrix
+from llmdeploy.models.drafting import Drafting, carried, joined, shifted
 from llmdeploy.models.parts import Part, parts_of
-from llmdeploy.models.scope import Tools, Weights
+from llmdeploy.models.scope import Scope, Tools, Weights
 from llmdeploy.ops.interface import Ops
 from llmdeploy.planner.plan import Network, StepShape
 from pallas_kernels.heads import CACHE_TYPES
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Cache
+from pallas_kernels.operands import Cache, Norm
 
-State = list[Cache | Recurrence]
+State = list[Any]  # for each layer a Cache, a Recurrence or a Drafting
+
+_FINAL_NORM = "output_norm"
 
 # Jitted, so that layers which look alike are traced once. Staging cannot cut through that.
 _layer_at_one_site = jax.jit(decoder_layer, static_argnums=(0, 1, 2))
@@ -52,13 +55,15 @@ def weight_specs(network: Network) -> dict[str, Any]:
 
 
 def state_specs(network: Network) -> State:
-    kind, layers = CACHE_TYPES[network.capacity.cache_type], []
+    kind, layers = CACHE_TYPES[network.capacity.cache_type], State()
     for layer in network.model.layers:
         arrays: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
             for name, (shape, dtype) in network.capacity.state_shapes(layer).items()
         }
-        layers.append(Cache(kind, **arrays) if layer.heads else Recurrence(**arrays))
+        hidden = arrays.pop("hidden", None)
+        held: Any = Cache(kind, **arrays) if layer.heads else Recurrence(**arrays)
+        layers.append(held if hidden is None else Drafting(held, hidden))
     return layers
 
 
@@ -80,20 +85,37 @@ class Stack:
     def embed(self, tokens: jax.Array) -> jax.Array:
         return embed(self._ops(self._sites[EMBEDDING]), self._network.model, self._weights, tokens)
 
-    def layer(self, i: int, x: jax.Array, held: Any) -> tuple[jax.Array, Any]:
-        model, site, prefix = self._network.model, self._network.layer_sites[i], f"blk.{i}."
+    def _within_layer(self, i: int) -> tuple[Tools, Weights]:
+        site, prefix = self._network.layer_sites[i], f"blk.{i}."
         sites = _within(self._sites, prefix).items()
         apart = tuple((name, self._ops(own)) for name, own in sites if own != site)
-        layer, own = model.layers[i], _within(self._weights, prefix)
-        at = self._places(site, layer.mixer)
-        compute: Any = decoder_layer if apart else _layer_at_one_site
-        return compute(Tools(self._ops(site), apart), layer, model.epsilon, own, x, held, at)
+        return Tools(self._ops(site), apart), _within(self._weights, prefix)
 
-    def logits(self, x: jax.Array) -> jax.Array:
+    def layer(self, i: int, x: jax.Array, held: Any) -> tuple[jax.Array, Any]:
+        model, (tools, weights) = self._network.model, self._within_layer(i)
+        at = self._places(self._network.layer_sites[i], model.layers[i].mixer)
+        compute: Any = decoder_layer if tools.apart else _layer_at_one_site
+        return compute(tools, model.layers[i], model.epsilon, weights, x, held, at)
+
+    def normed(self, x: jax.Array, norm: str) -> jax.Array:
+        return Norm(self._weights[f"{norm}.weight"], self._network.model.epsilon)(x)
+
+    def logits(self, x: jax.Array, norm: str) -> jax.Array:
         """Of the rows that the batch asks for."""
         inputs, ops = self._inputs, self._ops(self._network.head_site)
         live = inputs.fields["rows"].sum(keepdims=True)
-        return to_logits(ops, self._network.model, self._weights, x[inputs.rows], live)
+        return to_logits(ops, self._network.model, self._weights, x[inputs.rows], live, norm)
+
+    def drafting_layer(
+        self, embedded: jax.Array, before: jax.Array, held: Drafting
+    ) -> tuple[jax.Array, Cache]:
+        model = self._network.model
+        s = Scope(
+            *self._within_layer(last := len(model.layers) - 1),
+            model.epsilon,
+            self._inputs.sequences.live,
+        )
+        return self.layer(last, joined(s, embedded, before), held.cache)
 
 
 def step(
@@ -108,10 +130,26 @@ def step(
     """`drawn` holds the tokens of the step before, which the host need not have seen yet."""
     inputs, state = Inputs(network.capacity, shape, packed), list(state)
     stack, tokens = Stack(network, ops, weights, inputs), inputs.tokens
-    x = stack.embed(jnp.where(tokens < 0, jnp.maximum(drawn[-1 - tokens], 0), tokens))
+    x = embedded = stack.embed(jnp.where(tokens < 0, jnp.maximum(drawn[-1 - tokens], 0), tokens))
+    at, own = inputs.sequences, state[-1]
+    if shape.drafting:
+        norm = f"blk.{len(state) - 1}.nextn.shared_head_norm"
+        norm = norm if f"{norm}.weight" in weights else _FINAL_NORM
+        x, cache = stack.drafting_layer(embedded, carried(own, at), own)
+        slots = jnp.where(inputs.count > 0, inputs.slot, len(own.hidden))
+        state[-1] = Drafting(
+            cache, own.hidden.at[slots, -1].set(stack.normed(x, norm), mode="drop")
+        )
+        return stack.logits(x, norm), state
     for i, held in enumerate(state):
-        x, state[i] = stack.layer(i, x, held)
-    return stack.logits(x), state
+        if not isinstance(held, Drafting):
+            x, state[i] = stack.layer(i, x, held)
+    if isinstance(own, Drafting):
+        hidden = stack.normed(x, _FINAL_NORM)
+        _, cache = stack.drafting_layer(embedded, shifted(hidden, own, at), own)
+        latest = last_rows(hidden, at.runs, own.hidden.shape[1] - 1)
+        state[-1] = Drafting(cache, store_by_slot(own.hidden, at.runs, latest))
+    return stack.logits(x, _FINAL_NORM), state
 
 
 def _within_reach(network: Network, stored: str, array: Any) -> Any:

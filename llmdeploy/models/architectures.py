@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmdeploy.checkpoint.header import Header
-from llmdeploy.errors import InputError
+from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.description import (
     EMBEDDING,
     HEAD,
@@ -107,7 +107,7 @@ def _qwen35(model: Reading, i: int) -> Layer:
     recurs = model.all_but_every(
         "attention.recurrent_layers", model.count("full_attention_interval", 4)
     )
-    layer = _dense_or_sparse(model, i, recurrent if recurs[i] else attention)
+    layer = _dense_or_sparse(model, i, recurrent if i < model.layers and recurs[i] else attention)
     if layer.experts:
         shared = model.count("expert_shared_feed_forward_length", 0) or model.hidden(i)
         layer = replace(layer, experts=replace(layer.experts, shared_hidden=shared))
@@ -138,7 +138,8 @@ ARCHITECTURES: dict[str, Callable[[Reading, int], Layer]] = {
 }
 
 
-def describe(header: Header) -> Description:
+def describe(header: Header, drafting: bool = False) -> Description:
+    """With `drafting`, the last layer is the model's own drafting layer."""
     if (name := header.architecture) not in ARCHITECTURES:
         raise InputError(
             f"{header.name}: the architecture '{name}' is not supported; "
@@ -162,6 +163,12 @@ def describe(header: Header) -> Description:
     if name == "gemma4":
         cap = model.number("final_logit_softcapping", 30)
         description = replace(description, embedding_scale=math.sqrt(model.width), logit_cap=cap)
+    if drafting:
+        if model.stored_layers != model.layers + 1 or ARCHITECTURES[name] is not _qwen35:
+            problem = f"{header.name} has no drafting layer of Qwen3.5's or 3.6's kind"
+            raise RecipeError(("serving", "speculative", "type"), problem)
+        own = replace(_qwen35(model, model.layers), drafts_from=model.width)
+        description = replace(description, layers=(*description.layers, own))
     model.finish()
     check_tensors(model, description)
     return description

@@ -31,7 +31,7 @@ def embed(ops: Ops, model: Description, weights: Weights, tokens: jax.Array) -> 
 def decoder_layer(
     tools: Tools, layer: Layer, epsilon: float, weights: Weights, x: jax.Array, state: Any, at: Any
 ) -> tuple[jax.Array, Any]:
-    """`state` and `at` are a Cache and Positions for attention; a Recurrence and Runs otherwise."""
+    """`state` and `at` are a Cache and Positions for attention; else a Recurrence and Sequences."""
     s, mixer = Scope(tools, weights, epsilon, at.live), layer.mixer
     with jax.named_scope("mixer"):
         if isinstance(mixer, DeltaNet):
@@ -52,10 +52,10 @@ def decoder_layer(
 
 
 def to_logits(
-    ops: Ops, model: Description, weights: Weights, x: jax.Array, live: jax.Array
+    ops: Ops, model: Description, weights: Weights, x: jax.Array, live: jax.Array, norm: str
 ) -> jax.Array:
     s = Scope(Tools(ops), weights, model.epsilon, live)
-    logits = s.project(x, model.head.removesuffix(".weight"), norm="output_norm")
+    logits = s.project(x, model.head.removesuffix(".weight"), norm=norm)
     if model.divided_head:
         logits = jax.lax.all_gather(logits, AXIS, axis=1, tiled=True)
     return model.logit_cap * jnp.tanh(logits / model.logit_cap) if model.logit_cap else logits

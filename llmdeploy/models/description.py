@@ -14,6 +14,7 @@ from pallas_kernels.heads import DeltaHeads, Heads
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 ROPE_DIVISORS = "rope_freqs.weight"
+SHARED_ENDS = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  # copies, unused
 Block = Literal["mixer", "dense", "experts"]
 
 
@@ -96,6 +97,7 @@ class Layer:
     feed_forward_norm: str = "ffn_norm"
     sandwich: bool = False  # each branch is normed again before it joins the residual
     divided: tuple[Block, ...] = ()  # the blocks of which each device computes a share
+    drafts_from: int = 0  # the width of the hidden state, if this layer only drafts tokens
 
     @property
     def heads(self) -> Heads | None:

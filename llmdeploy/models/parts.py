@@ -8,6 +8,7 @@ import numpy as np
 
 from llmdeploy.models.description import (
     HEAD,
+    SHARED_ENDS,
     Attention,
     DeltaNet,
     Description,
@@ -52,7 +53,7 @@ class Part:
 def parts_of(model: Description, name: str, shape: tuple[int, ...]) -> dict[str, Part]:
     """None, the tensor itself, or its interleaved halves."""
     number = layer_of(name)
-    if name.endswith(".input_scale") or (number or 0) >= len(model.layers):
+    if name.endswith((".input_scale", *SHARED_ENDS)) or (number or 0) >= len(model.layers):
         return {}  # for 4-bit activations, and for drafting tokens
     if number is None:
         divided = model.divided_head and name in (HEAD, "output.bias")

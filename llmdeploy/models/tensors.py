@@ -6,6 +6,7 @@ from llmdeploy.models.description import (
     EMBEDDING,
     HEAD,
     ROPE_DIVISORS,
+    SHARED_ENDS,
     Attention,
     DeltaNet,
     Description,
@@ -75,6 +76,11 @@ class _Claims:
             self._network("", layer.hidden)
         if layer.experts:
             self._experts(layer.experts, layer.sandwich)
+        if layer.drafts_from:
+            self.linear("nextn.eh_proj", self._width, 2 * self._width)
+            self.norms("nextn.enorm", "nextn.hnorm")
+            self.tensor("nextn.shared_head_norm.weight", self._width, optional=True)
+            self.unclaimed -= {self.prefix + name for name in SHARED_ENDS}
         if layer.sandwich:
             self.norms("post_attention_norm", "post_ffw_norm")
             self.tensor("layer_output_scale.weight", 1, optional=True)

@@ -81,7 +81,7 @@ def select(kernels: Kernels) -> Ops:
     if kernels.family == "cpu":
         from llmdeploy.ops.cpu.ops import CpuOps
 
-        return CpuOps(kernels.target, kernels.threads)
+        return CpuOps(kernels.target, kernels.threads, kernels.decode_threads)
     if kernels.family == "pallas":
         from pallas_kernels.mosaic.ops import MosaicOps
 

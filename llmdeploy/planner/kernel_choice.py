@@ -17,6 +17,7 @@ _STEP_TOKENS = {
 }
 # What the sizes of a layer must be multiples of: matrices' columns, key heads, then value heads.
 _MULTIPLES = {"cpu": (16, 16, 16), "xla": (1, 1, 1), "pallas": (1, 32, 64)}
+_MOST_GUESSES = 60  # in one step
 _LARGEST_GPU_ARRAY = 8 << 30  # bytes; the kernels index with 32 bits
 
 
@@ -35,6 +36,7 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
         backend="cpu",
         target=host.instruction_set,
         threads=host.cores,
+        decode_threads=min(host.decode_threads or host.cores, host.cores),
     )
     if gpu and gpu.backend == "emulated":
         return on_cpu.model_copy(update={"backend": gpu.backend}), on_cpu
@@ -98,12 +100,12 @@ def check_addressable(network: Network) -> None:
         raise InputError(f"{name} takes {format_bytes(sizes[name])}, past the GPU kernels' {limit}")
 
 
-def step_shapes(kernels: Kernels, context: int, parallel: int) -> tuple[StepShape, ...]:
-    sizes = _STEP_TOKENS[kernels.family]
+def step_shapes(
+    kernels: Kernels, context: int, parallel: int, drafts: int
+) -> tuple[StepShape, ...]:
+    sizes, rows = _STEP_TOKENS[kernels.family], parallel + min(parallel * drafts, _MOST_GUESSES)
     enough = next((size for size in sizes if size >= context * parallel), sizes[-1])
-    # Sizes between one token for each request and a real chunk of a prompt earn no compile time.
-    decode = next(size for size in sizes if size >= parallel)
+    # Sizes between a step of decoding and a real chunk of a prompt earn no compile time.
+    decode = next((size for size in sizes if size >= rows), sizes[-1])
     kept = [size for size in sizes if size <= enough and (size <= decode or size >= 64)]
-    return tuple(
-        StepShape(tokens=n, sequences=min(n, parallel), rows=min(n, parallel)) for n in kept
-    )
+    return tuple(StepShape(tokens=n, sequences=min(n, parallel), rows=min(n, rows)) for n in kept)

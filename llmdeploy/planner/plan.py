@@ -9,7 +9,7 @@ from typing import Literal
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.models.description import DeltaNet, Description, Layer
 from llmdeploy.spec.profile import Backend, Profile
-from llmdeploy.spec.recipe import Family, Mode, Sampling, Split, Weights
+from llmdeploy.spec.recipe import Family, Mode, Sampling, Speculation, Split, Weights
 from llmdeploy.spec.values import Strict
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
@@ -45,6 +45,7 @@ class Kernels(Strict):
     backend: Backend | Literal["cpu"]
     target: str  # an instruction set, or a GPU architecture
     threads: int  # on the host
+    decode_threads: int = 0  # for steps of few tokens; 0 for all
     processors: int = 0  # of the GPU
     tiles: dict[str, Tile] = {}
 
@@ -62,6 +63,7 @@ class StepShape(Strict):
     tokens: int
     sequences: int
     rows: int  # tokens whose logits it gives
+    drafting: bool = False  # it runs only the model's own drafting layer
 
 
 class Capacity(Strict):
@@ -71,6 +73,7 @@ class Capacity(Strict):
     cache_type: str
     steps: tuple[StepShape, ...]
     prefix_cache: bool = False
+    draft_tokens: int = 0  # the most guesses that a step checks for one request
 
     @property
     def pages_per_sequence(self) -> int:
@@ -98,18 +101,23 @@ class Capacity(Strict):
 
     def state_shapes(self, layer: Layer) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of each array that a layer keeps between steps."""
+        slots, drafts = self.parallel + self.snapshots, self.draft_tokens
         if isinstance(mixer := layer.mixer, DeltaNet):
-            delta, slots = mixer.delta, self.parallel + self.snapshots
-            return {
-                "history": ((slots, mixer.taps - 1, delta.channels), "float32"),
-                "matrices": ((slots, delta.values, delta.size, delta.size), "float32"),
+            delta = mixer.delta
+            floats = {
+                "history": (mixer.taps - 1 + drafts, delta.channels),
+                "matrices": (delta.values, delta.size, delta.size),
+                "pending": (drafts, delta.channels + 2 * delta.values),
             }
+            return {name: ((slots, *s), "float32") for name, s in floats.items() if all(s)}
         heads, pages = mixer.heads, self.pool_pages
         if heads.window:
             pages = self.ring_pages(heads) * self.parallel
             pages += self.snapshot_pages(heads) * self.snapshots
         shapes = heads.page_shapes(CACHE_TYPES[self.cache_type])
-        return {name: ((pages, *shape), dtype) for name, (shape, dtype) in shapes.items()}
+        arrays = {name: ((pages, *shape), dtype) for name, (shape, dtype) in shapes.items()}
+        hidden = {"hidden": ((slots, drafts + 2, layer.drafts_from), "float32")}
+        return arrays | hidden if layer.drafts_from else arrays
 
     def state_bytes(self, layer: Layer) -> int:
         sizes = {"float32": 4, "int8": 1}
@@ -214,6 +222,8 @@ class Plan(Network):
     notices: tuple[str, ...]
     profile_commits: dict[str, str]
     serving: Interface
+    speculation: Speculation | None
+    draft: Network | None
 
     def shortfall(self) -> str:
         pools = "; ".join(

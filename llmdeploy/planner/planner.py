@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -13,8 +13,9 @@ from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.architectures import describe
 from llmdeploy.models.parts import parts_of
 from llmdeploy.planner.dividing import divide
+from llmdeploy.planner.guests import drafter_for
 from llmdeploy.planner.kernel_choice import check_addressable, check_sizes, choose_kernels
-from llmdeploy.planner.memory import Limits, excess
+from llmdeploy.planner.memory import Limits, excess, usage
 from llmdeploy.planner.placement import Tensors
 from llmdeploy.planner.plan import CPU, HOST, Capacity, Caught, Interface, Network, Plan
 from llmdeploy.planner.rules import catch
@@ -22,7 +23,7 @@ from llmdeploy.planner.search import Search
 from llmdeploy.planner.speed import predict
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.profile import Profile
-from llmdeploy.spec.recipe import Recipe, Rule, Sampling, Serving, Split
+from llmdeploy.spec.recipe import Model, Quantization, Recipe, Rule, Sampling, Serving, Split
 from pallas_kernels.formats import FORMATS
 
 _STORED_SAMPLING = {
@@ -45,7 +46,9 @@ def make_plan(loaded: Loaded, taken: Mapping[str, int] | None = None) -> Plan:
 
 def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
     recipe = loaded.recipe
+    speculative = recipe.serving.speculative
     blank, header = _unplaced(recipe, loaded.profile)
+    draft = _draft(recipe, loaded.profile, header)
     caught = catch(recipe.placement, _loaded_names(blank, header))
     ruled = {
         n: rule.to for rule, names in zip(recipe.placement, caught, strict=True) for n in names
@@ -54,7 +57,9 @@ def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
         Tensors(_split(blank, header, s), header.tensors, ruled) for s in _splits(recipe, blank)
     ]
     limits = Limits(recipe.gpu_memory.value if recipe.gpu_memory else None, taken)
-    search = Search(recipe, splits, lambda capacity: [], limits)
+    search = Search(
+        recipe, splits, lambda capacity: [usage(draft(capacity))] if draft else [], limits
+    )
     best = search.best()
     network, fits = best.network, not excess(best.memory)
     _check_placed(network)
@@ -81,6 +86,8 @@ def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
         notices=notices,
         profile_commits=loaded.commits,
         serving=_interface(recipe.serving, header),
+        speculation=speculative.type if speculative else None,
+        draft=draft(network.capacity) if draft else None,
     )
 
 
@@ -99,7 +106,8 @@ def _interface(serving: Serving, header: Header) -> Interface:
 
 def _unplaced(recipe: Recipe, profile: Profile) -> tuple[Network, Header]:
     source, header = inspect(recipe)
-    model = describe(header)
+    speculative = recipe.serving.speculative
+    model = describe(header, drafting=speculative is not None and speculative.type == "mtp")
     kernels, cpu_kernels = choose_kernels(recipe, profile)
     check_sizes(kernels.family, model, recipe.quantization.kv_cache)
     network = Network(
@@ -115,6 +123,28 @@ def _unplaced(recipe: Recipe, profile: Profile) -> tuple[Network, Header]:
         model=model,
     )
     return network, header
+
+
+def _draft(
+    recipe: Recipe, profile: Profile, target: Header
+) -> Callable[[Capacity], Network] | None:
+    if not (speculative := recipe.serving.speculative) or not speculative.source:
+        return None
+    own = {
+        "model": Model(
+            source=speculative.source, revision=speculative.revision, weights=recipe.model.weights
+        ),
+        "quantization": Quantization(
+            weights=speculative.weights, kv_cache=recipe.quantization.kv_cache
+        ),
+    }
+    try:
+        blank, header = _unplaced(recipe.model_copy(update=own), profile)
+    except RecipeError as error:
+        key = "weights" if error.key == ("quantization", "weights") else "source"
+        raise RecipeError(("serving", "speculative", key), str(error)) from None
+    _loaded_names(blank, header)
+    return drafter_for(blank, header, target)
 
 
 def _loaded_names(network: Network, header: Header) -> list[str]:

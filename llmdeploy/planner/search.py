@@ -88,12 +88,14 @@ class Search:
         self, context: int, parallel: int = 0, cache_tokens: int = 0, cache_type: str = ""
     ) -> Capacity:
         serving, parallel = self.recipe.serving, parallel or self._parallel
+        drafts = serving.speculative.most if serving.speculative else 0
         return Capacity(
             context=context,
             parallel=parallel,
             cache_tokens=cache_tokens or serving.cache_tokens or context * parallel,
             cache_type=cache_type or self.recipe.quantization.kv_cache,
-            steps=step_shapes(self.splits[0].blank.kernels, context, parallel),
+            steps=step_shapes(self.splits[0].blank.kernels, context, parallel, drafts),
+            draft_tokens=drafts,
             prefix_cache=serving.prefix_cache,
         )
 

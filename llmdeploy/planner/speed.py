@@ -83,9 +83,12 @@ class Work:
         )
         return (weights + states) * self._network.model.devices
 
-    def seconds(self, tokens: int, sequences: int, depth: float) -> dict[str, float]:
+    def seconds(
+        self, tokens: int, sequences: int, depth: float, every_logit: bool = False
+    ) -> dict[str, float]:
         """Of one step, by what limits each part of it."""
         spent: dict[str, float] = defaultdict(float)
+        logits = tokens if every_logit else sequences
 
         def add(rates: Rates, reading: float, computing: float, memory: str = "") -> None:
             limit = memory or f"{rates.name} memory bandwidth"
@@ -93,7 +96,7 @@ class Work:
             spent[limit] += rates.overlapped(reading, computing)
 
         for kind, nbytes in self._bytes.items():
-            rates, rows = self._rates[kind.site], sequences if kind.head else tokens
+            rates, rows = self._rates[kind.site], logits if kind.head else tokens
             touched: float = _touched(kind.share, rows)
             each = rows * kind.share / touched  # rows for each matrix that is read
             touched *= self._imbalance(kind, rows)
@@ -112,7 +115,7 @@ class Work:
         if not self._ideal:
             head = self._rates[self._network.head_site]
             spent["launch overhead"] += head.seconds_per_step(
-                sequences * self._network.model.vocabulary
+                logits * self._network.model.vocabulary
             )
             spent["transfers between devices"] += self._transfers(tokens)
         return spent

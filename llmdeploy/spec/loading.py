@@ -16,7 +16,7 @@ from llmdeploy.spec.document import Document, Origin, Whole, keys_of
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Recipe
 from llmdeploy.spec.shared_profiles import SharedProfiles
-from llmdeploy.spec.syntax import parse_yaml, read_toml, read_yaml
+from llmdeploy.spec.syntax import MAX_DEPTH, parse_yaml, read_toml, read_yaml
 from llmdeploy.storage import builtin_dir
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -46,7 +46,8 @@ def load_recipe(given: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
     document = document.extended(_locate_recipe, _read_recipe, tuple(chain))
     for setting in settings:
         document = _parse_setting(setting).over(document)
-    document = _with_absolute_source(document)
+    for key in (("model", "source"), ("serving", "speculative", "source")):
+        document = _with_absolute_path(document, key)
     recipe = document.validated(Recipe)
     if "profile" not in document.data:
         return Loaded(recipe, *load_profile("auto"), document)
@@ -98,25 +99,29 @@ def _parse_setting(setting: str) -> Document:
     value = text.strip()
     if value.startswith(("[", "{", '"', "'")) or value in ("", "~", "null"):
         value = parse_yaml(value, f"--set {key}")[0]
-    data: Any = value
-    for part in reversed(key.strip().split(".")):
-        data = {part: data}
+    if key.count(".") > MAX_DEPTH:
+        raise InputError(f"--set: a key has at most {MAX_DEPTH} parts")
+    data = _nested(key.strip().split("."), value)
     if "extends" in data:
         raise InputError("--set cannot change extends; name that recipe instead")
     return _with_profile_map(Document(data, {key: _here("--set") for key in keys_of(data) if key}))
 
 
-def _with_absolute_source(document: Document) -> Document:
-    model = document.data.get("model")
-    source = model.get("source") if isinstance(model, dict) else None
+def _with_absolute_path(document: Document, key: tuple[str, ...]) -> Document:
+    source: Any = document.data
+    for name in key:
+        source = source.get(name) if isinstance(source, dict) else None
     if not isinstance(source, str) or not source or source.startswith("hf://"):
         return document
-    path = document.origin(("model", "source")).path(source)
+    path = document.origin(key).path(source)
     if not os.path.exists(path):
         hint = "; a hub repository is written hf://owner/name" if not Path(source).suffix else ""
-        raise document.error(("model", "source"), f"{path} does not exist{hint}")
-    data = document.data | {"model": document.data["model"] | {"source": os.path.normpath(path)}}
-    return Document(data, document.origins)
+        raise document.error(key, f"{path} does not exist{hint}")
+    return Document(_nested(key, os.path.normpath(path)), {}).over(document)
+
+
+def _nested(key: Sequence[str], value: Any) -> Any:
+    return {key[0]: _nested(key[1:], value)} if key else value
 
 
 def _resolve_profile(document: Document) -> Resolved:

@@ -17,6 +17,7 @@ from pallas_kernels.heads import CACHE_TYPES
 Mode = Literal["server", "chat", "batch"]
 Family = Literal["pallas", "cpu", "xla"]
 Weights = Literal["stored", "random"]
+Speculation = Literal["ngram", "draft", "mtp"]
 Split = Literal["layer", "tensor", "expert"]
 MAX_PARALLEL, MAX_RULES = 256, 256
 PENALTY_WINDOW = 1024  # the most tokens that penalties look back on
@@ -125,6 +126,30 @@ class Sampling(Strict):
     repeat_last_n: int = Field(64, ge=0, le=PENALTY_WINDOW, description="Tokens that it looks at")
 
 
+class Speculative(Strict):
+    type: Annotated[Speculation, choice(Speculation)]
+    max_tokens: int | None = Field(None, ge=1, le=32, description="Guessed for one step, at most")
+    source: str | None = Field(None, min_length=1, description="The draft model, as model.source")
+    revision: str | None = None
+    weights: Annotated[str, AfterValidator(_upper)] | None = Field(
+        None, description="As quantization.weights"
+    )
+
+    @model_validator(mode="after")
+    def _source_suits_type(self) -> Speculative:
+        if (self.type == "draft") != bool(self.source):
+            raise ValueError("type: draft needs a source, and no other type takes one")
+        if (self.weights and not self.source) or (
+            self.revision and not str(self.source).startswith("hf://")
+        ):
+            raise ValueError("weights apply to a source, and revision to an hf:// source")
+        return self
+
+    @property
+    def most(self) -> int:
+        return self.max_tokens or {"ngram": 15, "draft": 7, "mtp": 3}[self.type]
+
+
 class Serving(Strict):
     mode: Annotated[Mode, choice(Mode)] = "server"
     context: Tokens | None = Field(None, description="Tokens for one request; never lowered")
@@ -139,7 +164,7 @@ class Serving(Strict):
     allowed_origins: tuple[str, ...] = Field((), description="Sites whose pages may call it, or *")
     queue: int = Field(128, ge=0, le=100_000, description="Requests that may wait; more get a 429")
     sampling: Sampling = Sampling()
-    speculative: Annotated[SkipJsonSchema[None], _not_built("speculative decoding")] = None
+    speculative: Speculative | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Serving:

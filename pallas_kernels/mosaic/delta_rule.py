@@ -31,8 +31,9 @@ def delta_rule(
     size, strips = heads.size, heads.values * heads.size // _COLUMNS
 
     def body(refs: Any, y: Ref) -> None:
-        qkv, log_decay, beta, states, table = refs
-        first, count, position, slot = (table[lax.axis_index("sequence"), i] for i in range(4))
+        qkv, log_decay, beta, states, table, kept = refs
+        sequence = lax.axis_index("sequence")
+        first, count, position, slot = (table[sequence, i] for i in range(4))
         strip, quarter = lax.axis_index("strip"), t.index() & 3
         head, column = lax.div(strip * _COLUMNS, size), strip * _COLUMNS + (t.index() >> 2)
         places = [
@@ -73,16 +74,19 @@ def delta_rule(
         def _() -> None:
             words = [word for place in places for word in t.load(states, place, 4)]
             state = [as_float(jnp.where(t.each(position) > 0, word, 0)) for word in words]
-            state = lax.fori_loop(first, first + count, advance, state)
+            end = first + (count if kept is None else kept[sequence])
+            state = lax.fori_loop(first, end, advance, state)
             for i, place in enumerate(places):
                 t.store(states, place, list(map(as_word, state[4 * i : 4 * i + 4])))
+            if kept is not None:
+                lax.fori_loop(end, first + count, advance, state)
 
     held = jax.new_ref(states)
     y = run_with(
         t,
         body,
         "delta_rule",
-        (qkv, log_decay, beta, held, runs.table),
+        (qkv, log_decay, beta, held, runs.table, runs.kept),
         out_type=jax.ShapeDtypeStruct((len(qkv), heads.values, size), jnp.float32),
         grid=(len(runs.table), strips),
         grid_names=("sequence", "strip"),

@@ -203,6 +203,27 @@ class Reference:
             self.w = {k.removeprefix(p): w for k, w in self.all.items() if k.startswith(p)}
             x = self.gemma_block(x, layer) if gemma else self.block(x, layer)
         self.w = self.all
-        out = self.norm(x, "output_norm") @ self.all.get("output", self.all["token_embd"]).T
+        self.hidden = self.norm(x, "output_norm")
+        out = self.hidden @ self.all.get("output", self.all["token_embd"]).T
         cap = self.meta.get("final_logit_softcapping")
         return cap * np.tanh(out / cap) if cap else out
+
+    def guesses(self, tokens: Sequence[int], count: int) -> list[int]:
+        """What the drafting layer expects after the tokens, one guess from another."""
+        self.logits(tokens[:-1])
+        tokens, last = list(tokens), self.meta["block_count"] - 1
+        before = np.vstack([0 * self.hidden[:1], self.hidden])
+        self.w = {
+            k.removeprefix(f"blk.{last}."): w
+            for k, w in self.all.items()
+            if k.startswith(f"blk.{last}.")
+        }
+        for _ in range(count):
+            both = (
+                self.norm(self.all["token_embd"][tokens], "nextn.enorm"),
+                self.norm(before, "nextn.hnorm"),
+            )
+            x = self.block(self.linear(np.hstack(both), "nextn.eh_proj"), last)
+            before = np.vstack([before, self.norm(x[-1:], "nextn.shared_head_norm")])
+            tokens.append(int((self.all["output"] @ before[-1]).argmax()))
+        return tokens[-count:]

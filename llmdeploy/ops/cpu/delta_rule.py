@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from llmdeploy.ops.cpu.code import F32, Function, Value, vector
+from llmdeploy.ops.cpu.code import F32, Function, Value, Variable, vector
 from llmdeploy.ops.cpu.handler import Buffers, Handler
 from pallas_kernels.heads import DeltaHeads
 
@@ -35,10 +35,15 @@ class DeltaRule(Handler):
         )
         strip = task % self._strips
         head = strip * self._strip // heads.size
-        state = buffers["states"] + (slot * self._strips + strip) * (heads.size * row_bytes)
+        nbytes = heads.size * row_bytes
+        place = Variable(buffers["states"] + (slot * self._strips + strip) * nbytes)
         with f.when(position.equals(0)):
-            f.call("memset", state, 0, heads.size * row_bytes)
+            f.call("memset", place.get(), 0, nbytes)
         with f.loop(first + count, start=first) as token:
+            if "kept" in buffers:
+                with f.when((token - first).equals(f.index(buffers["kept"], task // self._strips))):
+                    place.set(f.call("memcpy", f.stack(nbytes), place.get(), nbytes))
+            state = place.get()
             row = buffers["qkv"] + token * (4 * heads.channels)
             q, k = (row + (head % heads.keys + n) * (4 * heads.size) for n in (0, heads.keys))
             v = f.load(row + 8 * heads.keys * heads.size + strip * row_bytes, floats)

@@ -23,11 +23,21 @@ from pallas_kernels.lanes import TILE_ROWS
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
 
+_DECODE_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class CpuOps:
     instruction_set: str
     threads: int
+    decode_threads: int = 0  # where memory is the limit, more threads only add waiting
+
+    def _threads_for(self, tokens: int) -> int:
+        return (
+            self.decode_threads
+            if self.decode_threads and tokens <= _DECODE_TOKENS
+            else self.threads
+        )
 
     @property
     def _isa(self) -> InstructionSet:
@@ -69,7 +79,7 @@ class CpuOps:
             arrays |= {f"{name}{i}": array for name, array in own.items()}
         handler = Project(
             self._isa,
-            self.threads,
+            self._threads_for(len(x)),
             tuple(arrays),
             columns=x.shape[-1],
             formats=tuple(matrix.format for matrix in matrices),
@@ -109,7 +119,7 @@ class CpuOps:
         if norms:
             arrays |= {"query_norm": norms[0].weight, "key_norm": norms[1].weight}
         shape = (heads, cache.kind, at.pages.shape[1], norms[0].epsilon if norms else 0.0)
-        out = Attention(self._isa, self.threads, tuple(arrays), *shape)(
+        out = Attention(self._isa, self._threads_for(len(qkv)), tuple(arrays), *shape)(
             arrays,
             y=jax.ShapeDtypeStruct((len(qkv), heads.queries * heads.value_size), jnp.float32),
             data="old_data",
@@ -133,9 +143,10 @@ class CpuOps:
             old_states=states,
             live=runs.live,
             runs=runs.table,
+            kept=runs.kept,
         )
         y = jax.ShapeDtypeStruct((len(qkv), heads.values, heads.size), jnp.float32)
-        out = DeltaRule(self._isa, self.threads, tuple(arrays), heads)(
+        out = DeltaRule(self._isa, self._threads_for(len(qkv)), tuple(arrays), heads)(
             arrays, y=y, states="old_states"
         )
         return out["y"], out["states"]
