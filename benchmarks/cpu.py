@@ -45,7 +45,8 @@ def ik(args, model, recipe, case):
     """At depth it cannot time the prompt alone, so that is the difference between two runs."""
     lengths = [n for n in (case.depth, case.depth + case.prompt) if n]
     options = f"-c {case.streams * (case.context + 256)} -ntg {case.gen} -npl {case.streams} -rtr"
-    options += f" -npp {','.join(map(str, lengths))} -t {usable_threads()} -ctk {args.cache} -ctv {args.cache}"
+    options += f" -npp {','.join(map(str, lengths))} -t {usable_threads()}"
+    options += f" -ctk {args.cache} -ctv {args.cache}"
     done = subprocess.run(
         [args.ik, "-m", model, *options.split()], capture_output=True, text=True, check=True
     )
@@ -135,10 +136,8 @@ def compare(args, contestants, model, case):
         cells = [f"{s:,.1f}" for s in speeds[:peers]] + [
             f"{s:,.1f} ({r})" for s, r in zip(speeds[peers:], ratios, strict=True)
         ]
-        print(
-            f"| {model.stem} | {case.prompt} | {case.depth} | {case.streams} | {name} | {' | '.join(cells)} |",
-            flush=True,
-        )
+        row = model.stem, case.prompt, case.depth, case.streams, name, *cells
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 if __name__ == "__main__":

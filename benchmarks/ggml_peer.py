@@ -32,7 +32,7 @@ class Ggml:
             self("ggml_backend_cpu_reg"),
             b"ggml_backend_dev_get_extra_bufts",
         )
-        listed = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(extras)(device)
+        listed = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(extras.value)(device)
         self._device, self._kinds = (
             device,
             [*map(_P, iter(iter(listed).__next__, None)), self("ggml_backend_cpu_buffer_type")],

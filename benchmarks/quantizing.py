@@ -37,8 +37,7 @@ def logits(path, text, tokens):
 
 def ours(args, mix, folder):
     plan = llmdeploy.plan(recipe(args.model, "cpu"), [f"quantization.weights={mix}"])
-    types = {name: tensor.type for name, tensor in plan.tensors.items()}
-    cached, header = runnable(plan.source, types, plan.kernels.threads)
+    cached, header = runnable(plan)
     return cached.fetch(header.tensors["token_embd.weight"].file)
 
 

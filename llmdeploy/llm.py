@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from llmdeploy.checkpoint.convert import runnable
 from llmdeploy.engine import backend
 from llmdeploy.engine.engine import Engine
 from llmdeploy.engine.measuring import beside_plan, held_memory
 from llmdeploy.engine.request import Request
-from llmdeploy.engine.starting import start_engine, stored_model
+from llmdeploy.engine.starting import start_engine
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.options import Options
 from llmdeploy.planner.plan import Plan
@@ -36,9 +37,15 @@ class LLM:
             log.warning(notice)
         self._devices = backend.open_devices(plan)
         self.backend = backend.describe(plan, self._devices)
-        stored = stored_model(plan)
+        stored = runnable(plan)
         header = stored[1] if stored else plan.source.header()
-        self.prompter = Prompter(header, plan.model.vocabulary, plan.capacity.context)
+        self.prompter = Prompter(
+            header,
+            plan.model.vocabulary,
+            plan.capacity.context,
+            plan.projector.vision if plan.projector else None,
+            plan.serving.image_sources,
+        )
         self.tokenizer = self.prompter.tokenizer
         self._engine: Engine | None = start_engine(plan, self._devices, stored)
         for pool, held in self.memory().items():
@@ -122,6 +129,7 @@ class LLM:
             observe=None if options.logprobs is None else rows.append,
             grammar=self.prompter.matcher(prompt, options.format),
             logit_bias=dict(options.logit_bias),
+            pictures=prompt.pictures,
             reuse=options.cache_prompt,
         )
 

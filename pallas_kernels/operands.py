@@ -57,6 +57,7 @@ class Positions:
     cos: jax.Array  # float32 [tokens, head size]; RoPE is x * cos + x[partners] * sin
     sin: jax.Array
     tile_tokens: int = field(metadata={"static": True})
+    horizons: jax.Array | None = None  # int32 [sequences]: any token sees this far ahead
 
 
 @jax.tree_util.register_dataclass

@@ -167,7 +167,8 @@ def attend(
     offsets = jnp.arange(at.tile_tokens)
     tokens = jnp.where(offsets < count[:, None], first[:, None] + offsets, len(qkv))
     queries = queries.at[tokens].get(mode="clip").reshape(*tokens.shape, heads.keys, -1, heads.size)
-    out = _attend_tiles(queries, cache, heads, position, count, at.pages[sequence], sinks)
+    horizon = 0 * position if at.horizons is None else at.horizons[sequence]
+    out = _attend_tiles(queries, cache, heads, position, count, horizon, at.pages[sequence], sinks)
     result = _zeros_after(out, (len(qkv), heads.queries * heads.value_size))
     return result.at[tokens].set(out.reshape(*tokens.shape, -1), mode="drop"), cache
 
@@ -178,13 +179,15 @@ def _attend_tiles(
     heads: Heads,
     position: jax.Array,
     count: jax.Array,
+    horizon: jax.Array,
     pages: jax.Array,
     sinks: jax.Array | None,
 ) -> jax.Array:
     """Online softmax over a few pages at a time, for only as many as the sequences hold."""
     lead, own = queries.shape[:-1], position[:, None] + jnp.arange(queries.shape[1])
     first_page = jnp.maximum(position - heads.window + 1, 0) // PAGE * bool(heads.window)
-    needed = jnp.where(count > 0, (position + count - 1) // PAGE + 1 - first_page, 0).max()
+    last = jnp.maximum(position + count - 1, horizon)
+    needed = jnp.where(count > 0, last // PAGE + 1 - first_page, 0).max()
 
     def absorb(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         top, total, out = state
@@ -196,10 +199,11 @@ def _attend_tiles(
         seen = (index[..., None] * PAGE + jnp.arange(PAGE)).reshape(len(index), 1, -1)
         age = (own[..., None] - seen)[:, :, None, None]
         scores = jnp.einsum("ntkgd,nksd->ntkgs", queries, held[:, :, 0], precision=_EXACT)
-        visible = (age >= 0) & (age < (heads.window or 2**30))
+        reach = (jnp.maximum(own, horizon[:, None])[..., None] >= seen)[:, :, None, None]
+        visible = reach & (age < (heads.window or 2**30))
         scores = jnp.where(visible, scores * heads.scale, -jnp.inf)
         # What earlier sequences left in these pages may be anything.
-        written = (seen < (position + count)[:, None, None])[..., None]
+        written = (seen <= last[:, None, None])[..., None]
         values = jnp.where(written, held[:, :, -1, :, -heads.value_size :], 0)
         new_top = jnp.maximum(top, scores.max(-1))
         weights, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)

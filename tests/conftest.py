@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LLMDEPLOY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["LLMDEPLOY_STATE"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")

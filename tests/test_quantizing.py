@@ -26,7 +26,7 @@ def plan(source, **quantization):
 
 
 def converted(made):
-    folder, header = convert.runnable(made.source, {n: t.type for n, t in made.tensors.items()}, 2)
+    folder, header = convert.runnable(made)
     return folder.fetch(next(iter(header.tensors.values())).file)
 
 

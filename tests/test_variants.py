@@ -121,8 +121,8 @@ def test_the_fast_path_is_as_close_to_exact_as_llama_cpps(model_file, llama_cpp,
     llama_cpp("llama-results")
     settings = recipe(model_file(name), "cpu", context=256, parallel=1)
     with llmdeploy.load(settings, ["quantization.weights=Q4_K_M"]) as llm:
-        tokens, types = ids(200), {n: tensor.type for n, tensor in llm.plan.tensors.items()}
-        folder, header = runnable(llm.plan.source, types, 1)
+        tokens = ids(200)
+        folder, header = runnable(llm.plan)
         path = folder.fetch(header.tensors["token_embd.weight"].file)
         exact = Reference(path).logits(tokens)
         theirs = oracle.logits(path, tokens, dequantize=False, ubatch=1)

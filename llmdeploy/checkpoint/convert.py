@@ -27,10 +27,12 @@ from llmdeploy.checkpoint.source import Source
 from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
 from llmdeploy.errors import InputError
 from llmdeploy.models.description import EMBEDDING, ROPE_DIVISORS
+from llmdeploy.planner.plan import Network
 from llmdeploy.progress import stage
 from llmdeploy.storage import cache_dir, replacing
 from pallas_kernels.formats import FORMATS
 
+Stored = tuple[Folder, Header] | None
 _RECIPE_VERSION = 1  # raise it when the same inputs should give another file
 _WEIGHTS_AT_ONCE = 1 << 18
 _REWRITTEN = re.compile(
@@ -38,8 +40,14 @@ _REWRITTEN = re.compile(
 )
 
 
-def runnable(source: Source, types: Mapping[str, str], threads: int) -> tuple[Folder, Header]:
-    """The GGUF file to load, with `types` for its tensors. It is made now if it has to be."""
+def runnable(network: Network) -> Stored:
+    """The GGUF file to load, which is made now if it has to be. None for random weights."""
+    source, threads = network.source, network.kernels.threads
+    if network.weights == "random":
+        if not source.file:
+            raise InputError("model.weights: random needs a GGUF source, for its tokenizer")
+        return None
+    types = {name: tensor.type for name, tensor in network.tensors.items()}
     folder, header = source.folder(), source.header()
     if not source.convert:
         return folder, header

@@ -39,7 +39,7 @@ class Source:
 
 def inspect(recipe: Recipe) -> tuple[Source, Header]:
     """The source, and the header that the model will have once it is quantized."""
-    source = _locate(recipe)
+    source = locate(recipe.model.source, recipe.model.revision, recipe.quantization.weights)
     stored = source.header()
     wanted, file = recipe.quantization, source.file
     as_stored = (
@@ -54,8 +54,8 @@ def inspect(recipe: Recipe) -> tuple[Source, Header]:
     return replace(source, convert=convert, mix=mix), replace(stored, tensors=tensors)
 
 
-def _locate(recipe: Recipe) -> Source:
-    named, file = recipe.model.source, None
+def locate(named: str, revision: str | None, weights: str | None) -> Source:
+    file = None
     if named.startswith(HUB):
         parts = named.removeprefix(HUB).strip("/").split("/", 2)
         if len(parts) < 2:
@@ -67,9 +67,9 @@ def _locate(recipe: Recipe) -> Source:
         location = named
     else:
         location, file = str(path.parent), path.name
-    folder = open_folder(location, recipe.model.revision)
+    folder = open_folder(location, revision)
     if file is None and not any(name.endswith(".safetensors") for name in folder.names()):
-        file = _pick_gguf(folder, recipe.quantization.weights)
+        file = _pick_gguf(folder, weights)
     return Source(
         location, folder.commit, None if not file or file.endswith(".safetensors") else file
     )
@@ -81,6 +81,8 @@ def _pick_gguf(folder: Folder, wanted: str | None) -> str:
     if not models:
         raise InputError(f"{folder.location} holds neither GGUF nor safetensors files")
     matching = [name for name in models if not wanted or _is_named(name, wanted)]
+    if not wanted:  # as llama.cpp picks
+        matching = [name for name in models if _is_named(name, "Q4_K_M")] or models
     if len(matching) == 1 or len(models) == 1:
         return (matching or models)[0]
     raise RecipeError(

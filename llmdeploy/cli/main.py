@@ -19,9 +19,9 @@ import typer
 from rich.console import Console
 
 import llmdeploy
-from llmdeploy.cli import render
-from llmdeploy.errors import InputError, LlmdeployError, MachineError
-from llmdeploy.planner.plan import Plan
+from llmdeploy.cli import deployments, render
+from llmdeploy.cli.arguments import AsJson, RecipeName, Settings, for_this_process
+from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.progress import log
 from llmdeploy.spec.loading import builtin_names, load_profile, load_recipe
 from llmdeploy.spec.profile import Profile
@@ -34,60 +34,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(deployments.commands)
 profiles = typer.Typer(help="Hardware profiles.", no_args_is_help=True)
 app.add_typer(profiles, name="profile")
-
-RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in name.")
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe."),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _counts(description: str) -> typer.models.OptionInfo:
     return typer.Option(metavar="N,..", help=description)
-
-
-@app.command()
-def plan(recipe: RecipeName, settings: Settings = None, as_json: AsJson = False) -> None:
-    """Show what will fit and how fast it will run. Reads headers only, and starts nothing."""
-    made = llmdeploy.plan(recipe, settings or ())
-    if as_json:
-        print(made.model_dump_json(indent=1))
-    else:
-        render.show_plan(made)
-    for notice in made.notices:
-        log.warning(notice)
-    if not made.fits:
-        raise MachineError(made.shortfall())
-
-
-@app.command()
-def apply(
-    recipe: RecipeName,
-    settings: Settings = None,
-    source: Annotated[Path | None, typer.Option("--input", help="A batch's requests.")] = None,
-    target: Annotated[Path | None, typer.Option("--output", help="Its results; resumes.")] = None,
-) -> None:
-    """Load and compile the plan, then serve it in the recipe's mode."""
-    made = _for_this_process(llmdeploy.plan(recipe, settings or ()))
-    if (source or target) and made.serving.mode != "batch":
-        raise InputError("--input and --output need serving.mode: batch")
-    if made.serving.mode == "server":
-        from llmdeploy.serve.server import serve
-
-        serve(made)
-    elif made.serving.mode == "chat":
-        from llmdeploy.serve.chat import run_chat
-
-        run_chat(made)
-    else:
-        from llmdeploy.serve.batch import run_batch
-
-        run_batch(made, source, target)
 
 
 @app.command()
@@ -108,7 +61,7 @@ def bench(
         _parse("prompt", prompt, 1), _parse("depth", depth, 0), _parse("streams", streams, 1)
     )
     cases = [Case(p, gen, d, s) for p, d, s in sweep]
-    made = _for_this_process(sized_for(load_recipe(recipe, settings or ()), cases))
+    made = for_this_process(sized_for(load_recipe(recipe, settings or ()), cases))
     with llmdeploy.load(made) as llm:
         log.info("Timing %s on %s", made.name, llm.backend)
         rows = [measure(llm, case, repeat) for case in cases]
@@ -130,7 +83,7 @@ def tune(
     tokens: Annotated[str | None, _counts("Only the steps of these sizes.")] = None,
 ) -> None:
     """Search the GPU kernels' tile settings on this card, and write the best to a profile."""
-    made = _for_this_process(llmdeploy.plan(recipe, settings or ()))
+    made = for_this_process(llmdeploy.plan(recipe, settings or ()))
     if made.kernels.family != "pallas":
         raise InputError(
             f"only the pallas kernels have settings, and this plan runs {made.kernels.family}"
@@ -185,12 +138,6 @@ def _parse(option: str, text: str, least: int) -> list[int]:
     if min(counts) < least:
         raise InputError(f"--{option} must be at least {least}")
     return counts
-
-
-def _for_this_process(made: Plan) -> Plan:
-    """Keeps JAX from starting any backend but the Plan's. Call it before JAX is imported."""
-    os.environ["JAX_PLATFORMS"] = f"{made.kernels.backend}," * made.kernels.on_gpu + "cpu"
-    return made
 
 
 class _Stderr(logging.Handler):

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.panel import Panel
@@ -97,7 +97,7 @@ def _speeds(predicted: Prediction) -> Table:
 
 
 def _summary(plan: Plan) -> Table:
-    model, capacity, serving = plan.model, plan.capacity, plan.serving
+    model, capacity, serving, projector = plan.model, plan.capacity, plan.serving, plan.projector
     source = "/".join(filter(None, (plan.source.location, plan.source.file)))
     used = [plan.kernels] + [plan.cpu_kernels] * (CPU in plan.sites and plan.kernels.backend != CPU)
     where = f" on {serving.host}:{serving.port}" if serving.mode == "server" else ""
@@ -109,6 +109,8 @@ def _summary(plan: Plan) -> Table:
         "Kernels": "\n".join(map(_kernels, used)),
         "Ever run": f"{plan.profile.ever_run}, on such hardware"
         * (plan.kernels.family == plan.profile.best_kernels),
+        "Images": projector
+        and f"on {projector.site}, up to {projector.vision.most_tokens:,} tokens each",
         "Split": plan.split,
         "Guessing": plan.speculation
         and f"{plan.speculation}, up to {capacity.draft_tokens} tokens a step",
@@ -195,6 +197,14 @@ def show_tasks(rows: Sequence[TaskRow]) -> None:
         )
     if rows:
         _console().print("", table, sep="\n")
+
+
+def show_status(rows: Sequence[dict[str, Any]]) -> None:
+    table = _table("Name", "State", "PID", "Memory", "URL", right=[2, 3])
+    for row in rows:
+        memory = format_bytes(sum(row["memory"].values())) if row["pid"] else ""
+        table.add_row(row["name"], row["state"], str(row["pid"] or ""), memory, row["url"] or "")
+    _console().print(table if rows else "No deployments.")
 
 
 def show_profiles(profiles: Sequence[Profile]) -> None:

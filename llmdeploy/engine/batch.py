@@ -10,7 +10,18 @@ import numpy as np
 
 from llmdeploy.planner.plan import StepShape
 
-FIELDS = ("count", "position", "slot", "rows", "drafted", "accepted", "rejected")
+FIELDS = (
+    "count",
+    "position",
+    "slot",
+    "rows",
+    "drafted",
+    "accepted",
+    "rejected",
+    "shift",
+    "columns",
+    "within",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,11 @@ class Run:
     drafted: int = 0  # its last tokens, which may yet be rejected
     accepted: int = 0  # of those in the sequence's run before
     rejected: int = 0
+    shift: int = 0  # from a position in the cache to that for RoPE, which an image advances less
+    # A run is all text, or all of one image: its embeddings, its width, and its tokens before.
+    embeddings: np.ndarray | None = None
+    columns: int = 0
+    within: int = 0
 
     @property
     def count(self) -> int:
@@ -32,27 +48,34 @@ class Run:
 
 
 def packed_size(shape: StepShape, pages: int) -> int:
-    return shape.tokens + shape.rows + shape.sequences * (len(FIELDS) + pages)
+    return (
+        shape.tokens * (1 + shape.pictured) + shape.rows + shape.sequences * (len(FIELDS) + pages)
+    )
 
 
-def split(packed: Any, shape: StepShape) -> tuple[Any, Any, Any, Any]:
-    """Views of the tokens, each row's token, and the sequences' fields and page tables."""
-    end = shape.tokens + shape.rows
-    table = packed[end:].reshape(shape.sequences, -1)
+def split(packed: Any, shape: StepShape) -> tuple[Any, Any, Any, Any, Any]:
+    """Views: tokens, each row's token, the sequences' fields and pages, and embeddings' bits."""
+    first, second = shape.tokens + shape.rows, len(packed) - shape.tokens * shape.pictured
+    table, count = packed[first:second].reshape(shape.sequences, -1), len(FIELDS)
+    embeddings = packed[second:].reshape(shape.tokens, shape.pictured)
     return (
         packed[: shape.tokens],
-        packed[shape.tokens : end],
-        table[:, : len(FIELDS)],
-        table[:, len(FIELDS) :],
+        packed[shape.tokens : first],
+        table[:, :count],
+        table[:, count:],
+        embeddings,
     )
 
 
 def pack(runs: Sequence[Run], shape: StepShape, pages: int) -> np.ndarray:
     packed = np.zeros(packed_size(shape, pages), np.int32)
-    tokens, rows, fields, tables = split(packed, shape)
+    tokens, rows, fields, tables, embeddings = split(packed, shape)
     end = row = 0
     for i, run in enumerate(runs):
-        tokens[end : end + run.count] = run.tokens
+        if run.embeddings is None:
+            tokens[end : end + run.count] = run.tokens
+        else:
+            embeddings[end : end + run.count] = run.embeddings.view(np.int32)
         end += run.count
         rows[row : row + run.rows] = range(end - run.rows, end)
         row += run.rows

@@ -136,6 +136,7 @@ class ClusterPeers(Peers):
 
         if order == _STOP:
             self._watching.clear()
+            jax.distributed.shutdown()
         elif order == _IDLE and not self._watching.is_set():
             self._watching.set()
             threading.Thread(target=watch, name="llmdeploy-watchdog", daemon=True).start()

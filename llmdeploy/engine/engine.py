@@ -16,6 +16,7 @@ from llmdeploy.engine.program import Program
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.sampling import NOT_A_NUMBER
 from llmdeploy.engine.scheduler import Entry, Scheduler, rewind_of
+from llmdeploy.engine.seeing import Seeing
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.speculation.speculator import Speculator
 
@@ -31,12 +32,17 @@ class _Launched:
 
 class Engine:
     def __init__(
-        self, programs: list[Program], drawing: Drawing, speculator: Speculator | None
+        self,
+        programs: list[Program],
+        drawing: Drawing,
+        speculator: Speculator | None,
+        seeing: Seeing | None,
     ) -> None:
         """The first program is the model's; any other serves it."""
         self.programs, self.speculator, program = programs, speculator, programs[0]
         self.program, self.drawing, network = program, drawing, program.network
         self.scheduler = Scheduler(network.capacity, rewind_of(network.model))
+        self.seeing = seeing
         self.failure: LlmdeployError | None = None  # why it takes no more requests
         self._launched: _Launched | None = None
         self._changed = threading.Condition()
@@ -63,8 +69,11 @@ class Engine:
             if self.failure:
                 raise self.failure
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._fail(LlmdeployError("the model has been closed"))
+
+    def close(self) -> None:
+        self.stop()
         self._thread.join()
 
     def _fail(self, failure: LlmdeployError) -> None:
@@ -108,6 +117,8 @@ class Engine:
         for request in scheduler.running:
             if request.logits is not None:
                 self._collect_logits(request, request.logits)
+        if self.seeing:
+            self.seeing.advance(scheduler.running)
         started = time.perf_counter()
         if not self._speculate():
             self._launch(scheduler.next_step({}), program.runs_ahead)

@@ -20,7 +20,7 @@ from pallas_kernels.operands import Positions, Runs, cut_into_tiles, running_tot
 class Inputs:
     def __init__(self, capacity: Capacity, shape: StepShape, packed: jax.Array) -> None:
         self._capacity, self._shape = capacity, shape
-        self.tokens, self.rows, fields, self._pages = batch.split(packed, shape)
+        self.tokens, self.rows, fields, self._pages, self._embeddings = batch.split(packed, shape)
         self.fields = dict(zip(batch.FIELDS, fields.T, strict=True))
         self.count, self._position, self.slot = (
             self.fields[n] for n in ("count", "position", "slot")
@@ -54,8 +54,29 @@ class Inputs:
         sequence, offset, count = cut_into_tiles(self.count, size, shape.tokens)
         tiles = [starts[sequence] + offset, count, self._position[sequence] + offset, sequence]
         live = jnp.stack([self.ends[-1], (count > 0).sum()])
-        cos, sin = rotation(heads, mixer.rope, position, divisors)
-        return Positions(live, jnp.stack(tiles, 1), pages, slots, cos, sin, size)
+        turned = self._on_three_axes(position) if mixer.rope.sections else position[:, None]
+        cos, sin = rotation(heads, mixer.rope, turned, divisors)
+        horizons = None
+        if self._capacity.image_span and heads.window and shape.pictured:
+            horizons = jnp.where(self.fields["columns"] > 0, self._position + self.count - 1, 0)
+        return Positions(live, jnp.stack(tiles, 1), pages, slots, cos, sin, size, horizons)
+
+    def with_images(self, embedded: jax.Array) -> jax.Array:
+        if not self._shape.pictured:
+            return embedded
+        rows = jax.lax.bitcast_convert_type(self._embeddings, jnp.float32)
+        return jnp.where(self.fields["columns"][self.owner, None] > 0, rows, embedded)
+
+    def _on_three_axes(self, position: jax.Array) -> jax.Array:
+        """An image is one moment, in which its tokens differ by row and by column."""
+        shift, columns, within = (
+            self.fields[n][self.owner] for n in ("shift", "columns", "within")
+        )
+        if not self._shape.pictured:
+            return (position + shift)[:, None]
+        index = jnp.where(columns > 0, position - self._position[self.owner] + within, 0)
+        row, column = jnp.divmod(index, jnp.maximum(columns, 1))
+        return (position + shift - index)[:, None] + jnp.stack([0 * row, row, column], 1)
 
     def _table(self, heads: Heads) -> jax.Array:
         if not heads.window:

@@ -25,6 +25,9 @@ def held_memory(engine: Engine, devices: Devices) -> dict[str, Counter[str]]:
         for place, nbytes in program.scratch().items():
             for device in place.addressable_devices:
                 held[pools[device]]["scratch"] += nbytes
+    if encoder := engine.seeing and engine.seeing.encoder:
+        for kind, own in (("weights", encoder.weights), ("cache", encoder.cache)):
+            held[pools[encoder.device]][kind] += sum(x.nbytes for x in jax.tree.leaves(own))
     program = engine.program
     head = held[pools[program.sites.devices(program.network.head_site)[0]]]
     head["scratch"] = max(head["scratch"], engine.drawing.scratch())

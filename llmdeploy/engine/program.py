@@ -101,13 +101,10 @@ class Program:
 
     def shape_for(self, runs: Sequence[batch.Run], drafting: bool = False) -> StepShape:
         tokens, rows = sum(run.count for run in runs), sum(run.rows for run in runs)
+        pictured = any(run.columns for run in runs)
+        suited = (s for s in self.steps if s.drafting == drafting and (s.pictured or not pictured))
         return next(
-            s
-            for s in self.steps
-            if s.drafting == drafting
-            and s.tokens >= tokens
-            and s.sequences >= len(runs)
-            and s.rows >= rows
+            s for s in suited if s.tokens >= tokens and s.sequences >= len(runs) and s.rows >= rows
         )
 
     def forward(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from llmdeploy.engine.pages import Page
 from llmdeploy.spec.recipe import Sampling
 from llmdeploy.text.grammar import Matcher
+from llmdeploy.vision.images import Picture
 
 
 @dataclass(eq=False)
@@ -26,6 +27,7 @@ class Request:
     observe: Callable[[np.ndarray], None] | None = None  # gets the logits before each token
     grammar: Matcher | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
+    pictures: Sequence[Picture] = ()
     reuse: bool = True  # whether it may use the prefix cache, and add to it
     speculates: bool = True
     ended: bool = False  # any thread may set this
@@ -45,6 +47,7 @@ class Request:
     pages: list[Page] = field(default_factory=list)
     row: int = 0  # of the last step's draws that holds its next token
     snapshots: list[int] = field(default_factory=list)  # positions at which to take one
+    embeddings: np.ndarray | None = None  # of `picture`, once it has been encoded
     _uniforms: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -62,6 +65,20 @@ class Request:
     @property
     def decoding(self) -> bool:
         return self.scheduled >= len(self.prompt)
+
+    @property
+    def picture(self) -> Picture | None:
+        """The one that its next token belongs to."""
+        return next((p for p in self.pictures if p.start <= self.scheduled < p.end), None)
+
+    @property
+    def awaits_picture(self) -> bool:
+        return self.embeddings is None and self.picture is not None
+
+    def shift(self, position: int) -> int:
+        """See `Run`."""
+        passed = (picture for picture in self.pictures if picture.end <= position)
+        return sum(max(p.columns, p.rows) - p.columns * p.rows for p in passed)
 
     def uniform(self, position: int) -> float:
         """One for each token drawn, however the steps were cut, so that a seed repeats."""

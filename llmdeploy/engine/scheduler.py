@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmdeploy.engine.batch import Run
 from llmdeploy.engine.pages import Copy, Match, Pages, common_length
@@ -57,6 +57,13 @@ class Scheduler:
             if not self.free_slots:
                 return
             match = self.pages.match(request.prompt[:-1] if self._reuses(request) else [])
+            if (whole := self._outside_images(request, match.length)) < match.length:
+                match = self.pages.match(request.prompt[:whole])
+                match = (
+                    match
+                    if self._outside_images(request, match.length) == match.length
+                    else self.pages.match([])
+                )
             if self._better_soon(request, match):
                 continue
             promised = sum(_pages_for(other) - len(other.pages) for other in self.running)
@@ -64,6 +71,11 @@ class Scheduler:
             if _pages_for(request) - in_use > self.pages.available - promised:
                 return
             self._start(request, match)
+
+    def _outside_images(self, request: Request, position: int) -> int:
+        """Tokens that see each other cannot be parted, so this goes back to the first of them."""
+        starts = (p.start for p in request.pictures if p.start < position < p.end)
+        return next(starts, position) if self._capacity.image_span else position
 
     def _reuses(self, request: Request) -> bool:
         return self._capacity.prefix_cache and request.reuse
@@ -91,17 +103,21 @@ class Scheduler:
         request.scheduled = request.cached = match.length
         self.copies += [copy] * (copy != Copy())
         if self._rewind is not None and self._reuses(request):
+            seen = self._outside_images(request, match.seen)
             # Where this prompt leaves an earlier one, others probably will too.
             end = len(request.prompt) - (0 if self._rewind else _UNSETTLED_TOKENS)
-            fork = [match.seen] * (match.length + PAGE <= match.seen < end)
+            fork = [seen] * (match.length + PAGE <= seen < end)
             request.snapshots = fork + [end] * (end >= match.length + _WORTH_A_SNAPSHOT)
 
     def next_step(self, drafts: Mapping[Request, Sequence[int]]) -> list[Entry]:
         """A token and its draft for each request that is decoding, then as much prompt as fits."""
         entries, budget, rows = [], self._capacity.steps[-1].tokens, 0
-        unfinished = (r for r in self.running if r.runnable and r.logits is None)
+        unfinished = (
+            r for r in self.running if r.runnable and r.logits is None and not r.awaits_picture
+        )
         for request in sorted(unfinished, key=lambda r: not r.decoding):
-            if budget:
+            picture = request.picture if self._capacity.image_span else None
+            if budget >= (picture.end - picture.start if picture else 1):
                 entries.append(entry := self.advance(request, budget, drafts.get(request, ())))
                 request.row = rows
                 budget, rows = budget - entry.run.count, rows + entry.run.rows
@@ -109,7 +125,11 @@ class Scheduler:
 
     def advance(self, request: Request, most: int, draft: Sequence[int] = ()) -> Entry:
         start = request.scheduled
-        end = min([start + min(most, request.runnable), *request.snapshots])
+        picture, edges = (
+            request.picture,
+            (n for p in request.pictures for n in (p.start, p.end) if n > start),
+        )
+        end = min([start + min(most, request.runnable), *request.snapshots, *edges])
         tokens = request.tokens[start:end] or [-1 - request.row]
         request.scheduled += len(tokens)
         self.reserve(request, len(draft) - 1)
@@ -117,9 +137,23 @@ class Scheduler:
         pages = [page.number for page in request.pages]
         settled = request.last_accepted, request.last_rejected
         request.last_accepted, request.last_rejected = 0, len(draft)
-        return Entry(
-            request, Run([*tokens, *draft], start, request.slot, pages, rows, len(draft), *settled)
+        run = Run(
+            [*tokens, *draft],
+            start,
+            request.slot,
+            pages,
+            rows,
+            len(draft),
+            *settled,
+            request.shift(start),
         )
+        if picture and request.embeddings is not None:
+            within, rest = start - picture.start, request.embeddings[start - picture.start :]
+            run = replace(
+                run, embeddings=rest[: len(tokens)], columns=picture.columns, within=within
+            )
+            request.embeddings = request.embeddings if end < picture.end else None
+        return Entry(request, run)
 
     def reserve(self, request: Request, guesses: int) -> None:
         """Gives it pages for its next token and so many more."""

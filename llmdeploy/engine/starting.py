@@ -10,35 +10,24 @@ from typing import Any
 import jax
 from jax.errors import JaxRuntimeError
 
-from llmdeploy.checkpoint.convert import runnable
-from llmdeploy.checkpoint.folders import Folder
-from llmdeploy.checkpoint.header import Header
+from llmdeploy.checkpoint.convert import Stored, runnable
 from llmdeploy.engine import backend
 from llmdeploy.engine.cluster import ClusterPeers, Peers
 from llmdeploy.engine.drawing import Drawing
 from llmdeploy.engine.engine import Engine
 from llmdeploy.engine.pages import Copy
 from llmdeploy.engine.program import Program
+from llmdeploy.engine.seeing import Seeing
 from llmdeploy.engine.sites import Devices, Sites
 from llmdeploy.engine.weights import load_weights
-from llmdeploy.errors import InputError, LlmdeployError
-from llmdeploy.planner.plan import Network, Plan
+from llmdeploy.errors import LlmdeployError
+from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log, stage
+from llmdeploy.serve.listening import announce_ready
 from llmdeploy.speculation.networks import OwnLayer, SmallModel
 from llmdeploy.speculation.ngram import Ngram
 from llmdeploy.speculation.speculator import Speculator
-
-Stored = tuple[Folder, Header] | None
-
-
-def stored_model(network: Network) -> Stored:
-    """The GGUF file to load, downloaded and quantized if need be. None for random weights."""
-    if network.weights == "random":
-        if not network.source.file:
-            raise InputError("model.weights: random needs a GGUF source, for its tokenizer")
-        return None
-    types = {name: tensor.type for name, tensor in network.tensors.items()}
-    return runnable(network.source, types, network.kernels.threads)
+from llmdeploy.vision.encoder import Encoder
 
 
 def start_engine(plan: Plan, devices: Devices, stored: Stored) -> Engine:
@@ -46,9 +35,10 @@ def start_engine(plan: Plan, devices: Devices, stored: Stored) -> Engine:
     with _starting(plan, devices) as pool:
         sites = Sites(plan, devices)
         weights = load_weights(sites, stored)
+        encoder = Encoder(plan.projector, devices, pool) if plan.projector else None
         if plan.draft:
             draft_sites = Sites(plan.draft, devices)
-            draft_weights = load_weights(draft_sites, stored_model(plan.draft))
+            draft_weights = load_weights(draft_sites, runnable(plan.draft))
         with stage("Compiling", 1) as advance:
             program, drawing = Program(sites, weights, pool, peers), Drawing(sites, pool)
             programs = [program]
@@ -58,12 +48,24 @@ def start_engine(plan: Plan, devices: Devices, stored: Stored) -> Engine:
             helpers: list[Any] = (
                 [drawing, drafter] if isinstance(drafter, OwnLayer | SmallModel) else [drawing]
             )
-            _wait([job for each in (*programs, *helpers) for job in each.jobs], advance)
+            _wait(
+                [
+                    job
+                    for each in (*programs, *helpers, *filter(None, [encoder]))
+                    for job in each.jobs
+                ],
+                advance,
+            )
         for shape in plan.capacity.steps:  # a first run loads code and builds graphs
             drawing(program.forward(shape, []), [], None).block_until_ready()
         program.copy(Copy())
         peers.reassure()
-        return Engine(programs, drawing, Speculator(plan, drafter) if drafter else None)
+        return Engine(
+            programs,
+            drawing,
+            Speculator(plan, drafter) if drafter else None,
+            Seeing(encoder) if encoder else None,
+        )
 
 
 def _drafter(plan: Plan, program: Program, pool: Executor) -> Ngram | OwnLayer | SmallModel | None:
@@ -75,7 +77,7 @@ def _drafter(plan: Plan, program: Program, pool: Executor) -> Ngram | OwnLayer |
 def follow(plan: Plan, rank: int) -> None:
     """Runs this host's part of every step, until rank 0 stops."""
     devices = backend.open_devices(plan, rank)
-    stored, peers = stored_model(plan), ClusterPeers(plan, rank)
+    stored, peers = runnable(plan), ClusterPeers(plan, rank)
     with _starting(plan, devices) as pool:
         sites = Sites(plan, devices)
         weights = load_weights(sites, stored)
@@ -83,6 +85,7 @@ def follow(plan: Plan, rank: int) -> None:
             program = Program(sites, weights, pool, Peers())
             _wait(program.jobs, advance)
     log.info("Following rank 0 as rank %d, on %s", rank, backend.describe(plan, devices))
+    announce_ready("")
     peers.follow(program)
 
 

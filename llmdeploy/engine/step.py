@@ -130,7 +130,8 @@ def step(
     """`drawn` holds the tokens of the step before, which the host need not have seen yet."""
     inputs, state = Inputs(network.capacity, shape, packed), list(state)
     stack, tokens = Stack(network, ops, weights, inputs), inputs.tokens
-    x = embedded = stack.embed(jnp.where(tokens < 0, jnp.maximum(drawn[-1 - tokens], 0), tokens))
+    tokens = jnp.where(tokens < 0, jnp.maximum(drawn[-1 - tokens], 0), tokens)
+    x = embedded = inputs.with_images(stack.embed(tokens))
     at, own = inputs.sequences, state[-1]
     if shape.drafting:
         norm = f"blk.{len(state) - 1}.nextn.shared_head_norm"

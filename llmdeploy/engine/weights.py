@@ -70,7 +70,10 @@ def load_weights(sites: Sites, stored: tuple[Folder, Header] | None) -> dict[str
 
     with ExitStack() as stack:
         if stored:
-            _check_unchanged(network, stored[1])
+            planned, found = (
+                {n: (t.type, t.shape) for n, t in x.tensors.items()} for x in (network, stored[1])
+            )
+            check_unchanged(planned, found, stored[1])
             reader = stack.enter_context(TensorReader(*stored))
         pool = stack.enter_context(ThreadPoolExecutor(network.kernels.threads))
         advance = stack.enter_context(
@@ -107,9 +110,8 @@ def _of_part(read: ReadRows, info: TensorInfo, part: Part, device: int, devices:
     return read_share
 
 
-def _check_unchanged(network: Network, header: Header) -> None:
-    planned = {name: (tensor.type, tensor.shape) for name, tensor in network.tensors.items()}
-    if planned != {name: (info.type, info.shape) for name, info in header.tensors.items()}:
+def check_unchanged(planned: object, found: object, header: Header) -> None:
+    if planned != found:
         raise InputError(f"{header.name} has changed since it was planned")
 
 

@@ -25,7 +25,7 @@ from llmdeploy.models.tensors import check_tensors
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import DeltaHeads, Heads
 
-_GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 _SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
 
 
@@ -103,7 +103,8 @@ def _qwen35(model: Reading, i: int) -> Layer:
     recurrent = DeltaNet(delta, model.count("ssm.conv_kernel"))
     if delta.values % delta.keys or recurrent.taps < 2:
         raise model.refusal(f"its delta net has {delta} and {recurrent.taps} taps")
-    attention = Attention(model.heads(i), model.rope(), head_norms=True, gated=True)
+    rope = replace(model.rope(), sections=model.sections())
+    attention = Attention(model.heads(i), rope, head_norms=True, gated=True)
     recurs = model.all_but_every(
         "attention.recurrent_layers", model.count("full_attention_interval", 4)
     )
@@ -122,7 +123,7 @@ def _gemma4(model: Reading, i: int) -> Layer:
     heads = replace(heads, scale=1.0, window=window * slides, normed_values=True)
     experts = model.experts(i) if model.count("expert_count", 0) else None
     mixer = Attention(heads, local if slides else overall, head_norms=True)
-    return Layer(mixer, model.hidden(i), experts, _GELU, sandwich=True)
+    return Layer(mixer, model.hidden(i), experts, GELU, sandwich=True)
 
 
 ARCHITECTURES: dict[str, Callable[[Reading, int], Layer]] = {

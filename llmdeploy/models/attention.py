@@ -15,13 +15,14 @@ from pallas_kernels.operands import Cache, Positions
 def rotation(
     heads: Heads, rope: Rope, positions: jax.Array, divisors: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The cosines and signed sines of `Positions`."""
+    """The cosines and signed sines of `Positions`, from positions [tokens, 1 or 3 axes]."""
     index, half = np.arange(heads.size), heads.rotary // 2
     pair = np.minimum(index // 2, half - 1) if heads.adjacent_pairs else index % half
     frequencies = jnp.asarray(rope.frequencies(heads.rotary), jnp.float32)
     if rope.divided and divisors is not None:
         frequencies /= divisors
-    angles, signs = positions[:, None] * frequencies[pair], np.sign(index - heads.partners)
+    own = positions[:, rope.axes(heads.rotary)[pair]] if positions.shape[1] > 1 else positions
+    angles, signs = own * frequencies[pair], np.sign(index - heads.partners)
     cos = jnp.where(signs != 0, rope.magnitude * jnp.cos(angles), 1)
     return cos, jnp.sin(angles) * (rope.magnitude * signs).astype(np.float32)
 

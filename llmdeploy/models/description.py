@@ -31,6 +31,13 @@ class Rope:
     magnitude: float = 1.0
     divided: bool = True  # by the file's `rope_freqs`, if it has them
 
+    sections: tuple[int, ...] = ()  # how many pairs turn with an image's time, row and column
+
+    def axes(self, rotary: int) -> np.ndarray:
+        """Which of those three each pair follows. They take turns until their share is used."""
+        turn, axis = np.divmod(np.arange(rotary // 2) % max(1, sum(self.sections)), 3)
+        return np.where(turn < np.array(self.sections or (0, 0, 0))[axis], axis, 0)
+
     def frequencies(self, rotary: int) -> np.ndarray:
         pair = np.arange(rotary // 2)
         stretched = np.ones(len(pair))

@@ -119,6 +119,16 @@ class Reading:
             raise self.refusal(f"RoPE scaling of type {kind!r:.60} is not supported")
         return rope if kind == "linear" else replace(rope, stretch=1.0)
 
+    def sections(self) -> tuple[int, ...]:
+        value = self._setting("rope.dimension_sections", np.zeros(0, int))
+        if (
+            not isinstance(value, np.ndarray)
+            or value.dtype.kind not in "iu"
+            or len(value) not in (0, 3, 4)
+        ):
+            raise self.refusal("rope.dimension_sections must be three or four whole numbers")
+        return tuple(value[:3].tolist())
+
     def hidden(self, layer: int) -> int:
         return self.count("feed_forward_length", layer=layer)
 

@@ -23,7 +23,10 @@ def drafter_for(blank: Network, header: Header, target: Header) -> Callable[[Cap
     tensors = Tensors(blank, header.tensors, {})
 
     def network(capacity: Capacity) -> Network:
-        steps = tuple(step.model_copy(update={"rows": step.sequences}) for step in capacity.steps)
+        steps = tuple(
+            step.model_copy(update={"rows": step.sequences, "pictured": 0})
+            for step in capacity.steps
+        )
         own = capacity.model_copy(update={"steps": steps, "prefix_cache": False})
         placer = Placer(tensors, blank.model_copy(update={"capacity": own}), (), (), Limits())
         return next(placer.candidates()).network

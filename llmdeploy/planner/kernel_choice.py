@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.description import DeltaNet, Description, LatentAttention
-from llmdeploy.planner.plan import CPU, Kernels, Network, StepShape, format_bytes
+from llmdeploy.planner.plan import CPU, Capacity, Kernels, Network, StepShape, format_bytes
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Family, Recipe
 from pallas_kernels.heads import CACHE_BLOCK, CACHE_TYPES
@@ -17,6 +17,7 @@ _STEP_TOKENS = {
 }
 # What the sizes of a layer must be multiples of: matrices' columns, key heads, then value heads.
 _MULTIPLES = {"cpu": (16, 16, 16), "xla": (1, 1, 1), "pallas": (1, 32, 64)}
+_CHUNK = 64  # tokens
 _MOST_GUESSES = 60  # in one step
 _LARGEST_GPU_ARRAY = 8 << 30  # bytes; the kernels index with 32 bits
 
@@ -100,12 +101,21 @@ def check_addressable(network: Network) -> None:
         raise InputError(f"{name} takes {format_bytes(sizes[name])}, past the GPU kernels' {limit}")
 
 
-def step_shapes(
-    kernels: Kernels, context: int, parallel: int, drafts: int
-) -> tuple[StepShape, ...]:
-    sizes, rows = _STEP_TOKENS[kernels.family], parallel + min(parallel * drafts, _MOST_GUESSES)
-    enough = next((size for size in sizes if size >= context * parallel), sizes[-1])
+def step_shapes(kernels: Kernels, capacity: Capacity, pictured: int) -> tuple[StepShape, ...]:
+    sizes, parallel = _STEP_TOKENS[kernels.family], capacity.parallel
+    rows = parallel + min(parallel * capacity.draft_tokens, _MOST_GUESSES)
+    enough = next((size for size in sizes if size >= capacity.context * parallel), sizes[-1])
     # Sizes between a step of decoding and a real chunk of a prompt earn no compile time.
     decode = next((size for size in sizes if size >= rows), sizes[-1])
-    kept = [size for size in sizes if size <= enough and (size <= decode or size >= 64)]
-    return tuple(StepShape(tokens=n, sequences=min(n, parallel), rows=min(n, rows)) for n in kept)
+    kept = [size for size in sizes if size <= enough and (size <= decode or size >= _CHUNK)]
+    if kept[-1] < (whole_image := capacity.image_span + parallel) and capacity.image_span:
+        kept.append(whole_image + -whole_image % _CHUNK)
+    return tuple(
+        StepShape(
+            tokens=n,
+            sequences=min(n, parallel),
+            rows=min(n, rows),
+            pictured=pictured * (n >= min(_CHUNK, kept[-1])),
+        )
+        for n in kept
+    )

@@ -20,7 +20,17 @@ from llmdeploy.models.description import (
 )
 from llmdeploy.models.parts import parts_of
 from llmdeploy.planner.memory import Limits, Usage, count_memory
-from llmdeploy.planner.plan import ALL_GPUS, CPU, GPU, HOST, Memory, Network, PlacedTensor, pools_of
+from llmdeploy.planner.plan import (
+    ALL_GPUS,
+    CPU,
+    GPU,
+    HOST,
+    Memory,
+    Network,
+    PlacedTensor,
+    Projector,
+    pools_of,
+)
 from pallas_kernels.layout import packed_shape
 
 Places = Mapping[str, str]  # a tensor's name to `gpu`, `gpu:N`, `host` or `cpu`
@@ -31,6 +41,7 @@ Unit = list[str]  # matrices that move together
 class Candidate:
     network: Network
     memory: dict[str, Memory]
+    projector: Projector | None = None
 
 
 @dataclass

@@ -9,11 +9,12 @@ from typing import Literal
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.models.description import DeltaNet, Description, Layer
 from llmdeploy.spec.profile import Backend, Profile
-from llmdeploy.spec.recipe import Family, Mode, Sampling, Speculation, Split, Weights
+from llmdeploy.spec.recipe import Family, Interface, Speculation, Split, Weights
 from llmdeploy.spec.values import Strict
+from llmdeploy.vision.description import QWEN, Vision
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
-from pallas_kernels.heads import CACHE_TYPES, PAGE, Heads
+from pallas_kernels.heads import CACHE_TYPES, PAGE, CacheType, Heads
 from pallas_kernels.lanes import lanes
 from pallas_kernels.layout import Layout
 from pallas_kernels.tiles import Tile
@@ -21,6 +22,7 @@ from pallas_kernels.tiles import Tile
 # A site computes: the CPU, one GPU, or all GPUs together. A pool is memory: a host's, or a GPU's.
 CPU, GPU, ALL_GPUS = "cpu", "gpu:0", "gpus"
 HOST = "host"
+PLAN_FORMAT = 1
 
 
 def cards_of(site: str, profile: Profile) -> range:
@@ -63,6 +65,7 @@ class StepShape(Strict):
     tokens: int
     sequences: int
     rows: int  # tokens whose logits it gives
+    pictured: int = 0  # the model's width, if the batch can carry images' embeddings
     drafting: bool = False  # it runs only the model's own drafting layer
 
 
@@ -73,6 +76,7 @@ class Capacity(Strict):
     cache_type: str
     steps: tuple[StepShape, ...]
     prefix_cache: bool = False
+    image_span: int = 0  # if an image's tokens see each other, the most that one has
     draft_tokens: int = 0  # the most guesses that a step checks for one request
 
     @property
@@ -125,17 +129,6 @@ class Capacity(Strict):
             math.prod(shape) * sizes.get(dtype, 2)
             for shape, dtype in self.state_shapes(layer).values()
         )
-
-
-class Interface(Strict):
-    mode: Mode
-    host: str
-    port: int
-    api_key_env: str | None
-    allowed_hosts: tuple[str, ...]
-    allowed_origins: tuple[str, ...]
-    queue: int
-    sampling: Sampling
 
 
 class Memory(Strict):
@@ -212,7 +205,44 @@ class Network(Strict):
         return self.tensors[self.model.head].site
 
 
+class Projector(Strict):
+    source: Source
+    vision: Vision
+    site: str
+    kernels: Kernels
+    chunk: int  # patches that are encoded at once
+    exact: bool  # its cache is float32
+    tensors: dict[str, PlacedTensor]
+
+    @property
+    def patches(self) -> int:
+        return self.vision.most_tokens * self.vision.family.merge**2
+
+    @property
+    def heads(self) -> Heads:
+        """Padded with zeros to a size that the kernels take."""
+        vision, multiple = self.vision, 64 if self.kernels.family == "pallas" else 16
+        size = vision.width // vision.heads
+        scale = size**-0.5 if vision.kind == QWEN else 1.0
+        return Heads(vision.heads, vision.heads, size + -size % multiple, scale, size, False)
+
+    @property
+    def cache_type(self) -> CacheType:
+        return CACHE_TYPES["f32" if self.exact else "f16"]
+
+    @property
+    def cache_shape(self) -> tuple[tuple[int, ...], str]:
+        shape, dtype = self.heads.page_shapes(self.cache_type)["data"]
+        return (-(-self.patches // PAGE), *shape), dtype
+
+    @staticmethod
+    def matrix_shape(shape: tuple[int, ...], type_name: str) -> tuple[int, int]:
+        columns = math.prod(shape[1:])
+        return shape[0], columns + -columns % FORMATS[type_name].block
+
+
 class Plan(Network):
+    format: int = PLAN_FORMAT
     name: str
     fits: bool
     memory: dict[str, Memory]
@@ -224,6 +254,12 @@ class Plan(Network):
     serving: Interface
     speculation: Speculation | None
     draft: Network | None
+    projector: Projector | None
+    digests: dict[str, str] = {}  # of the model's files on this machine, in a saved plan
+
+    @property
+    def sources(self) -> list[Source]:
+        return [each.source for each in (self, self.draft, self.projector) if each]
 
     def shortfall(self) -> str:
         pools = "; ".join(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -11,19 +11,30 @@ from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.source import inspect
 from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.models.architectures import describe
+from llmdeploy.models.description import layer_of
 from llmdeploy.models.parts import parts_of
 from llmdeploy.planner.dividing import divide
 from llmdeploy.planner.guests import drafter_for
 from llmdeploy.planner.kernel_choice import check_addressable, check_sizes, choose_kernels
-from llmdeploy.planner.memory import Limits, excess, usage
+from llmdeploy.planner.memory import Limits, excess
 from llmdeploy.planner.placement import Tensors
-from llmdeploy.planner.plan import CPU, HOST, Capacity, Caught, Interface, Network, Plan
+from llmdeploy.planner.plan import CPU, HOST, Capacity, Caught, Network, Plan
+from llmdeploy.planner.projector import Choices
 from llmdeploy.planner.rules import catch
 from llmdeploy.planner.search import Search
 from llmdeploy.planner.speed import predict
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.profile import Profile
-from llmdeploy.spec.recipe import Model, Quantization, Recipe, Rule, Sampling, Serving, Split
+from llmdeploy.spec.recipe import (
+    Interface,
+    Model,
+    Quantization,
+    Recipe,
+    Rule,
+    Sampling,
+    Serving,
+    Split,
+)
 from pallas_kernels.formats import FORMATS
 
 _STORED_SAMPLING = {
@@ -49,24 +60,35 @@ def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
     speculative = recipe.serving.speculative
     blank, header = _unplaced(recipe, loaded.profile)
     draft = _draft(recipe, loaded.profile, header)
-    caught = catch(recipe.placement, _loaded_names(blank, header))
+    seeing = Choices(recipe, blank) if recipe.model.projector else None
+    caught = catch(
+        recipe.placement, _loaded_names(blank, header) + (seeing.names if seeing else [])
+    )
     ruled = {
         n: rule.to for rule, names in zip(recipe.placement, caught, strict=True) for n in names
     }
+    if recipe.gpu_layers is not None:
+        first = len(blank.model.layers) - recipe.gpu_layers
+        numbered = ((name, layer_of(name)) for name in header.tensors)
+        ruled = {
+            name: CPU for name, layer in numbered if layer is not None and layer < first
+        } | ruled
     splits = [
-        Tensors(_split(blank, header, s), header.tensors, ruled) for s in _splits(recipe, blank)
+        Tensors(_split(blank, header, s), header.tensors, ruled)
+        for s in _splits(
+            recipe, blank, [any(name in header.tensors for name in names) for names in caught]
+        )
     ]
     limits = Limits(recipe.gpu_memory.value if recipe.gpu_memory else None, taken)
-    search = Search(
-        recipe, splits, lambda capacity: [usage(draft(capacity))] if draft else [], limits
-    )
+    search = Search(recipe, splits, draft, seeing.allowed(ruled) if seeing else [None], limits)
     best = search.best()
     network, fits = best.network, not excess(best.memory)
     _check_placed(network)
     notices = loaded.notices
     if network.capacity.context > (trained := network.model.trained_context):
         notices += (f"The model was trained on {trained} tokens, fewer than the context.",)
-    sizes = {name: sum(tensor.bytes.values()) for name, tensor in network.tensors.items()}
+    held = network.tensors | (best.projector.tensors if best.projector else {})
+    sizes = {name: sum(tensor.bytes.values()) for name, tensor in held.items()}
     return Plan(
         **dict(network),
         name=recipe.name,
@@ -86,6 +108,7 @@ def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
         notices=notices,
         profile_commits=loaded.commits,
         serving=_interface(recipe.serving, header),
+        projector=best.projector,
         speculation=speculative.type if speculative else None,
         draft=draft(network.capacity) if draft else None,
     )
@@ -158,8 +181,8 @@ def _loaded_names(network: Network, header: Header) -> list[str]:
     return names
 
 
-def _splits(recipe: Recipe, network: Network) -> list[Split | None]:
-    """The splits that the recipe allows."""
+def _splits(recipe: Recipe, network: Network, of_model: Sequence[bool]) -> list[Split | None]:
+    """The splits that the recipe allows. Rules not `of_model` catch only the projector."""
     profile = network.profile
     cards = 0 if network.kernels.backend == CPU else len(profile.cards)
     has = f"this plan has {cards} GPU{'s' * (cards != 1)} (profile {profile.name})"
@@ -167,11 +190,13 @@ def _splits(recipe: Recipe, network: Network) -> list[Split | None]:
     for i, rule in enumerate(recipe.placement):
         if rule.to.startswith("gpu") and int(rule.to[4:] or 0) >= cards:
             raise RecipeError(("placement", i, "to"), f"there is no {rule.to}: {has}")
-        if rule.to == CPU and cards and profile.cluster:
+        if rule.to == CPU and cards and profile.cluster and of_model[i]:
             raise RecipeError(("placement", i, "to"), "with several hosts, use host instead of cpu")
-        apart = apart if rule.to in ("gpu", HOST) else i
-    if recipe.shares and len(recipe.shares) != cards:
-        raise RecipeError(("shares",), f"give one share for each GPU: {has}")
+        apart = i if of_model[i] and rule.to not in ("gpu", HOST) else apart
+    if any(recipe.shares[max(cards, 1) :]):
+        raise RecipeError(("shares",), f"there are more shares than GPUs: {has}")
+    if recipe.gpu_layers is not None and (recipe.split in ("tensor", "expert") or profile.cluster):
+        raise RecipeError(("gpu_layers",), "this split or profile can leave nothing to the CPU")
     if recipe.split != "auto" and cards < 2:
         raise RecipeError(("split",), f"a {recipe.split} split needs several GPUs, and {has}")
     sparse = any(layer.experts for layer in network.model.layers)
@@ -180,13 +205,13 @@ def _splits(recipe: Recipe, network: Network) -> list[Split | None]:
     if recipe.split in ("tensor", "expert") and apart is not None:
         problem = f"a {recipe.split} split computes on all GPUs together, so use gpu or host"
         raise RecipeError(("placement", apart, "to"), problem)
-    if recipe.split != "auto" or recipe.shares:
+    if recipe.split != "auto" or (recipe.shares and cards > 1):
         return ["layer" if recipe.split == "auto" else recipe.split]
     if cards < 2:
         return [None]
     together: list[Split | None] = ["tensor", "expert"] if sparse else ["tensor"]
     alone: list[Split | None] = [] if profile.cluster or apart is not None else [None]
-    return [*alone, "layer", *(together if apart is None else [])]
+    return [*alone, "layer", *(together if apart is None and recipe.gpu_layers is None else [])]
 
 
 def _split(network: Network, header: Header, split: Split | None) -> Network:

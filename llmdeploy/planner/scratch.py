@@ -33,7 +33,7 @@ def scratch_bytes(network: Network, site: str) -> int:
         (model.layers[i], i in sparse) for i in numbers if i is not None and i < len(model.layers)
     }:
         blocks.append(_feed_forward(layer, routed, model.width, kernels, step.tokens))
-    forward = max(blocks, default=0) + 4 * _RESIDUALS * step.tokens * model.width
+    forward = max(blocks, default=0) + 4 * step.tokens * (_RESIDUALS * model.width + step.pictured)
     if kernels.family == "xla":
         forward += _decoding(network, kernels, step)
     logits = 4 * model.vocabulary * (site == network.head_site)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 from llmdeploy.planner.kernel_choice import step_shapes
-from llmdeploy.planner.memory import Limits, Usage, excess
+from llmdeploy.planner.memory import Limits, excess, usage
 from llmdeploy.planner.placement import Candidate, Placer, Tensors
-from llmdeploy.planner.plan import HOST, Capacity
+from llmdeploy.planner.plan import HOST, Capacity, Network, Projector
+from llmdeploy.planner.projector import projector_usage
 from llmdeploy.planner.speed import Work
 from llmdeploy.spec.recipe import Recipe
 from pallas_kernels.heads import CACHE_BLOCK
@@ -20,13 +22,15 @@ _LARGEST_DEFAULT_CONTEXT = {False: 32768, True: 131072}  # by whether there is a
 # A context that nobody asked for must not crowd the host, or push many weights off the GPU.
 _SHARE_OF_HOST, _TOLERATED_SLOWDOWN = 0.8, 1.03
 _SMALLEST_ADVISED_CONTEXT = 512
+_SLOW_IMAGES = 1.05  # a projector leaves the GPU only if text gains more than this
 
 
 @dataclass
 class Search:
     recipe: Recipe
     splits: Sequence[Tensors]
-    guests: Callable[[Capacity], Sequence[Usage]]
+    draft: Callable[[Capacity], Network] | None
+    projectors: Sequence[Projector | None]  # where it may run, the best first
     limits: Limits
 
     def best(self) -> Candidate:
@@ -88,22 +92,35 @@ class Search:
         self, context: int, parallel: int = 0, cache_tokens: int = 0, cache_type: str = ""
     ) -> Capacity:
         serving, parallel = self.recipe.serving, parallel or self._parallel
-        drafts = serving.speculative.most if serving.speculative else 0
-        return Capacity(
+        blank, vision = self.splits[0].blank, self.projectors[0] and self.projectors[0].vision
+        capacity = Capacity(
             context=context,
             parallel=parallel,
             cache_tokens=cache_tokens or serving.cache_tokens or context * parallel,
             cache_type=cache_type or self.recipe.quantization.kv_cache,
-            steps=step_shapes(self.splits[0].blank.kernels, context, parallel, drafts),
-            draft_tokens=drafts,
+            steps=(),
             prefix_cache=serving.prefix_cache,
+            image_span=vision.most_tokens if vision and vision.family.bidirectional else 0,
+            draft_tokens=serving.speculative.most if serving.speculative else 0,
         )
+        steps = step_shapes(blank.kernels, capacity, blank.model.width if vision else 0)
+        return capacity.model_copy(update={"steps": steps})
 
     def _candidates(self, capacity: Capacity) -> Iterator[Candidate]:
-        guests = self.guests(capacity)
-        for tensors in self.splits:
+        drafts = [usage(self.draft(capacity))] if self.draft else []
+        for projector, tensors in product(self.projectors, self.splits):
             blank = tensors.blank.model_copy(update={"capacity": capacity})
-            yield from Placer(tensors, blank, self.recipe.shares, guests, self.limits).candidates()
+            seeing = (
+                [projector_usage(projector, blank.model.width, capacity.parallel)]
+                if projector
+                else []
+            )
+            placer = Placer(tensors, blank, self.recipe.shares, drafts + seeing, self.limits)
+            yield from (replace(each, projector=projector) for each in placer.candidates())
+
+    def _seconds(self, candidate: Candidate) -> float:
+        displaced = candidate.projector is not self.projectors[0]
+        return Work(candidate.network).typical_seconds() * (_SLOW_IMAGES if displaced else 1)
 
     def _fits(self, capacity: Capacity) -> bool:
         return any(not excess(candidate.memory) for candidate in self._candidates(capacity))
@@ -111,9 +128,7 @@ class Search:
     def _fastest(self, capacity: Capacity) -> tuple[float, Candidate]:
         candidates = list(self._candidates(capacity))
         least = min(excess(candidate.memory) for candidate in candidates)
-        timed = (
-            (Work(c.network).typical_seconds(), c) for c in candidates if excess(c.memory) == least
-        )
+        timed = ((self._seconds(c), c) for c in candidates if excess(c.memory) == least)
         return min(timed, key=lambda pair: pair[0])
 
 

@@ -83,7 +83,10 @@ def create_app(llm: LLM, key: str | None) -> ASGIApp:
         **dict.fromkeys(("/v1/models", "/models"), lambda _: {"object": "list", "data": [card]}),
         "/v1/models/{name:path}": model,
         "/props": lambda _: llama_server.properties(llm),
-        "/plan": lambda _: overview | {"backend": llm.backend, "notices": plan.notices},
+        "/plan": lambda _: (
+            overview
+            | {"backend": llm.backend, "notices": plan.notices, "images": bool(plan.projector)}
+        ),
     }
     questions = {
         "/tokenize": llama_server.tokenize,
@@ -126,8 +129,8 @@ async def _answer(llm: LLM, answer: Callable[[LLM, Json], Json], request: Reques
 
 def _count_tokens(llm: LLM, data: Json) -> Json:
     """Also of a prompt that is too long: clients ask in order to find out."""
-    text, _ = llm.prompter.render(Messages.model_validate(data).chat())
-    return {"input_tokens": len(llm.tokenizer.encode_prompt(text))}
+    prompt = llm.prompter.of_chat(Messages.model_validate(data).chat(), limited=False)
+    return {"input_tokens": len(prompt.ids)}
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

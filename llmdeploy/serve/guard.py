@@ -6,6 +6,7 @@ import ipaddress
 import secrets
 import socket
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -13,9 +14,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llmdeploy.planner.plan import Interface
 from llmdeploy.serve.bodies import Refusal, explain
-from llmdeploy.spec.recipe import is_loopback
+from llmdeploy.spec.recipe import Interface, is_loopback
 
 
 class Guard:
@@ -55,7 +55,7 @@ class Guard:
         return Refusal(401, "the API key is missing or wrong")
 
     def _knows_host(self, name: str) -> bool:
-        if is_loopback(name) or {name, "*"} & self._names:
+        if is_loopback(name) or any(fnmatchcase(name, each) for each in self._names):
             return True
         try:  # only a name can be pointed here by someone else
             return bool(ipaddress.ip_address(name)) and not is_loopback(self._serving.host)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from llmdeploy.errors import InputError
 from llmdeploy.serve.bodies import Body, explain
-from llmdeploy.text.chat import Chat, Tool, Turn
+from llmdeploy.text.chat import IMAGE_MARK, Chat, Tool, Turn
 from llmdeploy.text.dialects import Call, Json
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
@@ -19,16 +20,25 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 def read_content(content: Any) -> Any:
     """A list of parts, of any of the APIs, as one text."""
     if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else None
-        if kind not in (*_TEXT_PARTS, "refusal"):
-            raise ValueError(f"a part of type {kind!r:.40} is not supported")
-        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
-            raise ValueError("a text part needs its `text`")
-        texts.append(text)
-    return "\n".join(texts)
+        return content.replace(IMAGE_MARK, "") if isinstance(content, str) else content
+    runs = groupby(map(_read_part, content), lambda text: text.startswith(IMAGE_MARK))
+    return "".join(("" if images else "\n").join(run) for images, run in runs)
+
+
+def _read_part(part: Any) -> str:
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if kind in ("image_url", "input_image", "image"):
+        source = part.get("image_url") or part.get("source")
+        if isinstance(source, dict):
+            source = f"data:,{source['data']}" if "data" in source else source.get("url")
+        if not isinstance(source, str) or IMAGE_MARK in source:
+            raise ValueError("an image needs its URL or its data")
+        return IMAGE_MARK + source + IMAGE_MARK
+    if kind not in (*_TEXT_PARTS, "refusal"):
+        raise ValueError(f"a part of type {kind!r:.40} is not supported")
+    if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+        raise ValueError("a text part needs its `text`")
+    return text.replace(IMAGE_MARK, "")
 
 
 Content = Annotated[str, BeforeValidator(read_content)]

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
-import os
+import signal
 import socket
+from types import FrameType
 
 import uvicorn
 
-from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm import LLM
-from llmdeploy.planner.plan import Interface, Plan
+from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.serve.app import create_app
+from llmdeploy.serve.listening import DRAIN, announce_ready, api_key, bind, tell_systemd
 
-_SHUTDOWN_SECONDS = 3
+_SHUTDOWN_SECONDS, _TICKS_BETWEEN_REPORTS = 3, 100
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients keep one, so that they close first
 
 
 def serve(plan: Plan) -> None:
-    key = _api_key(plan.serving)
+    key = api_key(plan.serving)
     # Bound now, so that a taken port fails before the model loads; it listens once all is ready.
-    with _bind(plan.serving) as listener, LLM(plan) as llm:
+    with bind(plan.serving) as listener, LLM(plan) as llm:
         config = uvicorn.Config(
             create_app(llm, key),
             log_level="error",
@@ -35,7 +35,10 @@ def serve(plan: Plan) -> None:
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("Serving %s on %s at %s/v1", plan.name, llm.backend, url)
-        _Server(config, llm).run([listener])
+        server = _Server(config, llm)
+        signal.signal(DRAIN, server.drain)
+        announce_ready(f"{url}/v1")
+        server.run([listener])
 
 
 class _Server(uvicorn.Server):
@@ -43,35 +46,21 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._engine = llm.engine
 
+    def drain(self, *_: object) -> None:
+        self.should_exit, self.config.timeout_graceful_shutdown = True, None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Requests in flight end with an error, also if they were being left to finish."""
+        super().handle_exit(sig, frame)
+        self._engine.stop()
+
     async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_BETWEEN_REPORTS == 0:
+            tell_systemd("WATCHDOG=1")
         return bool(self._engine.failure) or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        failure = self._engine.failure
-        await asyncio.to_thread(self._engine.close)  # requests in flight end with an error
+        failure = None if self.should_exit else self._engine.failure
         await super().shutdown(sockets)
         if failure:  # nothing can be answered any more, and a supervisor should know
             raise failure
-
-
-def _api_key(serving: Interface) -> str | None:
-    if serving.api_key_env is None:
-        return None
-    if not (key := os.environ.get(serving.api_key_env, "").strip()):
-        raise InputError("the variable that serving.api_key_env names is not set")
-    return key
-
-
-def _bind(serving: Interface) -> socket.socket:
-    family = socket.AF_INET6 if ":" in serving.host else socket.AF_INET
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((serving.host, serving.port))
-    except OSError as error:
-        listener.close()
-        raise LlmdeployError(
-            f"cannot listen on {serving.host}:{serving.port}: {error.strerror}; "
-            "choose another with --set serving.port=..."
-        ) from None
-    return listener

@@ -46,7 +46,7 @@ def load_recipe(given: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
     document = document.extended(_locate_recipe, _read_recipe, tuple(chain))
     for setting in settings:
         document = _parse_setting(setting).over(document)
-    for key in (("model", "source"), ("serving", "speculative", "source")):
+    for key in (("model", "source"), ("model", "projector"), ("serving", "speculative", "source")):
         document = _with_absolute_path(document, key)
     recipe = document.validated(Recipe)
     if "profile" not in document.data:
@@ -113,6 +113,12 @@ def _with_absolute_path(document: Document, key: tuple[str, ...]) -> Document:
         source = source.get(name) if isinstance(source, dict) else None
     if not isinstance(source, str) or not source or source.startswith("hf://"):
         return document
+    if (
+        key[-1] == "projector"
+        and "/" not in source
+        and str(document.data["model"].get("source")).startswith("hf://")
+    ):
+        return document  # a file of the model's own repository
     path = document.origin(key).path(source)
     if not os.path.exists(path):
         hint = "; a hub repository is written hf://owner/name" if not Path(source).suffix else ""

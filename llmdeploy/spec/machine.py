@@ -135,10 +135,14 @@ def install_advice(backend: str, architecture: str) -> str:
     return f"with Python 3.12 or later, in llmdeploy's folder: pip install '.[{extra}]'"
 
 
+def processor_name() -> str:
+    model = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return model[1] if model else platform.machine()
+
+
 def describe(with_gpu: bool) -> tuple[dict[str, Any], str | None]:
     """This machine as the data of a profile, and a notice if it has a GPU that we cannot use."""
-    model = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    name = model[1] if model else platform.machine()
+    name = processor_name()
     cores = min(usable_threads(), psutil.cpu_count(logical=False) or 256, 256)
     host = {
         "name": name,
@@ -184,8 +188,12 @@ def _remembered_bandwidth(name: str, cores: int) -> str:
     """Measured once for each machine, so that plans are repeatable."""
     key = hashlib.sha256(f"{name} {cores} {memory_bytes()}".encode()).hexdigest()[:16]
     if not (path := cache_dir("machine") / f"bandwidth-{key}").exists():
-        with replacing(path) as partial:
-            partial.write_text(f"{_read_bandwidth(cores) / 1e9:.1f}")
+        from filelock import FileLock  # slow to import, and needed just this once
+
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                with replacing(path) as partial:
+                    partial.write_text(f"{_read_bandwidth(cores) / 1e9:.1f}")
     return path.read_text()
 
 

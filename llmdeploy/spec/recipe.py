@@ -7,7 +7,6 @@ import re
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-from pydantic.json_schema import SkipJsonSchema
 
 from llmdeploy.errors import suggest
 from llmdeploy.spec.values import Size, Strict, Tokens, choice, one_of
@@ -30,14 +29,6 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _not_built(feature: str, *harmless: Any) -> BeforeValidator:
-    def refuse(value: Any) -> None:
-        if value is not None and value not in harmless:
-            raise ValueError(f"{feature} is not supported in this version")
-
-    return BeforeValidator(refuse)
-
-
 def _upper(text: str) -> str:
     return text.strip().upper()
 
@@ -50,7 +41,8 @@ class Model(Strict):
     weights: Annotated[Weights, choice(Weights)] = Field(
         "stored", description="random: true shapes and types, made in memory, for benchmarks"
     )
-    projector: Annotated[SkipJsonSchema[None], _not_built("image input")] = None
+    projector: str | None = Field(None, min_length=1, description="A GGUF file, for image input")
+    image_tokens: int | None = Field(None, ge=1, le=16384, description="The most for one image")
 
     @model_validator(mode="after")
     def _revision_needs_a_hub(self) -> Model:
@@ -70,6 +62,9 @@ class Quantization(Strict):
     )
     overrides: tuple[Override, ...] = ()
     requantize: bool = Field(False, description="Allows quantizing weights that already are")
+    projector: Annotated[str, one_of(["Q8_0"])] | None = Field(
+        None, description="Default: as stored"
+    )
     kv_cache: Annotated[str, one_of(CACHE_TYPES)] = "f16"
 
 
@@ -150,26 +145,24 @@ class Speculative(Strict):
         return self.max_tokens or {"ngram": 15, "draft": 7, "mtp": 3}[self.type]
 
 
-class Serving(Strict):
+class Interface(Strict):
+    """How a model is reached."""
+
     mode: Annotated[Mode, choice(Mode)] = "server"
-    context: Tokens | None = Field(None, description="Tokens for one request; never lowered")
-    parallel: int | None = Field(None, ge=1, le=MAX_PARALLEL, description="Requests run at once")
-    cache_tokens: Tokens | None = Field(None, description="Default: context x parallel")
-    prefix_cache: bool = Field(True, description="Reuses the start that prompts share")
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8080, ge=0, le=65535, description="0 takes any free port")
     api_key_env: str | None = Field(None, description="The variable that holds the API key")
     allow_unauthenticated: bool = Field(False, description="Serves beyond loopback without a key")
     allowed_hosts: tuple[str, ...] = Field((), description="Further names of this server, or *")
     allowed_origins: tuple[str, ...] = Field((), description="Sites whose pages may call it, or *")
+    image_sources: tuple[Annotated[str, Field(pattern=r"^(https?://[^/]|file:///)")], ...] = Field(
+        (), description="Addresses under which the server may fetch images"
+    )
     queue: int = Field(128, ge=0, le=100_000, description="Requests that may wait; more get a 429")
     sampling: Sampling = Sampling()
-    speculative: Speculative | None = None
 
     @model_validator(mode="after")
-    def _consistent(self) -> Serving:
-        if self.context and self.cache_tokens and self.cache_tokens < self.context:
-            raise ValueError("cache_tokens must be at least context, so that one request fits")
+    def _safe(self) -> Interface:
         if self.api_key_env and not self.api_key_env.isidentifier():
             raise ValueError("api_key_env is the name of a variable, never the key itself")
         guarded = is_loopback(self.host) or self.api_key_env or self.allow_unauthenticated
@@ -182,8 +175,22 @@ class Serving(Strict):
             o for o in self.allowed_origins if not re.fullmatch(r"\*|[\w+.-]+://[^/]+/?", o)
         ]:
             raise ValueError(f"the origin {wrong[0]} should look like https://chat.example.com")
-        if wrong := [h for h in self.allowed_hosts if not re.fullmatch(r"\*|[\w.-]+", h)]:
+        if wrong := [h for h in self.allowed_hosts if not re.fullmatch(r"[\w.*-]+", h)]:
             raise ValueError(f"the allowed host {wrong[0]} should be a bare name, without a port")
+        return self
+
+
+class Serving(Interface):
+    context: Tokens | None = Field(None, description="Tokens for one request; never lowered")
+    parallel: int | None = Field(None, ge=1, le=MAX_PARALLEL, description="Requests run at once")
+    cache_tokens: Tokens | None = Field(None, description="Default: context x parallel")
+    prefix_cache: bool = Field(True, description="Reuses the start that prompts share")
+    speculative: Speculative | None = None
+
+    @model_validator(mode="after")
+    def _one_request_fits(self) -> Serving:
+        if self.context and self.cache_tokens and self.cache_tokens < self.context:
+            raise ValueError("cache_tokens must be at least context, so that one request fits")
         return self
 
 
@@ -200,6 +207,7 @@ class Recipe(Strict):
     serving: Serving = Serving()
     gpu_memory: Size | None = Field(None, description="The most to use of each GPU, as 24 GiB")
     placement: tuple[Rule, ...] = Field((), max_length=MAX_RULES, description="First match wins")
+    gpu_layers: int | None = Field(None, ge=0, description="All but the last so many go to the CPU")
     split: Annotated[Split | Literal["auto"], one_of(("auto", *get_args(Split)))] = "auto"
     shares: tuple[Annotated[float, Field(ge=0, le=1e9)], ...] = Field(
         (), description="The ratio in which the GPUs share the layers"

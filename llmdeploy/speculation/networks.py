@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import jax
@@ -66,7 +67,7 @@ class _Stepping:
         raise NotImplementedError
 
 
-def _run(request: Request, tokens: Sequence[int], position: int, **fields: int) -> Run:
+def _run(request: Request, tokens: Sequence[int], position: int, **fields: Any) -> Run:
     return Run(tokens, position, request.slot, [page.number for page in request.pages], **fields)
 
 
@@ -78,7 +79,13 @@ class OwnLayer(_Stepping):
 
     def _next_run(self, request: Request, draft: Sequence[int]) -> Run:
         token, rejected = (draft[-1], -1) if draft else (request.tokens[-1], request.last_rejected)
-        return _run(request, [token], request.scheduled + len(draft), rejected=rejected)
+        return _run(
+            request,
+            [token],
+            request.scheduled + len(draft),
+            rejected=rejected,
+            shift=request.shift(request.scheduled),
+        )
 
 
 @dataclass

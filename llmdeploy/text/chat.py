@@ -11,6 +11,8 @@ from typing import Any
 from llmdeploy.errors import InputError
 from llmdeploy.text.dialects import HARMONY, PLAIN, Call, Dialect, Json, Schemas
 
+IMAGE_MARK = "\ufdd1"  # on both sides of an image's address, within a turn's content
+IMAGE = re.compile(f"{IMAGE_MARK}([^{IMAGE_MARK}]*){IMAGE_MARK}")
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _TOOLS_PROMPT = """You can call these tools:
 

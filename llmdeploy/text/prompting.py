@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import re
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
-from llmdeploy.text.chat import Chat, for_template
+from llmdeploy.text.chat import IMAGE, Chat, for_template
 from llmdeploy.text.dialects import HARMONY, HARMONY_ANSWER, dialect_of
 from llmdeploy.text.grammar import Grammars, Matcher
 from llmdeploy.text.reader import Reader, Start, reader_for
@@ -16,6 +18,8 @@ from llmdeploy.text.reply import Reply
 from llmdeploy.text.shapes import Format, Shape
 from llmdeploy.text.template import ChatTemplate
 from llmdeploy.text.tokenizer import Tokenizer
+from llmdeploy.vision.description import Vision
+from llmdeploy.vision.images import MAX_IMAGES, Picture, read_picture
 
 
 class PromptTooLong(InputError):
@@ -27,10 +31,19 @@ class Prompt:
     ids: list[int]
     chat: Chat | None = None
     start: Start = "answer"
+    pictures: Sequence[Picture] = ()
 
 
 class Prompter:
-    def __init__(self, header: Header, vocabulary: int, context: int) -> None:
+    def __init__(
+        self,
+        header: Header,
+        vocabulary: int,
+        context: int,
+        vision: Vision | None = None,
+        image_sources: Sequence[str] = (),
+    ) -> None:
+        self._vision, self._image_sources = vision, image_sources
         self.tokenizer, self._vocabulary, self._context = Tokenizer(header), vocabulary, context
         self.template = ChatTemplate(self.tokenizer)
         self._dialect = dialect_of(self.tokenizer.template)
@@ -54,23 +67,51 @@ class Prompter:
             return text, "open" if dialect is HARMONY else "thought"
         return text, "open" if closing in source and not end.endswith(closing) else "answer"
 
-    def of_chat(self, chat: Chat) -> Prompt:
-        text, start = self.render(chat)
-        return Prompt(self.of_text(text).ids, chat, start)
+    def of_chat(self, chat: Chat, limited: bool = True) -> Prompt:
+        """Unless `limited`, it may be too long to run, but not too long to count."""
+        addresses, mark = list[str](), f"\ufdd2{uuid.uuid4().int}:"  # which no message can hold
+
+        def numbered(image: re.Match[str]) -> str:
+            addresses.append(image[1])
+            return f"{mark}{len(addresses) - 1};"
+
+        turns = [replace(turn, content=IMAGE.sub(numbered, turn.content)) for turn in chat.turns]
+        if addresses and not self._vision:
+            raise InputError("this model takes no images: its recipe names no model.projector")
+        if len(addresses) > MAX_IMAGES:
+            raise InputError(f"a conversation is limited to {MAX_IMAGES} images")
+        text, start = self.render(replace(chat, turns=turns))
+        first, *rest = re.split(rf"{mark}(\d+);", self._bounded(text) if limited else text)
+        before, after = self._vision.family.markers if self._vision and rest else ("", "")
+        ids, pictures = self.tokenizer.encode_prompt(first + before), []
+        for i, (number, following) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
+            assert self._vision
+            picture = read_picture(addresses[int(number)], self._vision, self._image_sources)
+            pictures.append(replace(picture, start=len(ids)))
+            ids += picture.ids() + self.tokenizer.encode(
+                after + following + before * (2 * i < len(rest))
+            )
+        return Prompt(self._fitting(ids, 1) if limited else ids, chat, start, pictures)
 
     def of_text(self, prompt: str | Sequence[int]) -> Prompt:
         if isinstance(prompt, str):
-            # Text that cannot fit is refused before the time is spent to tokenize it.
-            if len(prompt) > 2 * self._context * self.tokenizer.longest_spelling:
-                raise PromptTooLong(
-                    f"the prompt has {len(prompt)} characters, far more than the context of "
-                    f"{self._context} tokens can hold"
-                )
-            prompt = self.tokenizer.encode_prompt(prompt)
+            prompt = self.tokenizer.encode_prompt(self._bounded(prompt))
         return Prompt(self.checked(prompt, room=1))
 
+    def _bounded(self, text: str) -> str:
+        """Text that cannot fit is refused before the time is spent to tokenize it."""
+        if len(text) > 2 * self._context * self.tokenizer.longest_spelling:
+            raise PromptTooLong(
+                f"the prompt has {len(text)} characters, far more than the context of "
+                f"{self._context} tokens can hold"
+            )
+        return text
+
     def checked(self, tokens: Iterable[int], room: int) -> list[int]:
-        if not (ids := self.known(tokens)):
+        return self._fitting(self.known(tokens), room)
+
+    def _fitting(self, ids: list[int], room: int) -> list[int]:
+        if not ids:
             raise InputError("the prompt is empty")
         if len(ids) + room > self._context:
             raise PromptTooLong(

@@ -63,7 +63,7 @@ def attention(
             split = split_block * WARPS + warp
         else:
             first_query += warp * 16 * shape.stacked
-        span = KeyBlocks.of(at.tiles, number, heads, keys)
+        span = KeyBlocks.of(at, number, heads, keys)
         steps = lax.div(span.count - split_block * WARPS + shape.splits - 1, shape.splits)
 
         @pl.when((at.tiles[number, 1] > 0) & (steps > 0))

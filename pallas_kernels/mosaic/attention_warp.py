@@ -17,7 +17,7 @@ from jax import lax
 
 from pallas_kernels.heads import PAGE, Heads
 from pallas_kernels.mosaic.cache_rows import CacheRow
-from pallas_kernels.mosaic.merge import NEVER, with_sink
+from pallas_kernels.mosaic.merge import NEVER, last_seen, with_sink
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_word
 from pallas_kernels.operands import Cache, Positions
 
@@ -53,7 +53,8 @@ class Warp:
         first, count, position, self._sequence = (
             at.tiles[lax.axis_index("tile"), i] for i in range(4)
         )
-        self._last = position + count - 1
+        self._horizon = None if at.horizons is None else at.horizons[self._sequence]
+        self._last = last_seen(at, lax.axis_index("tile"))
         numbers = [first_query + self._r + 8 * i for i in range(2 * shape.stacked)]
         self._valid = [number < count * heads.group for number in numbers]
         offsets = [jnp.minimum(lax.div(number, heads.group), count - 1) for number in numbers]
@@ -108,10 +109,12 @@ class Warp:
     def _soften(self, row: int, scores: Any, first_key: Word, top: Any, total: Any) -> Any:
         """A row's weights as pairs, the factor that fades its past, and its new top and total."""
         t, window, masked = self._t, self._shape.heads.window, []
-        age = self._positions[row] - first_key - 2 * self._q
+        age = ahead = self._positions[row] - first_key - 2 * self._q
+        if self._horizon is not None:
+            ahead = jnp.maximum(age, self._horizon - first_key - 2 * self._q)
         for eight, odd in product(range(len(scores)), range(2)):
             key = 8 * eight + odd
-            visible = (age >= key) & (age < key + window) if window else age >= key
+            visible = (ahead >= key) & (age < key + window) if window else ahead >= key
             masked.append(jnp.where(visible, scores[eight][row % 2 * 2 + odd], 2 * NEVER))
         new_top = t.over_lanes(reduce(jnp.maximum, masked, top), jnp.maximum, 4)
         powers, fade = [jnp.exp2(score - new_top) for score in masked], jnp.exp2(top - new_top)

@@ -28,10 +28,16 @@ class KeyBlocks:
     count: jax.Array
 
     @classmethod
-    def of(cls, tiles: Ref, number: jax.Array, heads: Heads, keys: int) -> KeyBlocks:
-        count, position = tiles[number, 1], tiles[number, 2]
+    def of(cls, at: Positions, number: jax.Array, heads: Heads, keys: int) -> KeyBlocks:
+        position = at.tiles[number, 2]
         first = lax.div(jnp.maximum(position - heads.window + 1, 0), keys) * bool(heads.window)
-        return cls(first, lax.div(position + count - 1, keys) + 1 - first)
+        return cls(first, lax.div(last_seen(at, number), keys) + 1 - first)
+
+
+def last_seen(at: Positions, tile: jax.Array) -> jax.Array:
+    """The last position that any token of a tile attends to."""
+    own = at.tiles[tile, 2] + at.tiles[tile, 1] - 1
+    return own if at.horizons is None else jnp.maximum(own, at.horizons[at.tiles[tile, 3]])
 
 
 def with_sink(t: Threads, top: jax.Array, total: jax.Array, sinks: Ref, head: Any) -> jax.Array:
@@ -54,15 +60,15 @@ def merge(
     tokens, _, splits, size = outputs.shape
 
     def body(refs: Any, y: Ref) -> None:
-        outputs, weights, tiles, sinks = refs
+        outputs, weights, at, sinks = refs
         number, head, work = (lax.axis_index(name) for name in ("tile", "head", "work"))
         offset = lax.div(work, size // 64)
         feature = lax.rem(work, size // 64) * 64 + (t.index() >> 5) * 16 + (t.index() & 3) * 4
 
-        @pl.when(offset < tiles[number, 1])
+        @pl.when(offset < at.tiles[number, 1])
         def _() -> None:
-            row = (tiles[number, 0] + offset) * heads.queries + head
-            used = jnp.minimum(KeyBlocks.of(tiles, number, heads, keys).count, splits)
+            row = (at.tiles[number, 0] + offset) * heads.queries + head
+            used = jnp.minimum(KeyBlocks.of(at, number, heads, keys).count, splits)
 
             def add_parts(i: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
                 for j in range(_AT_ONCE):
@@ -85,7 +91,7 @@ def merge(
         t,
         body,
         "merge",
-        (outputs, weights, at.tiles, sinks),
+        (outputs, weights, at, sinks),
         out_type=jax.ShapeDtypeStruct((tokens, heads.queries * size), jnp.float16),
         grid=(len(at.tiles), heads.queries, min(at.tile_tokens, tokens) * size // 64),
         grid_names=("tile", "head", "work"),

@@ -32,7 +32,14 @@ class Query:
 
     def field(self, name: str) -> Value:
         after = 8 * self.size
-        offsets = {"q": 0, "out": after // 2, "total": after, "top": after + 64, "at": after + 68}
+        offsets = {
+            "q": 0,
+            "out": after // 2,
+            "total": after,
+            "top": after + 64,
+            "at": after + 68,
+            "last": after + 72,
+        }
         return self.start + offsets[name]
 
 
@@ -53,7 +60,7 @@ class Absorb(jit.Unit):
             for rows in range(1, _ROWS + 1):
                 with f.when((count - first).at_most(_ROWS).equals(rows)):
                     queries = [Query(start + (first + r) * stride, self.size) for r in range(rows)]
-                    visible = f.index(queries[-1].field("at"), 0) - position + 1
+                    visible = f.index(queries[-1].field("last"), 0) - position + 1
                     with f.when(visible > 0):
                         weights = f.stack(4 * PAGE * rows)
                         self._score(queries, page, weights, ahead)
@@ -92,8 +99,10 @@ class Absorb(jit.Unit):
         """Turns scores into weights in place. Returns the factor that fades earlier pages."""
         f, lanes = scores.f, self.isa.lanes
         offsets = f.constant(vector(I32, PAGE), list(range(PAGE)))
-        age = f.load(query.field("at"), I32) - position.to(I32) - offsets
-        visible = (age >= 0) & (age < self.window) if self.window else age >= 0
+        keys = position.to(I32) + offsets
+        visible = keys <= f.load(query.field("last"), I32)
+        if self.window:
+            visible &= f.load(query.field("at"), I32) - keys < self.window
         masked = visible.choose(f.load(scores, vector(F32, PAGE)), 2 * _NEVER)
         before = f.load(query.field("top"), F32)
         top = masked.fold(Value.at_least).at_least(before)
@@ -186,6 +195,8 @@ class Attention(Handler):
         stride, rows = Query.nbytes(heads.size), end - first_row
         state = f.stack(stride * -(-max(TILE_QUERIES, heads.group) // shares))
 
+        horizon = f.index(buffers["horizons"], sequence) if "horizons" in buffers else 0
+
         def locate(row: Value) -> tuple[Query, Value, Value]:
             """A row's state, its token's offset in the tile, and its query head."""
             number, query = first_row + row, Query(state + row * stride, heads.size)
@@ -202,9 +213,10 @@ class Attention(Handler):
             f.store(query.field("total"), f.constant(totals, sink / totals.count))
             f.store(query.field("top"), top)
             f.store(query.field("at"), (position + offset).to(I32))
+            f.store(query.field("last"), (position + offset).at_least(horizon).to(I32))
         table = buffers["pages"] + sequence * (4 * self.pages_per_sequence)
         start = (position - (heads.window - 1)).at_least(0) // PAGE if heads.window else 0
-        last = (position + count - 1) // PAGE
+        last = (position + count - 1).at_least(horizon) // PAGE
         with f.loop(last + 1, start=start) as i:
             page, following = (
                 Page(buffers, heads, self.kind, f.index(table, n), head)

@@ -112,7 +112,9 @@ class CpuOps:
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, Cache]:
-        arrays = _present(qkv=qkv, old_data=cache.data, old_scales=cache.scales, sinks=sinks)
+        arrays = _present(
+            qkv=qkv, old_data=cache.data, old_scales=cache.scales, sinks=sinks, horizons=at.horizons
+        )
         arrays |= _present(
             live=at.live, tiles=at.tiles, pages=at.pages, slots=at.slots, cos=at.cos, sin=at.sin
         )

@@ -66,17 +66,21 @@ function setRunning(controller) {
 
 $("composer").onsubmit = async (event) => {
   event.preventDefault();
-  const content = $("message").value.trim(), before = messages;
-  if (running || !content) return;
+  const text = $("message").value.trim(), images = [...$("attached").children], before = messages;
+  if (running || !(text || images.length)) return;
+  const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+  const content = [...parts, { type: "text", text }];
   $("message").value = "";
-  const question = element("article", { className: "user" }, content);
+  $("attached").replaceChildren();
+  const shown = images.map(({ src, alt }) => element("img", { src, alt }));
+  const question = element("article", { className: "user" }, ...shown, text);
   $("conversation").append(question);
   question.scrollIntoView();
   setRunning(new AbortController());
   const asked = [...before, { role: "user", content }];
   const reply = await answer(asked, running.signal);
   setRunning(null);
-  if (!reply) $("message").value ||= content;
+  if (!reply) $("message").value ||= text;
   else if (messages === before) messages = [...asked, reply];
 };
 $("message").onkeydown = (event) => {
@@ -85,6 +89,21 @@ $("message").onkeydown = (event) => {
     $("composer").requestSubmit();
   }
 };
+function attach(files) {
+  if ($("attach").hidden) return;
+  for (const file of files) {
+    const image = element("img", { alt: file.name, title: "Click to remove", onclick: () => image.remove() });
+    const reader = Object.assign(new FileReader(), { onload: () => (image.src = reader.result) });
+    reader.readAsDataURL(file);
+    $("attached").append(image);
+  }
+}
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attach($("files").files);
+  $("files").value = "";
+};
+$("message").onpaste = (event) => attach(event.clipboardData.files);
 $("stop").onclick = () => running?.abort();
 $("clear").onclick = () => {
   running?.abort();

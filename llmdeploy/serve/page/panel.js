@@ -21,7 +21,8 @@ function pool(name, memory) {
     element("div", { className: "legend" }, ...legend));
 }
 
-export function showPlan({ name, backend, notices, memory, predicted }) {
+export function showPlan({ name, backend, notices, memory, predicted, images }) {
+  $("attach").hidden = !images;
   document.title = $("name").textContent = name;
   $("backend").textContent = backend;
   $("notices").textContent = notices.join(" ");

@@ -12,6 +12,7 @@ from llmdeploy.serve.bodies import Body
 from llmdeploy.serve.job import Choice, Job
 from llmdeploy.serve.protocols.generation import logprob_entries
 from llmdeploy.serve.protocols.openai import ChatCompletion, RawPrompts
+from llmdeploy.text.chat import IMAGE
 from llmdeploy.text.dialects import Json
 from llmdeploy.text.reply import Piece
 from llmdeploy.text.tokenizer import TEXT_MARK
@@ -94,7 +95,7 @@ def detokenize(llm: LLM, data: Json) -> Json:
 
 def apply_template(llm: LLM, data: Json) -> Json:
     text, _ = llm.prompter.render(ChatCompletion.model_validate(data).chat())
-    return {"prompt": text.replace(TEXT_MARK, "")}
+    return {"prompt": IMAGE.sub("<__media__>", text.replace(TEXT_MARK, ""))}
 
 
 def properties(llm: LLM) -> Json:
@@ -106,7 +107,7 @@ def properties(llm: LLM) -> Json:
         "total_slots": plan.capacity.parallel,
         "model_alias": plan.name,
         "model_path": plan.source.file or plan.name,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": bool(plan.projector), "audio": False},
         "chat_template": tokenizer.template,
         "build_info": f"llmdeploy on {llm.backend}",
     }

@@ -1,0 +1,1 @@
+"""Saved plans, running deployments, and the ways in from llama.cpp and out to supervisors."""

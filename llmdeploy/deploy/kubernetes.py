@@ -1,0 +1,166 @@
+"""Kubernetes manifests for a recipe: a Deployment, or a StatefulSet for several hosts."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import yaml
+
+from llmdeploy.deploy.records import label_of
+from llmdeploy.deploy.saved import local_files
+from llmdeploy.deploy.systemd import memory_limit
+from llmdeploy.engine.fitness import local_pools
+from llmdeploy.planner.plan import Plan
+from llmdeploy.serve.listening import READY_FILE
+from llmdeploy.spec.loading import Loaded
+
+Json = dict[str, Any]
+_KEY_VARIABLE, _READY, _COORDINATOR_PORT = "LLMDEPLOY_API_KEY", "/tmp/ready", 8476
+_GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
+
+
+def manifests(loaded: Loaded, plan: Plan, image: str) -> str:
+    name, cluster = label_of(plan.name), plan.profile.cluster
+    recipe, labels = (
+        _recipe(loaded, plan, name),
+        {"app.kubernetes.io/name": "llmdeploy", "app.kubernetes.io/instance": name},
+    )
+    text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+
+    def resource(kind: str, suffix: str = "", **body: Any) -> Json:
+        version = "apps/v1" if kind in ("Deployment", "StatefulSet") else "v1"
+        return {
+            "apiVersion": version,
+            "kind": kind,
+            "metadata": {"name": name + suffix, "labels": labels},
+            **body,
+        }
+
+    notes = {
+        "llmdeploy/recipe": hashlib.sha256(text.encode()).hexdigest()[:16]
+    }  # restarts on a change
+    pods = {
+        "replicas": plan.profile.hosts,
+        "selector": {"matchLabels": labels},
+        "template": {
+            "metadata": {"labels": labels, "annotations": notes},
+            "spec": _pod(plan, recipe, name, image),
+        },
+    }
+    first = {"statefulset.kubernetes.io/pod-name": f"{name}-0"} if cluster else {}
+    ports = [{"name": "http", "port": recipe["serving"]["port"], "targetPort": "http"}]
+    items = [
+        resource("ConfigMap", data={"recipe.yaml": text}),
+        resource("Service", spec={"selector": labels | first, "ports": ports}),
+    ]
+    claim = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": f"{_storage(plan)}Gi"}},
+    }
+    if cluster:
+        peers = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
+        peers["ports"] = [{"name": "coordinator", "port": _COORDINATOR_PORT}]
+        pods |= {"serviceName": f"{name}-peers", "podManagementPolicy": "Parallel"}
+        pods["volumeClaimTemplates"] = [{"metadata": {"name": "cache"}, "spec": claim}]
+        items += [resource("Service", "-peers", spec=peers), resource("StatefulSet", spec=pods)]
+    else:  # two copies would not fit one GPU
+        pods["strategy"] = {"type": "Recreate"}
+        items += [
+            resource("PersistentVolumeClaim", "-cache", spec=claim),
+            resource("Deployment", spec=pods),
+        ]
+    return yaml.dump_all(items, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def _recipe(loaded: Loaded, plan: Plan, name: str) -> Json:
+    """Whole, with the model's commit and the plan's sizes, and reachable through the Service."""
+    data, serving = loaded.document.data, loaded.recipe.serving
+    own: Json = {"context": plan.capacity.context, "host": "0.0.0.0", "port": serving.port or 8080}
+    own["allowed_hosts"] = [
+        *serving.allowed_hosts,
+        name,
+        f"{name}.*.svc",
+        f"{name}.*.svc.cluster.local",
+    ]
+    if not serving.allow_unauthenticated:
+        own["api_key_env"] = serving.api_key_env or _KEY_VARIABLE
+    profile: Any = plan.profile.as_data()
+    if plan.profile.cluster:
+        profile["cluster"] |= {"coordinator": f"{name}-0.{name}-peers:{_COORDINATOR_PORT}"}
+    model = data["model"] | ({"revision": plan.source.commit} if plan.source.commit else {})
+    probed = plan.profile.name in ("auto", "cpu") and data.get("profile", {}).keys() <= {"extends"}
+    profile = plan.profile.name if probed else profile | {"extends": "cpu"}
+    return data | {"model": model, "profile": profile, "serving": data.get("serving", {}) | own}
+
+
+def _pod(plan: Plan, recipe: Json, name: str, image: str) -> Json:
+    serving, several = recipe["serving"], bool(plan.profile.cluster)
+    values = {"LLMDEPLOY_CACHE": "/cache/llmdeploy", "HF_HOME": "/cache/hub", READY_FILE: _READY}
+    env: list[Json] = [{"name": key, "value": value} for key, value in values.items()]
+    if variable := serving.get("api_key_env"):
+        env.append(
+            {"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": "api-key"}}}
+        )
+    if several:
+        index = {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}
+        env.append({"name": "LLMDEPLOY_RANK", "valueFrom": {"fieldRef": index}})
+    # Only rank 0 speaks HTTP. Every rank exits when it loses another.
+    check = (
+        {"exec": {"command": ["test", "-e", _READY]}}
+        if several
+        else {"httpGet": {"path": "/health", "port": "http"}}
+    )
+    needs: Json = {
+        "cpu": plan.kernels.threads,
+        "memory": f"{max(memory_limit(plan, r) for r in range(plan.profile.hosts))}Mi",
+    }
+    if plan.kernels.on_gpu:
+        needs[_GPU_RESOURCES[plan.kernels.backend]] = len(local_pools(plan, 0))
+    mounts: list[Json] = [
+        {"name": "recipe", "mountPath": "/etc/llmdeploy"},
+        {"name": "cache", "mountPath": "/cache"},
+    ]
+    volumes = [{"name": "recipe", "configMap": {"name": name}}]
+    volumes += [{"name": "cache", "persistentVolumeClaim": {"claimName": f"{name}-cache"}}] * (
+        not several
+    )
+    for i, folder in enumerate(sorted({str(path.parent) for path in local_files(plan)})):
+        mounts.append({"name": f"model-{i}", "mountPath": folder, "readOnly": True})
+        volumes.append({"name": f"model-{i}", "hostPath": {"path": folder, "type": "Directory"}})
+    container = {
+        "name": "llmdeploy",
+        "image": image,
+        "command": ["llmdeploy", "apply", "/etc/llmdeploy/recipe.yaml"],
+        "env": env,
+        "ports": [{"name": "http", "containerPort": serving["port"]}],
+        "resources": {"requests": needs, "limits": needs},
+        "startupProbe": check | {"periodSeconds": 10, "failureThreshold": 2160},  # it may download
+        "readinessProbe": check | {"periodSeconds": 10, "timeoutSeconds": 5},
+        "livenessProbe": check | {"periodSeconds": 30, "timeoutSeconds": 10},
+        "volumeMounts": mounts,
+        "securityContext": {"allowPrivilegeEscalation": False},
+    }
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "containers": [container],
+        "volumes": volumes,
+    }
+
+
+def _storage(plan: Plan) -> int:
+    """GiB for downloads, quantized copies and compiled code."""
+    total = 0
+    for source in plan.sources:
+        stored = sum(info.nbytes for info in source.header().tensors.values())
+        total += stored * (bool(source.commit) + source.convert)
+    return round(1.1 * total / 2**30) + 4

@@ -1,0 +1,133 @@
+"""Plans against what is already running on this machine."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmdeploy.deploy.records import Record, every_record
+from llmdeploy.deploy.saved import check_pins, local_files, read_plan
+from llmdeploy.engine.fitness import local_pools
+from llmdeploy.errors import InputError
+from llmdeploy.planner.plan import CPU, HOST, Plan, format_bytes, host_pool
+from llmdeploy.planner.planner import make_plan
+from llmdeploy.spec import machine
+from llmdeploy.spec.loading import load_recipe
+
+_COMPARED = {
+    "source",
+    "weights",
+    "kernels",
+    "capacity",
+    "split",
+    "serving",
+    "speculation",
+    "profile",
+}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """`alone` is the plan on an empty machine, and `plan` that beside the other deployments."""
+
+    alone: Plan
+    plan: Plan
+
+    def identity(self) -> str:
+        """It changes with the recipe, the profile and the model's files, and with nothing else."""
+        stats = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, local_files(self.alone))]
+        text = self.alone.model_dump_json(exclude={"notices", "digests"}) + repr(stats)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def wanted_from(name: str, settings: list[str], *, replacing: bool = True) -> Wanted:
+    """With `replacing`, the deployment of the same name would give its memory back."""
+    if saved := read_plan(name):
+        if settings:
+            raise InputError("--set applies to a recipe, not to a saved plan")
+        alone, loaded = check_pins(saved), None
+    else:
+        alone = make_plan(loaded := load_recipe(name, settings))
+    live = (r for r in every_record() if r.pid != os.getpid() and r.process())
+    others = [record for record in live if record.name != alone.name or not replacing]
+    if not others or alone.profile.cluster or not _is_this_machine(alone):
+        return Wanted(alone, alone)
+    held = sum((Counter(record.memory) for record in others), Counter[str]())
+    taken = {pool: held[_physical(pool)] for pool in alone.memory if held[_physical(pool)]}
+    plan = make_plan(loaded, taken) if loaded else _within(alone, taken)
+    amounts = ", ".join(f"{format_bytes(nbytes)} of {pool}" for pool, nbytes in taken.items())
+    notice = f"Other deployments ({', '.join(record.name for record in others)}) hold {amounts}."
+    return Wanted(alone, plan.model_copy(update={"notices": (*plan.notices, notice)}))
+
+
+def _is_this_machine(plan: Plan) -> bool:
+    if plan.kernels.on_gpu:
+        return any(card.architecture == plan.kernels.target for card in machine.cards())
+    return plan.profile.host.name == machine.processor_name()
+
+
+def _physical(pool: str) -> str:
+    """Each process numbers the GPUs that it may see from 0."""
+    visible = [each.strip() for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    number = int(pool.partition(":")[2] or 0)
+    return f"gpu:{visible[number]}" if "gpu" in pool and any(visible[number : number + 1]) else pool
+
+
+def memory_of(plan: Plan, rank: int) -> dict[str, int]:
+    pools = [] if plan.kernels.backend == CPU else local_pools(plan, rank)
+    gpus = {_physical(f"gpu:{n}"): pool.total for n, pool in enumerate(pools)}
+    return gpus | {HOST: plan.memory[host_pool(rank)].total}
+
+
+def _within(plan: Plan, taken: Mapping[str, int]) -> Plan:
+    memory = {
+        name: pool.model_copy(update={"capacity": max(0, pool.capacity - taken.get(name, 0))})
+        for name, pool in plan.memory.items()
+    }
+    return plan.model_copy(
+        update={"memory": memory, "fits": all(p.total <= p.capacity for p in memory.values())}
+    )
+
+
+def changes(record: Record, wanted: Wanted) -> list[str]:
+    """What applying would change about a deployment that is running."""
+    if record.identity == wanted.identity():
+        return []
+    old, new = read_plan(record.plan_file), wanted.plan
+    if old is None:
+        return ["its plan is lost"]
+    before, after = (dict(_settings(plan)) for plan in (old, new))
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    found = [f"{key}: {before.get(key, 'none')} -> {after.get(key, 'none')}" for key in keys]
+    for what in ("type", "place"):
+        pairs = (
+            (getattr(old.tensors[n], what), getattr(t, what))
+            for n, t in new.tensors.items()
+            if n in old.tensors
+        )
+        found += [
+            f"{what} of {n} tensors: {a} -> {b}" for (a, b), n in Counter(pairs).items() if a != b
+        ]
+    return found or ["the model's files have changed"]
+
+
+def _settings(plan: Plan) -> Iterator[tuple[str, Any]]:
+    def flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict):
+            yield from (
+                pair for name, item in value.items() for pair in flat(f"{key}.{name}", item)
+            )
+        elif not key.endswith(".steps"):
+            yield key.removeprefix(".").replace("capacity.", "serving."), value
+
+    guests: Any = {name: {"source"} for name in ("draft", "projector")}
+    return flat(
+        "",
+        plan.model_dump(
+            mode="json", include=dict.fromkeys(_COMPARED, True) | guests, exclude_none=True
+        ),
+    )

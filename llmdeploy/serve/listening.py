@@ -1,0 +1,56 @@
+"""The server's socket and key, and telling a supervisor that it is ready. Imports no JAX."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from llmdeploy.errors import InputError, LlmdeployError
+from llmdeploy.spec.recipe import Interface
+from llmdeploy.storage import replacing
+
+READY_FILE = "LLMDEPLOY_READY_FILE"
+DRAIN = signal.SIGUSR1  # stop once the requests in flight have finished
+
+
+def api_key(serving: Interface) -> str | None:
+    if serving.api_key_env is None:
+        return None
+    if not (key := os.environ.get(serving.api_key_env, "").strip()):
+        raise InputError("the variable that serving.api_key_env names is not set")
+    return key
+
+
+def bind(serving: Interface) -> socket.socket:
+    family = socket.AF_INET6 if ":" in serving.host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((serving.host, serving.port))
+    except OSError as error:
+        listener.close()
+        raise LlmdeployError(
+            f"cannot listen on {serving.host}:{serving.port}: {error.strerror}; "
+            "choose another with --set serving.port=..."
+        ) from None
+    return listener
+
+
+def announce_ready(url: str) -> None:
+    if path := os.environ.get(READY_FILE):
+        with replacing(Path(path)) as partial:
+            partial.write_text(url)
+    tell_systemd("READY=1")
+
+
+def tell_systemd(message: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
+            sender.sendto(
+                message.encode(),
+                socket.MSG_DONTWAIT,
+                "\0" + address[1:] if address[0] == "@" else address,
+            )

@@ -1,0 +1,1 @@
+"""Image input: reading images, the projector as data, and its encoder."""

@@ -1,0 +1,151 @@
+"""Loads a projector, and encodes pictures in pieces short enough to fit between steps."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from concurrent.futures import Executor
+from typing import Any
+
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from llmdeploy.checkpoint.header import TensorInfo
+from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
+from llmdeploy.engine.sites import Devices
+from llmdeploy.engine.weights import check_unchanged
+from llmdeploy.ops.interface import select
+from llmdeploy.planner.plan import CPU, Projector
+from llmdeploy.progress import stage
+from llmdeploy.vision.blocks import Blocks
+from llmdeploy.vision.description import is_vision_matrix
+from llmdeploy.vision.images import Picture
+from llmdeploy.vision.patches import patches_of, position_mix
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.operands import Cache
+
+Encoding = Generator[None, None, np.ndarray]  # pauses after each piece; returns [tokens, width]
+
+
+class Encoder:
+    def __init__(self, projector: Projector, devices: Devices, pool: Executor) -> None:
+        self.projector, self.device = (
+            projector,
+            devices.cpu if projector.site == CPU else devices.gpus[0],
+        )
+        with jax.default_device(self.device):
+            self.weights = jax.device_put(_load(projector), self.device)
+            shape, dtype = projector.cache_shape
+            self.cache = Cache(
+                projector.cache_type, jax.device_put(jnp.zeros(shape, dtype), self.device)
+            )
+        self._ends = {name: w for name, w in self.weights.items() if not name.startswith("v.blk.")}
+        self._layers = [
+            {name.removeprefix(p): w for name, w in self.weights.items() if name.startswith(p)}
+            for p in (f"v.blk.{i}." for i in range(projector.vision.layers))
+        ]
+        blocks, chunk, vision = (
+            Blocks(projector, select(projector.kernels)),
+            projector.chunk,
+            projector.vision,
+        )
+        span, places, rows = (np.zeros(shape, np.int32) for shape in (3, (chunk, 2), (chunk, 4)))
+        pixels, x = (
+            np.zeros((chunk, 3, vision.patch**2), np.uint8),
+            np.zeros((chunk, vision.width), np.float32),
+        )
+        qkv = np.zeros((chunk, 3 * vision.heads * projector.heads.size), np.float32)
+        self._compiled: dict[Any, Any] = {}
+        for name, weights, arguments in (
+            ("embed", [self._ends], (pixels, rows, rows.astype(np.float32))),
+            ("prepare", self._layers, (x, places, self.cache)),
+            ("finish", self._layers, (x, places, self.cache, qkv)),
+            ("merge", [self._ends], (x,)),
+        ):
+            donated = (4,) if weights is self._layers else ()
+            jitted = jax.jit(
+                getattr(blocks, name),
+                donate_argnums=donated,
+                compiler_options=blocks.ops.compiler_options,
+            )
+            for tree, own in {jax.tree.structure(own): own for own in weights}.items():
+                self._compiled[name, tree] = pool.submit(
+                    jitted.lower(own, span, *arguments).compile
+                )
+        self.jobs = list(self._compiled.values())
+
+    def _run(self, name: str, weights: Any, *arguments: Any) -> Any:
+        return jax.block_until_ready(
+            self._compiled[name, jax.tree.structure(weights)].result()(weights, *arguments)
+        )
+
+    def encode(self, picture: Picture) -> Encoding:
+        """One at a time, since they share the cache."""
+        vision, chunk = self.projector.vision, self.projector.chunk
+        pixels, places = patches_of(picture, vision)
+        spans = [
+            np.array([at, min(chunk, len(places) - at), len(places)], np.int32)
+            for at in range(0, len(places), chunk)
+        ]
+
+        def chunks(array: np.ndarray) -> list[np.ndarray]:
+            return np.split(
+                np.pad(array, [(0, -len(array) % chunk)] + [(0, 0)] * (array.ndim - 1)), len(spans)
+            )
+
+        xs, placed = [], chunks(places)
+        for span, *inputs in zip(
+            spans, *map(chunks, (pixels, *position_mix(places, vision))), strict=True
+        ):
+            xs.append(self._run("embed", self._ends, span, *inputs))
+            yield
+        for layer in self._layers:
+            held = []
+            for span, x, own in zip(spans, xs, placed, strict=True):
+                qkv, self.cache = self._run("prepare", layer, span, x, own, self.cache)
+                held.append(qkv)
+                yield
+            for i, (span, own) in enumerate(zip(spans, placed, strict=True)):
+                xs[i], self.cache = self._run(
+                    "finish", layer, span, xs[i], own, self.cache, held.pop(0)
+                )
+                yield
+        tokens = []
+        for span, x in zip(spans, xs, strict=True):
+            tokens.append(np.asarray(self._run("merge", self._ends, span, x)))
+            yield
+        return np.concatenate(tokens)[: picture.columns * picture.rows]
+
+
+def _load(projector: Projector) -> dict[str, Any]:
+    folder, header, weights = projector.source.folder(), projector.source.header(), dict[str, Any]()
+    check_unchanged(
+        {name: t.shape for name, t in projector.tensors.items()},
+        {name: info.shape for name, info in header.tensors.items()},
+        header,
+    )
+    loaded = {name: tensor for name, tensor in projector.tensors.items() if tensor.bytes}
+    with (
+        TensorReader(folder, header) as reader,
+        stage("Loading the projector", len(loaded)) as advance,
+    ):
+        for name, tensor in loaded.items():
+            raw = reader.rows(info := header.tensors[name], 0, info.rows)
+            if is_vision_matrix(name, info.shape):
+                weights[name] = _matrix(
+                    projector, info, raw.reshape(info.shape[0], -1), tensor.type
+                )
+            else:
+                weights[name] = to_floats(raw, info.type).reshape(info.shape)
+            advance(1)
+    return weights
+
+
+def _matrix(projector: Projector, info: TensorInfo, raw: np.ndarray, type_name: str) -> Matrix:
+    shape = projector.matrix_shape(info.shape, type_name)
+    if type_name != info.type:
+        values = to_floats(raw, info.type)
+        values = np.pad(values, ((0, 0), (0, shape[1] - values.shape[1])))
+        raw = gguf.quantize(values, gguf.GGMLQuantizationType[type_name])
+    return Matrix.from_gguf(projector.kernels.layout(type_name), raw, shape)
