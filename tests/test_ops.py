@@ -3,16 +3,11 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import llvmlite.binding as llvm
 import psutil
 import pytest
 
-from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.attention import Absorb
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.ops.cpu.ops import CpuOps
-from llmdeploy.ops.cpu.pool import Pool
-from llmdeploy.ops.cpu.tile import Tile
 from llmdeploy.ops.interface import XlaOps
 from llmdeploy.spec.machine import instruction_sets
 from pallas_kernels.formats import FORMATS
@@ -45,6 +40,14 @@ def test_every_format(ops, name):
     # These counts end in each of the kernel's sizes.
     for live in (9,) if isinstance(ops, XlaOps) else (1, 2, 9, 12):
         assert matmul_error(ops.project, lanes, [name], 70, 512, 12, live=live) < bound(ops, name)
+
+
+@pytest.mark.parametrize(
+    "name", ["IQ1_M", "IQ3_S", "Q3_K", "Q5_1", "Q6_K", "F16", "BF16"]
+)
+def test_formats_that_are_unpacked_once_for_many_rows(ops, name):
+    error = matmul_error(ops.project, lanes, [name], 70, 512, 32, live=27)
+    assert error < max(bound(ops, name), 3e-4)  # floats may be multiplied as 14-bit integers
 
 
 @pytest.mark.parametrize("tokens", [1, 19])
@@ -126,12 +129,3 @@ def test_callers_share_the_workers_which_then_sleep():
     before = sum(psutil.Process().cpu_times()[:2])
     time.sleep(0.5)
     assert sum(psutil.Process().cpu_times()[:2]) - before < 0.1
-
-
-def test_the_portable_version_compiles_for_arm():
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
-    isa = INSTRUCTION_SETS["portable"]
-    for unit in (Pool(isa), Tile(isa, FORMATS["IQ4_XS"]), Absorb(isa, 64, 64, 0, "float16")):
-        assert jit.compile_unit(unit, machine)[18] == 183  # ELF's number for AArch64

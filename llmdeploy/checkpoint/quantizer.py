@@ -17,7 +17,18 @@ import numpy as np
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F16, F32, I16, I32, Function, Operand, Value, Variable, vector
+from llmdeploy.ops.cpu.code import (
+    F16,
+    F32,
+    I16,
+    I32,
+    Function,
+    Operand,
+    Value,
+    Variable,
+    Vectors,
+    vector,
+)
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.spec.machine import instruction_sets
 from pallas_kernels.formats import Field, Format
@@ -46,17 +57,8 @@ def _compiled(fmt: Format) -> Callable[[int, int, int], int]:
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(jit.address(unit))
 
 
-class _Rows:
-    """An array of vectors in memory."""
-
-    def __init__(self, start: Value) -> None:
-        self._start = start
-
-    def __getitem__(self, index: Operand) -> Value:
-        return self._start.f.load(self._start + index * _ROW, vector(F32, _LANES))
-
-    def __setitem__(self, index: Operand, value: Value) -> None:
-        self._start.f.store(self._start + index * _ROW, value)
+def _rows(start: Value) -> Vectors:
+    return Vectors(start, vector(F32, _LANES), _ROW)
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Quantizer(jit.Unit):
         source, target, count = f.args
         with f.loop(count) as i:
             weights, words = source + i * (fmt.block * _ROW), -(-fmt.nbytes // 4)
-            _Block(f, fmt, _Rows(weights)).write(_Rows(target + i * (words * _ROW)), words)
+            _Block(f, fmt, _rows(weights)).write(_rows(target + i * (words * _ROW)), words)
         f.finish()
 
 
@@ -78,14 +80,14 @@ Line = tuple[Value, Value]  # a weight is step * level + offset
 
 
 class _Block:
-    def __init__(self, f: Function, fmt: Format, x: _Rows) -> None:
+    def __init__(self, f: Function, fmt: Format, x: Vectors) -> None:
         assert fmt.codes
         self._f, self._format, self._x, self._codes = f, fmt, x, fmt.codes
         self._groups, self._zero = fmt.block // fmt.group, f.constant(vector(F32, _LANES), 0)
         self._importance = self._array(fmt.block)
 
-    def _array(self, count: int) -> _Rows:
-        return _Rows(self._f.stack(count * _ROW))
+    def _array(self, count: int) -> Vectors:
+        return _rows(self._f.stack(count * _ROW))
 
     @contextmanager
     def _members(self, group: Operand) -> Iterator[Value]:
@@ -93,9 +95,9 @@ class _Block:
         with self._f.loop((group + 1) * size, start=group * size) as i:
             yield i
 
-    def write(self, out: _Rows, words: int) -> None:
+    def write(self, out: Vectors, words: int) -> None:
         fmt, f, levels = self._format, self._f, self._array(self._format.block)
-        fields: list[tuple[Field, _Rows]] = [(self._codes, levels)]
+        fields: list[tuple[Field, Vectors]] = [(self._codes, levels)]
         if fmt.group_scales:
             numbers, multiples = self._fit_groups(levels)
             fields += zip(fmt.group_fields, multiples, strict=False)
@@ -134,7 +136,7 @@ class _Block:
         inverse = _inverse(line[0])
         return lambda x: _nearest((x - line[1]) * inverse, self._codes)
 
-    def _round(self, levels: _Rows, group: Operand, line: Line) -> None:
+    def _round(self, levels: Vectors, group: Operand, line: Line) -> None:
         level = self._levels(line)
         with self._members(group) as i:
             levels[i] = level(self._x[i])
@@ -169,7 +171,7 @@ class _Block:
             size = self._x[i].apply("fabs")
             self._importance[i] = typical + size if self._format.minimum else size * size
 
-    def _fit_groups(self, levels: _Rows) -> tuple[list[Value], list[_Rows]]:
+    def _fit_groups(self, levels: Vectors) -> tuple[list[Value], list[Vectors]]:
         """The block's two numbers, and the whole multiples of them that each group takes."""
         f, fields = self._f, self._format.group_fields
         ideal = [self._array(self._groups) for _ in range(2)]

@@ -12,7 +12,13 @@ from pallas_kernels.formats import FORMATS
 
 _ASSUMED_CLOCK = 3.5e9
 # Operations a cycle that one core sustains in our kernels: with Q8_0 weights, and with F16.
-_CPU_OPERATIONS = {"avx512-vnni": (190, 70), "avx2": (64, 28), "portable": (17, 17)}
+_CPU_OPERATIONS = {
+    "avx512-vnni": (190, 70),
+    "avx2": (64, 28),
+    "neon-i8mm": (100, 20),
+    "neon-dot": (70, 20),
+    "portable": (17, 17),
+}
 _UNPACKED_BY_A_PROCESSOR = 70e9  # weights a second: 128 lanes at 1.7 GHz, three instructions each
 _WIDEST_TILE = 96  # tokens
 _ASSUMED_LINK, _LINK_EFFICIENCY = 16e9, 0.85

@@ -32,6 +32,8 @@ _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _NEEDS: dict[InstructionSetName, tuple[str, ...]] = {
     "avx512-vnni": ("AVX512VNNI", "AVX512BW", "AVX512VL"),
     "avx2": ("AVX2", "FMA3", "F16C"),
+    "neon-i8mm": ("ASIMDDP", "I8MM"),
+    "neon-dot": ("ASIMDDP",),
     "portable": (),
 }
 
@@ -49,7 +51,9 @@ class Card:
 
 
 def instruction_sets() -> list[InstructionSetName]:
-    return [name for name, needs in _NEEDS.items() if all(map(__cpu_features__.get, needs))]
+    """From the fastest down."""
+    features = __cpu_features__ | {"I8MM": " i8mm" in _read(Path("/proc/cpuinfo"))}
+    return [name for name, needs in _NEEDS.items() if all(map(features.get, needs))]
 
 
 def usable_threads() -> int:

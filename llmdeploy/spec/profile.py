@@ -10,7 +10,7 @@ from llmdeploy.spec.recipe import Family
 from llmdeploy.spec.values import Bandwidth, Rate, Size, Strict, choice
 from pallas_kernels.tiles import KEY_PATTERN, Tile
 
-InstructionSetName = Literal["avx512-vnni", "avx2", "portable"]  # from the fastest down
+InstructionSetName = Literal["avx512-vnni", "avx2", "neon-i8mm", "neon-dot", "portable"]
 Backend = Literal["cuda", "rocm", "emulated"]  # an emulated GPU is one of JAX's CPU devices
 TileKey = Annotated[str, Field(pattern=KEY_PATTERN)]
 LinkKind = Literal["separate", "coherent", "shared"]

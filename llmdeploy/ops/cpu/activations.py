@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F32, I8, I32, Function, Value, vector
+from llmdeploy.ops.cpu.code import F32, I8, I16, I32, Function, Value, vector
+
+LARGEST_WIDE = 8191  # so that 32 products fit an int32
+
+
+def largest_magnitude(floats: Sequence[Value]) -> Value:
+    """As integers, so that a NaN wins and reaches the logits."""
+    return reduce(Value.at_least, (x.view(I32) & 0x7FFFFFFF for x in floats))
 
 
 @dataclass(frozen=True)
@@ -24,13 +32,16 @@ class Activations(jit.Unit):
     group: int
     zero: int
     minimums: bool
+    wide: bool = False  # int16 values instead
 
     def sum_offset(self, group: int) -> int:
-        return self.block + 4 + 4 * group
+        return self.block * (1 + self.wide) + 4 + 4 * group
 
     @property
     def record_bytes(self) -> int:
-        return 4 if self.block == 1 else self.sum_offset(self.block // self.group)
+        return (
+            4 if self.block == 1 else self.sum_offset(0 if self.wide else self.block // self.group)
+        )
 
     def row_bytes(self, columns: int) -> int:
         """An odd number of cache lines, so that rows spread over the cache's sets."""
@@ -49,14 +60,13 @@ class Activations(jit.Unit):
     def _emit_block(self, f: Function, source: Value, record: Value) -> None:
         lanes = self.isa.lanes
         floats = [f.load(source + 4 * i, vector(F32, lanes)) for i in range(0, self.block, lanes)]
-        # Compared as integers, so that a NaN wins and reaches the logits.
-        magnitudes = (x.view(I32) & 0x7FFFFFFF for x in floats)
-        top = reduce(Value.at_least, magnitudes).fold(Value.at_least).view(F32)
-        f.store(record + self.block, top / 127.0)
-        inverse = 127.0 / top.at_least(1e-30)
+        top, size = largest_magnitude(floats).fold(Value.at_least).view(F32), 1 + self.wide
+        largest = float(LARGEST_WIDE if self.wide else 127)
+        f.store(record + size * self.block, top / largest)
+        inverse = largest / top.at_least(1e-30)
         rounded = [(x * inverse).to(I32) for x in floats]
         for i, values in enumerate(rounded):
-            f.store(record + i * lanes, values.to(I8))
+            f.store(record + size * i * lanes, values.to(I16 if self.wide else I8))
         if self.zero or self.minimums:
             each = self.group // lanes
             for group in range(self.block // self.group):

@@ -185,6 +185,27 @@ class Variable:
         self.set(self.get() + value)
 
 
+class Vectors:
+    """Vectors in memory, so that a loop can index them."""
+
+    def __init__(self, start: Value, kind: ir.Type, stride: int) -> None:
+        self._start, self._type, self._stride = start, kind, stride
+
+    @classmethod
+    def spilled(cls, values: Sequence[Value]) -> Vectors:
+        stride = 4 * values[0].type.count
+        held = cls(values[0].f.stack(len(values) * stride), values[0].type, stride)
+        for i, value in enumerate(values):
+            held[i] = value
+        return held
+
+    def __getitem__(self, index: Operand) -> Value:
+        return self._start.f.load(self._start + index * self._stride, self._type)
+
+    def __setitem__(self, index: Operand, value: Value) -> None:
+        self._start.f.store(self._start + index * self._stride, value)
+
+
 class Function:
     """A function being written. It takes and returns 64-bit integers."""
 
@@ -243,8 +264,8 @@ class Function:
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.ir, self.pointer(address, value.type), align=1)
 
-    def prefetch(self, address: Value, *, write: bool = False) -> None:
-        hints = (self.constant(I32, hint) for hint in (int(write), 3, 1))
+    def prefetch(self, address: Value, *, write: bool = False, soon: bool = True) -> None:
+        hints = (self.constant(I32, hint) for hint in (int(write), 3 if soon else 2, 1))
         self.call("llvm.prefetch.p0", Value(self, self.pointer(address)), *hints, returns=VOID)
 
     def call(self, name: str, *args: Operand, returns: ir.Type = I64) -> Value:
@@ -253,9 +274,9 @@ class Function:
         callee = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return Value(self, self.builder.call(callee, values))
 
-    def call_at(self, address: Value, *args: Value) -> None:
+    def call_at(self, address: Value, *args: Value) -> Value:
         callee = self.pointer(address, ir.FunctionType(I64, [I64] * len(args)))
-        self.builder.call(callee, [arg.ir for arg in args])
+        return Value(self, self.builder.call(callee, [arg.ir for arg in args]))
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.builder.if_then(condition.ir)

@@ -35,7 +35,7 @@ class Buffers:
         return self.table.f.load(self.table + 8 * self._names.index(name))
 
 
-Task = Callable[[Function, Buffers, Value], None]
+Task = Callable[[Function, Buffers, Value], Value | None]  # it may return what it streamed from
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Handler(jit.Unit):
         """Emits task(f, buffers, i) for i below `count`; on one thread if `shared` is false."""
         f, name = buffers.table.f, f"{self.symbol}{task.__name__}"
         body = Function(f.module, name, 2)
-        task(body, Buffers(body.args[0], self.inputs + self.outputs), body.args[1])
-        body.finish()
+        hint = task(body, Buffers(body.args[0], self.inputs + self.outputs), body.args[1])
+        body.finish(0 if hint is None else hint)
         threads = f.integer(self.threads)
         threads = threads if shared is None else shared.choose(threads, 1)
         Pool(self.isa).run(f, name, buffers.table, count, threads)

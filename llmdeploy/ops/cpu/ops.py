@@ -15,6 +15,7 @@ from llmdeploy.ops.cpu.delta_rule import DeltaRule
 from llmdeploy.ops.cpu.handler import scratch
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS, InstructionSet
 from llmdeploy.ops.cpu.project import Project
+from llmdeploy.ops.cpu.unpacking import is_worth_unpacking
 from llmdeploy.ops.cpu.untouched import Untouched
 from pallas_kernels import reference
 from pallas_kernels.gate import Gate
@@ -77,6 +78,7 @@ class CpuOps:
                 bias = jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, missing)])
             own = _present(matrix=linear.matrix.words, scale=linear.scale, bias=bias)
             arrays |= {f"{name}{i}": array for name, array in own.items()}
+        each = len(x) if routes is None else routes.size / matrices[0].shape[0]
         handler = Project(
             self._isa,
             self._threads_for(len(x)),
@@ -84,6 +86,7 @@ class CpuOps:
             columns=x.shape[-1],
             formats=tuple(matrix.format for matrix in matrices),
             tiles=tuple(-(-matrix.rows // TILE_ROWS) for matrix in matrices),
+            unpacked=tuple(is_worth_unpacking(m.format, self._isa, each) for m in matrices),
             epsilon=norm.epsilon if norm else 0.0,
             gate=gate,
         )

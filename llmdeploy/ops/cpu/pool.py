@@ -3,6 +3,8 @@
 Each thread is dealt a run of neighbouring tasks, so that its memory reads stay sequential, and
 steals from the others when done. The caller works too and never waits for a thread to start: a
 worker that is asleep, or has lost its core, costs only its share of the speed.
+
+Steps repeat, so a worker remembers which weights followed which, and fetches them while it waits.
 """
 
 from __future__ import annotations
@@ -15,11 +17,12 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import I8, I32, I64, Function, Operand, Value
+from llmdeploy.ops.cpu.code import I8, I32, I64, LINE_BYTES, Function, Operand, Value, Variable
 from llmdeploy.ops.cpu.isa import InstructionSet
 
 MAX_THREADS = 256
 _SPINS_BEFORE_YIELD = 256
+_FETCHED_AHEAD, _FETCHED_AT_ONCE, _MEMORY_BITS = 512 << 10, 512, 13
 _WAITS_BEFORE_SLEEP = 4000  # a millisecond or two, which bridges the host's work between steps
 
 # The board is a row of 128-byte cells, so that no two share a prefetched pair of cache lines.
@@ -53,20 +56,24 @@ class Pool(jit.Unit):
         self._emit_work(Function(module, f"{self.symbol}_work", 3))
 
     def _emit_drain(self, f: Function) -> None:
-        """Runs tasks until none is left. A job cannot end while we hold one of its tasks."""
+        """Runs tasks until none is left. A job cannot end while we hold one of its tasks.
+
+        Returns what the first task did.
+        """
         (me,), board, done = f.args, f.address_of("board"), f.variable(I64)
-        threads = _read(board + _THREADS)
+        threads, first = _read(board + _THREADS), f.variable(I64)
         with f.loop(threads) as offset:
             seat = board + _SEATS + (me + offset) % threads * _CELL
             with f.repeat_while(lambda: _read(seat + _LEFT) > 0):
                 left = _update("sub", seat + _LEFT, 1)
                 with f.when(left > 0):
                     task = f.load(seat + _END) - left
-                    f.call_at(f.load(board + _TASK), f.load(board + _CONTEXT), task)
+                    result = f.call_at(f.load(board + _TASK), f.load(board + _CONTEXT), task)
+                    first.set((done.get() > 0).choose(first.get(), result))
                     done.add(1)
         with f.when(done.get() > 0):
             _update("add", board + _DONE, done.get())
-        f.finish()
+        f.finish(first.get())
 
     def _emit_run(self, f: Function) -> None:
         (task, context, count, threads), board = f.args, f.address_of("board")
@@ -99,10 +106,23 @@ class Pool(jit.Unit):
         me, bed, alarm = f.args
         seat, waits = f.address_of("board") + _SEATS + me * _CELL, f.variable(I64)
         f.store(seat + _ALARM, alarm)
+        successors = f.call("calloc", 1 << _MEMORY_BITS, 8)
+        latest, cursor, end = Variable(successors), f.variable(I64), f.variable(I64)
         with f.repeat_while(lambda: me > 0):
             with f.when(_read(seat + _LEFT) > 0):
-                f.call(f"{self.symbol}_drain", me)
+                weights = f.call(f"{self.symbol}_drain", me)
                 waits.set(f.integer(0))
+                with f.when(weights.differs(0)):
+                    f.store(latest.get(), weights)
+                    latest.set(
+                        successors + 8 * (weights * -0x61C8864680B583EB >> 64 - _MEMORY_BITS)
+                    )
+                    cursor.set(f.load(latest.get()))
+                    end.set(cursor.get() + cursor.get().at_most(_FETCHED_AHEAD))
+            with f.repeat_while(lambda: (cursor.get() < end.get()) & (_read(seat + _LEFT) <= 0)):
+                for line in range(0, _FETCHED_AT_ONCE, LINE_BYTES):
+                    f.prefetch(cursor.get() + line, soon=False)
+                cursor.add(_FETCHED_AT_ONCE)
             _wait(f, self.isa, waits.get())
             waits.add(1)
             with f.when(waits.get() > _WAITS_BEFORE_SLEEP):

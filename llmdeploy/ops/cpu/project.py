@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +12,13 @@ from llmdeploy.ops.cpu import jit
 from llmdeploy.ops.cpu.activations import Activations
 from llmdeploy.ops.cpu.code import F32, I32, I64, Function, Value, vector
 from llmdeploy.ops.cpu.handler import Buffers, Handler
+from llmdeploy.ops.cpu.records import PREFETCH_BYTES
 from llmdeploy.ops.cpu.tile import Tile
+from llmdeploy.ops.cpu.unpacking import Unpack
 from pallas_kernels.formats import Format
 from pallas_kernels.gate import Gate
 from pallas_kernels.lanes import TILE_ROWS, lanes
 
-_PREFETCH_BYTES = 4096
 _ROWS_WORTH_SHARING = 4
 
 
@@ -31,6 +33,7 @@ class Project(Handler):
     columns: int
     formats: tuple[Format, ...]
     tiles: tuple[int, ...]
+    unpacked: tuple[bool, ...]
     epsilon: float
     gate: Gate | None
     experts: int = 0
@@ -41,7 +44,11 @@ class Project(Handler):
 
     @cached_property
     def _kernels(self) -> list[Tile]:
-        return [Tile(self.isa, fmt) for fmt in self.formats]
+        wide = math.gcd(self.columns, 32)
+        return [
+            Tile(self.isa, fmt, unpacked, wide if unpacked and not fmt.codes else 0)
+            for fmt, unpacked in zip(self.formats, self.unpacked, strict=True)
+        ]
 
     @cached_property
     def _forms(self) -> dict[Activations, int]:
@@ -63,13 +70,20 @@ class Project(Handler):
         return 4 * (3 * self.experts + pairs)
 
     def requires(self) -> Iterable[jit.Unit]:
-        return (*super().requires(), *self._kernels, *self._forms)
+        return (
+            *super().requires(),
+            *self._kernels,
+            *self._forms,
+            *(Unpack(self.isa, k.format, k.wide) for k in self._kernels if k.unpacked),
+        )
 
     def run(self, f: Function, buffers: Buffers) -> None:
         tokens = f.index(buffers["live"], 0)
         rows = tokens * self.used if self.x_per_pair else tokens
         self.parallel(buffers, self._round_row, rows, rows > _ROWS_WORTH_SHARING)
-        groups = self._sort_pairs(f, buffers, tokens * self.used) if self.experts else 1
+        groups = (
+            self._sort_pairs(f, buffers, tokens * self.used) if self.experts else tokens.at_most(1)
+        )
         self.parallel(buffers, self._multiply_tile, groups * self.out_tiles, None)
 
     def _round_row(self, f: Function, buffers: Buffers, row: Value) -> None:
@@ -117,7 +131,8 @@ class Project(Handler):
             f.store(lists + 4 * (3 * self.experts + advance(pair)), pair.to(I32))
         return groups.get()
 
-    def _multiply_tile(self, f: Function, buffers: Buffers, task: Value) -> None:
+    def _multiply_tile(self, f: Function, buffers: Buffers, task: Value) -> Value:
+        """Returns where its weights are, unless the next step may route elsewhere."""
         column, width = task % self.out_tiles, self._kernels[0].width
         lists, rounded = buffers["lists"], buffers["rounded"]
         if self.experts:
@@ -129,7 +144,25 @@ class Project(Handler):
             return f.index(lists, 3 * self.experts + i) if self.experts else i
 
         products = [f.stack(4 * TILE_ROWS * width) for _ in range(2 if self.gate else 1)]
-        rows = f.stack(8 * width)
+        rows, hint = f.stack(8 * width), f.variable(I64)
+        tiles = [
+            column if self.gate else column - sum(self.tiles[:m]) for m in range(len(self.tiles))
+        ]
+        mine = [(tile >= 0) & (tile < count) for tile, count in zip(tiles, self.tiles, strict=True)]
+        tiles, sources = [expert * n + tile for tile, n in zip(tiles, self.tiles, strict=True)], []
+        for m, kernel in enumerate(self._kernels):
+            nbytes = self.columns // kernel.format.block * lanes(kernel.format).record_bytes
+            stored, blocks = buffers[f"matrix{m}"] + tiles[m] * nbytes, self.columns // kernel.block
+            sources.append(f.stack(blocks * kernel.record_bytes) if kernel.unpacked else stored)
+            with f.when(mine[m]):
+                hint.set(f.integer(0) if self.experts else stored)
+                if kernel.unpacked:
+                    f.call(
+                        Unpack(self.isa, kernel.format, kernel.wide).symbol,
+                        stored,
+                        blocks,
+                        sources[m],
+                    )
         with f.loop(end, start=first, step=width) as start:
             count = (end - start).at_most(width)
             with f.loop(count) as i:
@@ -139,8 +172,7 @@ class Project(Handler):
                     if "residual" in buffers:
                         f.prefetch(buffers["residual"] + place + line)
             for m, kernel in enumerate(self._kernels):
-                tile = column if self.gate else column - sum(self.tiles[:m])
-                with f.when((tile >= 0) & (tile < self.tiles[m])):
+                with f.when(mine[m]):
                     with f.loop(width) as i:
                         pair = pair_at(start + i.at_most(count - 1))
                         row = pair if self.x_per_pair else pair // self.used
@@ -148,10 +180,11 @@ class Project(Handler):
                         f.store(rows + 8 * i, rounded + row * self.rounded_row_bytes + offset)
                     out = products[m if self.gate else 0]
                     last = (start > first) & (start + width >= end)
-                    self._product(buffers, m, expert * self.tiles[m] + tile, rows, count, out, last)
+                    self._product(buffers, m, tiles[m], sources[m], rows, count, out, last)
             with f.loop(count) as i:
                 sums = [product + i * (4 * TILE_ROWS) for product in products]
                 self._store_row(buffers, sums, self._place(pair_at(start + i), column))
+        return hint.get()
 
     def _place(self, row: Value, column: Value) -> Value:
         return (row * self.out_tiles + column) * (4 * TILE_ROWS)
@@ -161,17 +194,16 @@ class Project(Handler):
         buffers: Buffers,
         m: int,
         tile: Value,
+        weights: Value,
         rows: Value,
         count: Value,
         out: Value,
         last: Value,
     ) -> None:
         f, kernel = tile.f, self._kernels[m]
-        blocks = self.columns // kernel.format.block
-        tile_bytes = blocks * lanes(kernel.format).record_bytes
+        blocks = self.columns // kernel.block
         # The last of several passes reads from the cache, and has time to fetch the next tile.
-        ahead = last.choose(f.integer(tile_bytes), _PREFETCH_BYTES)
-        weights = buffers[f"matrix{m}"] + tile * tile_bytes
+        ahead = last.choose(f.integer(blocks * kernel.record_bytes), PREFETCH_BYTES)
         f.call(kernel.symbol, weights, blocks, rows, count, out, ahead)
         floats = vector(F32, TILE_ROWS)
         if f"scale{m}" in buffers or f"bias{m}" in buffers:

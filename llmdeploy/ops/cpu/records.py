@@ -1,4 +1,4 @@
-"""Decodes records of the lanes layout into vectors, prefetching a line for each that it reads."""
+"""Decodes records of the lanes layout into vectors."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from functools import cache
 
 import numpy as np
 
-from llmdeploy.ops.cpu.code import F16, F32, I16, I32, LINE_BYTES, Operand, Value, vector
+from llmdeploy.ops.cpu.code import F16, F32, I16, I32, LINE_BYTES, Operand, Value, Vectors, vector
 from llmdeploy.ops.cpu.isa import InstructionSet
 from llmdeploy.ops.cpu.numbers import load_floats
 from pallas_kernels.formats import Format, Grid, minifloat_bits
 from pallas_kernels.lanes import WORD_BYTES, lanes
+
+PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,31 @@ class Record:
     format: Format
     start: Value
     first_row: Value
-    vector: int  # counted from `first_row`
-    ahead: Value  # bytes to prefetch ahead
+    ahead: Operand = PREFETCH_BYTES
+    _highs: Vectors | None = None  # of the whole record's grid indices
+    _first_high: Operand = 0
     _loaded: dict[int, Value] = field(default_factory=dict)
     _gathered: dict[int, Value] = field(default_factory=dict)
 
+    def with_highs(self) -> Record:
+        packing = lanes(self.format).packing("highs")[0]
+        highs = [self.bundle("highs", i) for i in range(packing.bundles if packing.bits else 0)]
+        return replace(self, _highs=Vectors.spilled(highs)) if highs else self
+
     def span(self, number: Operand) -> Record:
-        start = self.start + number * lanes(self.format).span_bytes
-        return replace(self, start=start, _loaded={}, _gathered={})
+        layout = lanes(self.format)
+        start, high = (
+            self.start + number * layout.span_bytes,
+            number * (layout.packing("highs")[0].bundles // layout.spans),
+        )
+        return replace(self, start=start, _first_high=high, _loaded={}, _gathered={})
+
+    def prefetch(self, span: Operand) -> None:
+        """A span's share of a later record, in order, which the memory system likes best."""
+        layout = lanes(self.format)
+        share = layout.record_bytes // max(1, layout.spans)
+        for line in range(0, share, LINE_BYTES):
+            self.start.f.prefetch(self.start + self.ahead + span * share + line)
 
     def number(self, kind: int) -> Value:
         number = self.format.numbers[kind]
@@ -67,7 +86,10 @@ class Record:
         address = self._address(offset, number.nbytes)
         return load_floats(address, number.encoding, self.isa.lanes) * number.factor
 
-    def factors(self, kind: int) -> list[Value]:
+    def factors(self, kind: int) -> Vectors:
+        return Vectors.spilled(self.factor_values(kind))
+
+    def factor_values(self, kind: int) -> list[Value]:
         """Each group's effective scale (kind 0) or minimum (kind 1)."""
         number = self.number(kind)
         if not self.format.group_fields:
@@ -85,21 +107,21 @@ class Record:
         packing, offset = lanes(self.format).packing(name)
         return packing.unpack(lambda word: self._word(offset + WORD_BYTES * word), index)
 
-    def quad(self, index: int, levels: Levels, highs: list[Value]) -> Value:
-        """Four neighbouring weights of each row of a span, whose indices have these `highs`."""
-        codes = self._grid_codes(index, highs) if self.format.grid else self.bundle("codes", index)
+    def quad(self, index: int, levels: Levels) -> Value:
+        """Four neighbouring weights of each row of a span."""
+        codes = self._grid_codes(index) if self.format.grid else self.bundle("codes", index)
         if levels.table:
             return self.isa.look_up(levels.table, codes)
         return codes ^ -0x7F7F7F80 if levels.signed else codes  # the top bit of each byte
 
-    def _grid_codes(self, quad: int, highs: list[Value]) -> Value:
+    def _grid_codes(self, quad: int) -> Value:
         fmt = self.format
         assert fmt.grid and fmt.codes
         run, half = divmod(quad, fmt.run // 4)
         if run not in self._gathered:
             index = self.bundle("lows", run // 4) >> 8 * (run % 4) & 255
-            if highs:
-                index |= (highs[run // 4] >> 8 * (run % 4) & 255) << 8
+            if self._highs:
+                index |= (self._highs[self._first_high + run // 4] >> 8 * (run % 4) & 255) << 8
             table = index.f.table(fmt.name, _nibbles(fmt.grid)[1])
             self._gathered[run] = self.isa.gather(table, index)
         codes = self._gathered[run] >> 4 * half & 0x07070707
@@ -112,8 +134,4 @@ class Record:
         return self._loaded[offset]
 
     def _address(self, offset: int, size: int) -> Value:
-        within = self.vector * self.isa.lanes * size
-        address = self.start + self.first_row * size + (offset + within)
-        if within % LINE_BYTES == 0:
-            address.f.prefetch(address + self.ahead)
-        return address
+        return self.start + self.first_row * size + offset

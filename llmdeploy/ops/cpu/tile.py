@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +12,14 @@ from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
 from llmdeploy.ops.cpu.activations import Activations
-from llmdeploy.ops.cpu.code import F32, I32, Function, Operand, Value, Variable, vector
+from llmdeploy.ops.cpu.code import F32, I32, Function, Value, Variable, vector
+from llmdeploy.ops.cpu.isa import Cell
 from llmdeploy.ops.cpu.records import Levels, Record
+from llmdeploy.ops.cpu.unpacking import Unpacked, unpacked_bytes
 from pallas_kernels.formats import Format
-from pallas_kernels.lanes import SPAN, TILE_ROWS, lanes
+from pallas_kernels.lanes import SPAN, TILE_ROWS, WORD_BYTES, lanes
 
-Cell = tuple[int, int]  # a token, and a vector of weight rows
+Sums = dict[Cell, Variable]
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,24 @@ class Tile(jit.Unit):
     """
 
     format: Format
+    unpacked: bool = False  # the tile is what `Unpack` has made of one
+    wide: int = 0  # as in `Unpack`
 
     @property
     def width(self) -> int:
         return self.isa.accumulators // 2
+
+    @property
+    def block(self) -> int:
+        return self.wide or self.format.block
+
+    @property
+    def record_bytes(self) -> int:
+        return (
+            unpacked_bytes(self.format, self.wide)
+            if self.unpacked
+            else lanes(self.format).record_bytes
+        )
 
     @cached_property
     def _levels(self) -> Levels:
@@ -39,6 +56,8 @@ class Tile(jit.Unit):
 
     @cached_property
     def activations(self) -> Activations:
+        if self.wide:
+            return Activations(self.isa, self.wide, self.wide, 0, False, wide=True)
         fmt = self.format
         return Activations(self.isa, fmt.block, fmt.group, self._levels.zero, bool(fmt.minimum))
 
@@ -54,19 +73,26 @@ class Tile(jit.Unit):
         f.finish()
 
     def _emit_pass(self, f: Function, tokens: int, vectors: int, first_row: Value) -> None:
-        tile, blocks, rows, _, out, ahead = f.args
-        layout, n = lanes(self.format), self.isa.lanes
+        (tile, blocks, rows, _, out, ahead), n = f.args, self.isa.lanes
         starts = [f.load(rows + 8 * token) for token in range(tokens)]
         sums = {c: f.variable(vector(F32, n)) for c in product(range(tokens), range(vectors))}
         with f.loop(blocks) as block:
-            at = tile + block * layout.record_bytes
-            records = [
-                Record(self.isa, self.format, at, first_row, v, ahead) for v in range(vectors)
-            ]
+            at, firsts = (
+                tile + block * self.record_bytes,
+                [first_row + v * n for v in range(vectors)],
+            )
             inputs = [start + block * self.activations.record_bytes for start in starts]
-            if self.format.codes:
-                self._emit_block(f, records, inputs, sums)
+            records = [Record(self.isa, self.format, at, row, ahead) for row in firsts]
+            if self.wide:
+                self._emit_wide_block(f, [at + 4 * row for row in firsts], inputs, sums)
+            elif self.unpacked:
+                self._emit_block(
+                    f, [Unpacked(self.isa, self.format, at + 4 * r) for r in firsts], inputs, sums
+                )
+            elif self.format.codes:
+                self._emit_block(f, [record.with_highs() for record in records], inputs, sums)
             else:
+                records[0].prefetch(0)
                 weights = [record.number(0) for record in records]
                 for (t, v), total in sums.items():
                     total.add(weights[v] * f.load(inputs[t], F32))
@@ -74,23 +100,30 @@ class Tile(jit.Unit):
             f.store(out + 4 * (first_row + (t * TILE_ROWS + v * n)), total.get())
 
     def _emit_block(
-        self, f: Function, records: list[Record], inputs: list[Value], sums: dict[Cell, Variable]
+        self, f: Function, records: Sequence[Record | Unpacked], inputs: list[Value], sums: Sums
     ) -> None:
-        fmt, layout = self.format, lanes(self.format)
+        fmt, layout, levels = self.format, lanes(self.format), self._levels
         # What a block's spans share is worked out first, so that the spans can be a loop.
-        factors = [[_Spilled(r.factors(kind)) for kind in range(len(fmt.numbers))] for r in records]
-        packing = layout.packing("highs")[0]
-        bundles = range(packing.bundles if packing.bits else 0)
-        highs = [_Spilled([record.bundle("highs", i) for i in bundles]) for record in records]
+        factors = [[r.factors(kind) for kind in range(len(fmt.numbers))] for r in records]
         partial = {cell: f.variable(vector(F32, self.isa.lanes)) for cell in sums}
-        each, highs_each = SPAN // fmt.group, len(bundles) // layout.spans
+        each, quads = SPAN // fmt.group, fmt.group // 4
         with f.loop(layout.spans) if layout.spans > 1 else nullcontext(0) as span:
             spans = [record.span(span) for record in records]
-            own_highs = [[h[span * highs_each + i] for i in range(highs_each)] for h in highs]
+            if isinstance(records[0], Record):
+                records[0].prefetch(span)
             for part in range(each):
                 group = span * each + part
                 words = [x + self.activations.sum_offset(0) + 4 * group for x in inputs]
-                dots = self._dots(spans, own_highs, [x + span * SPAN for x in inputs], words, part)
+                dots = self.isa.dots(
+                    (
+                        [s.quad(q, levels) for s in spans]
+                        for q in range(part * quads, (part + 1) * quads)
+                    ),
+                    [x + group * fmt.group for x in inputs],
+                    [f.load(w, I32) if levels.zero else f.constant(I32, 0) for w in words],
+                    levels.largest,
+                    levels.signed,
+                )
                 for (t, v), dot in dots.items():
                     term = dot.to(F32) * factors[v][0][group]
                     partial[t, v].set(partial[t, v].get() + term if fmt.group_scales else term)
@@ -99,38 +132,18 @@ class Tile(jit.Unit):
         for (t, v), total in sums.items():
             total.add(partial[t, v].get() * f.load(inputs[t] + fmt.block, F32))
 
-    def _dots(
-        self,
-        spans: list[Record],
-        highs: list[list[Value]],
-        inputs: list[Value],
-        sums: list[Value],
-        part: int,
-    ) -> dict[Cell, Value]:
-        """Integer products over one group of a span."""
-        f, n, levels = inputs[0].f, self.isa.lanes, self._levels
-        starts = [(f.load(w, I32) if levels.zero else f.constant(I32, 0)).splat(n) for w in sums]
-        cells = product(range(len(inputs)), range(len(spans)))
-        dots = {(t, v): self.isa.dot(starts[t], levels.largest, levels.signed) for t, v in cells}
-        quads = self.format.group // 4
-        for quad in range(part * quads, (part + 1) * quads):
-            weights = [span.quad(quad, levels, own) for span, own in zip(spans, highs, strict=True)]
+    def _emit_wide_block(
+        self, f: Function, starts: list[Value], inputs: list[Value], sums: Sums
+    ) -> None:
+        words, dots = vector(I32, self.isa.lanes), dict[Cell, Value]()
+        for pair in range(self.wide // 2):
+            weights = [f.load(start + (1 + pair) * WORD_BYTES, words) for start in starts]
             for t, x in enumerate(inputs):
-                four = f.load(x + 4 * quad, I32).splat(n)
-                for v, four_weights in enumerate(weights):
-                    dots[t, v].add(four_weights, four)
-        return {cell: dot.total() for cell, dot in dots.items()}
-
-
-class _Spilled:
-    """Vectors on the stack, so that a loop can index them."""
-
-    def __init__(self, values: list[Value]) -> None:
-        if values:
-            self._type, self._size = values[0].type, 4 * values[0].type.count
-            self._start = values[0].f.stack(len(values) * self._size)
-        for i, value in enumerate(values):
-            value.f.store(self._start + i * self._size, value)
-
-    def __getitem__(self, index: Operand) -> Value:
-        return self._start.f.load(self._start + index * self._size, self._type)
+                two = f.load(x + 4 * pair, I32).splat(self.isa.lanes)
+                for v, own in enumerate(weights):
+                    dots[t, v] = self.isa.wide_dot(
+                        dots[t, v] if pair else f.constant(words, 0), own, two
+                    )
+        scales = [f.load(start, vector(F32, self.isa.lanes)) for start in starts]
+        for (t, v), total in sums.items():
+            total.add(dots[t, v].to(F32) * scales[v] * f.load(inputs[t] + 2 * self.wide, F32))
