@@ -1,4 +1,4 @@
-"""The gated delta rule in plain XLA, a chunk of tokens at a time."""
+"""The delta net in plain XLA: its convolution, and its rule a chunk of tokens at a time."""
 
 from __future__ import annotations
 
@@ -14,6 +14,26 @@ from pallas_kernels.operands import Runs, cut_into_tiles
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def convolve(
+    x: jax.Array, taps: jax.Array, recent: jax.Array, heads: DeltaHeads, runs: Runs, epsilon: float
+) -> jax.Array:
+    """SiLU of a causal convolution of x [tokens, channels] with taps [channels, lags + 1].
+
+    A sequence's first tokens reach back into `recent` [sequences, lags, channels]. In the result
+    [tokens, heads, size], keys have unit length, and queries that over the root of their size.
+    """
+    lags, token = taps.shape[1] - 1, jnp.arange(len(x))
+    offset = token - runs.table[runs.owner, 0]
+    rows, mixed = jnp.concatenate([x, recent.reshape(-1, x.shape[1])]), x * taps[:, lags]
+    for lag in range(1, lags + 1):
+        own = jnp.where(offset >= lag, token, len(x) + (runs.owner + 1) * lags + offset)
+        mixed += rows.at[own - lag].get(mode="clip") * taps[:, lags - lag]
+    qkv = jax.nn.silu(mixed).reshape(len(x), -1, heads.size)
+    head, squares = jnp.arange(qkv.shape[1])[:, None], (qkv * qkv).sum(-1, keepdims=True)
+    scales = jnp.where(head < heads.keys, heads.size**-0.5, 1) * lax.rsqrt(squares + epsilon)
+    return qkv * jnp.where(head < 2 * heads.keys, scales, 1)
 
 
 def delta_rule(

@@ -108,6 +108,21 @@ def test_smollm2_is_about_as_accurate_as_in_llama_cpp(smollm2, smollm2_exact, ll
     assert ours <= 1.5 * peer < 0.01
 
 
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("qwen3.6-27b", "cpu"), ("qwen3.6-27b", "xla"), ("llama-3-8b", "xla")]
+)
+def test_scratch_does_not_grow_with_the_layers(model_file, name, kernels):
+    serving = {"context": 1024, "parallel": 8, "speculative": {"type": "ngram"}}
+    plan = llmdeploy.plan(
+        {"model": {"source": model_file(name, 24)}, "kernels": kernels, "serving": serving},
+        ["profile.host.memory=64GiB"],
+    )
+    staged = stage_step(Sites(plan, Devices(jax.devices()[0])), plan.capacity.steps[-1])
+    with ThreadPoolExecutor(1) as pool:
+        staged.compile(pool)
+    assert 0 <= plan.memory["host"].scratch - max(staged.scratch().values()) < 100 << 20
+
+
 def test_the_plain_step_lowers_for_rocm(model_file):
     plan = llmdeploy.plan({"model": {"source": model_file("gpt-oss-20b", 2)}, "profile": "mi300x"})
     sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:]))

@@ -3,8 +3,11 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import numpy as np
 import psutil
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.ops.cpu.ops import CpuOps
@@ -14,6 +17,7 @@ from pallas_kernels.formats import FORMATS
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import CACHE_TYPES, DeltaHeads, Heads
 from pallas_kernels.lanes import lanes
+from pallas_kernels.operands import Runs
 from tests.kit.attention_case import TOLERANCE, attention_error
 from tests.kit.delta_case import delta_error
 from tests.kit.matmul_case import matmul_error
@@ -42,9 +46,7 @@ def test_every_format(ops, name):
         assert matmul_error(ops.project, lanes, [name], 70, 512, 12, live=live) < bound(ops, name)
 
 
-@pytest.mark.parametrize(
-    "name", ["IQ1_M", "IQ3_S", "Q3_K", "Q5_1", "Q6_K", "F16", "BF16"]
-)
+@pytest.mark.parametrize("name", ["IQ1_M", "IQ3_S", "Q3_K", "Q5_1", "Q6_K", "F16", "BF16"])
 def test_formats_that_are_unpacked_once_for_many_rows(ops, name):
     error = matmul_error(ops.project, lanes, [name], 70, 512, 32, live=27)
     assert error < max(bound(ops, name), 3e-4)  # floats may be multiplied as 14-bit integers
@@ -61,7 +63,7 @@ def test_formats_that_are_unpacked_once_for_many_rows(ops, name):
             "types": ["MXFP4"] * 2,
             "gate": Gate(1.702, 0, 1.0, 1.0),
             "experts": 5,
-            "extras": "norm bias",
+            "extras": "norm bias absent",
         },
         {"types": ["Q6_K"], "experts": 40, "extras": "per_pair scale bias"},
     ],
@@ -114,8 +116,30 @@ def test_latent_attention(ops, cache_type):
     assert error < TOLERANCE[cache_type]
 
 
-def test_the_delta_rule(ops):
-    assert delta_error(ops.delta_rule, DeltaHeads(2, 4, 64), STEPS) < 1e-4
+def test_the_tokens_of_an_image_see_each_other(ops):
+    heads = Heads(4, 2, 64, 0.1, 64, adjacent_pairs=False, window=100)
+    assert attention_error(ops.attend, 8, heads, "f32", STEPS, ahead=True) < TOLERANCE["f32"]
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_delta_rule(ops, drafts):
+    assert delta_error(ops.delta_rule, DeltaHeads(2, 4, 64), STEPS, drafts) < 1e-4
+
+
+def test_the_convolution_reaches_into_each_sequences_own_history(ops):
+    heads, rng, counts = DeltaHeads(1, 2, 32), np.random.default_rng(0), [2, 6, 1]
+    x, taps, recent = (
+        rng.standard_normal(shape, np.float32) for shape in ((10, 128), (128, 4), (3, 3, 128))
+    )
+    table = np.int32([(0, 2, 5, 0), (2, 6, 9, 1), (8, 1, 3, 2)])
+    runs = Runs(np.int32([9, 3]), table, np.int32([*np.repeat(range(3), counts), 0]))
+    got = jax.jit(ops.convolve, static_argnums=(3, 5))(x, taps, recent, heads, runs, 1e-6)
+    rows = (np.vstack([recent[s], x[first : first + n]]) for first, n, _, s in table)
+    mixed = np.vstack([(sliding_window_view(r, 4, 0) * taps).sum(2) for r in rows])
+    expected = (mixed / (1 + np.exp(-mixed))).reshape(9, 4, 32)
+    expected[:, :2] /= np.linalg.norm(expected[:, :2], axis=2, keepdims=True)
+    expected[:, 0] /= 32**0.5
+    np.testing.assert_allclose(got[:9], expected, atol=1e-5)
 
 
 def test_callers_share_the_workers_which_then_sleep():

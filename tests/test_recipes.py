@@ -123,14 +123,6 @@ def test_extends_merges_maps_and_resolves_paths_where_they_are_written(monkeypat
         ("a: " + "[" * 5000, "limit of 32 levels"),
         (MODEL + "placement: [{to: host}]\n", "r.yaml:3: placement.0: a rule needs match"),
         (MODEL + "split: tensor\nshares: [1, 2]\n", "tensor is always even"),
-        (
-            MODEL + "  projector: p.gguf\n",
-            "r.yaml:3: model.projector: image input is not supported",
-        ),
-        (
-            MODEL + "serving: {speculative: {type: ngram}}\n",
-            "speculative decoding is not supported",
-        ),
     ],
     ids=lambda value: value[-30:],
 )

@@ -7,6 +7,7 @@ kept, and the next step first does that for those that stood.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -42,12 +43,8 @@ def delta_net(
 ) -> tuple[jax.Array, Recurrence]:
     delta, w, runs = net.delta, s.vector, at.runs
     projected = s.project(x, "attn_qkv", norm="attn_norm")
-    mixed, history = _convolve(projected, w("ssm_conv1d.weight"), state.history, at)
-    qkv = jax.nn.silu(mixed).reshape(len(x), -1, delta.size)
-    # Keys get unit length, queries that over the root of their size, and values stay.
-    head, squares = jnp.arange(qkv.shape[1])[:, None], (qkv * qkv).sum(-1, keepdims=True)
-    scales = jnp.where(head < delta.keys, delta.size**-0.5, 1) * lax.rsqrt(squares + s.epsilon)
-    qkv *= jnp.where(head < 2 * delta.keys, scales, 1)
+    recent, history = _shift_history(projected, net.taps - 1, state.history, at)
+    qkv = s.ops.convolve(projected, w("ssm_conv1d.weight"), recent, delta, runs, s.epsilon)
     rest = s.project(x, "attn_gate", "ssm_alpha", "ssm_beta", norm="attn_norm")
     gate, alpha, beta = jnp.split(rest, [delta.values * n for n in (delta.size, delta.size + 1)], 1)
     log_decay, beta = w("ssm_a") * jax.nn.softplus(alpha + w("ssm_dt.bias")), jax.nn.sigmoid(beta)
@@ -60,7 +57,18 @@ def delta_net(
         pending = store_by_slot(pending, runs, jnp.concatenate(list(updates), 2))
     out, matrices = s.ops.delta_rule(qkv, log_decay, beta, matrices, delta, runs)
     gated = s.norm("ssm_norm")(out).reshape(gate.shape) * jax.nn.silu(gate)
-    return gated, Recurrence(history, matrices, pending)
+    state = Recurrence(history, matrices, pending)
+    return lax.platform_dependent(gated, cpu=partial(_after, state), default=lambda y: y), state
+
+
+def _after(state: Recurrence, x: jax.Array) -> jax.Array:
+    """x, once the state is written.
+
+    XLA for the CPU ignores barriers. It would write every layer's at the end of the step, and keep
+    their activations until then.
+    """
+    written = sum(array[(0,) * array.ndim] for array in jax.tree.leaves(state))
+    return jnp.minimum(x, jnp.where(written > 0, jnp.inf, jnp.finfo(x.dtype).max))
 
 
 def last_rows(x: jax.Array, runs: Runs, count: int) -> jax.Array:
@@ -88,26 +96,17 @@ def _commit(
     )[1]
 
 
-def _convolve(
-    x: jax.Array, taps: jax.Array, history: jax.Array, at: Sequences
+def _shift_history(
+    x: jax.Array, lags: int, history: jax.Array, at: Sequences
 ) -> tuple[jax.Array, jax.Array]:
-    """A sequence's first tokens reach back into its history, which is empty at its start."""
-    runs, lags, held = at.runs, taps.shape[1] - 1, history.shape[1]
-    first, count, position, slot = runs.table.T
+    """The inputs before each sequence's first token, zero at its start, and the next history."""
+    runs, held = at.runs, history.shape[1]
+    _, count, position, slot = runs.table.T
     recent = history[slot[:, None], held - lags - at.rejected[:, None] + jnp.arange(lags)]
     recent = jnp.where((position > 0)[:, None, None], recent, 0)
-    offset, padded = (
-        jnp.arange(len(x)) - first[runs.owner],
-        jnp.pad(recent, ((0, 0), (0, lags + 1), (0, 0))),
-    )
-    reached = sum(padded[:, tap : tap + lags + 1] * taps[:, tap] for tap in range(lags))
-    mixed = x * taps[:, lags] + jnp.asarray(reached)[runs.owner, jnp.minimum(offset, lags)]
-    for lag in range(1, lags + 1):
-        earlier = jnp.pad(x, ((lag, 0), (0, 0)))[: len(x)]
-        mixed += jnp.where(offset[:, None] >= lag, earlier, 0) * taps[:, lags - lag]
     offsets = count[:, None] + jnp.arange(-held, 0)
     before = jnp.take_along_axis(
         recent, jnp.clip(offsets + lags, 0, lags - 1)[..., None], 1, mode="clip"
     )
     latest = jnp.where(offsets[..., None] >= 0, last_rows(x, runs, held), before)
-    return mixed, store_by_slot(history, runs, latest)
+    return recent, store_by_slot(history, runs, latest)

@@ -50,6 +50,16 @@ class Ops(Protocol):
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, Cache]: ...
 
+    def convolve(
+        self,
+        x: jax.Array,
+        taps: jax.Array,
+        recent: jax.Array,
+        heads: DeltaHeads,
+        runs: Runs,
+        epsilon: float,
+    ) -> jax.Array: ...
+
     def delta_rule(
         self,
         qkv: jax.Array,
@@ -66,11 +76,15 @@ class Ops(Protocol):
 
 @dataclass(frozen=True)
 class XlaOps:
-    compiler_options: ClassVar[dict[str, Any]] = {}
+    # By default, the CPU starts a step with whatever any layer can already compute, and keeps it.
+    compiler_options: ClassVar[dict[str, Any]] = {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    }
     allocate = staticmethod(jnp.zeros_like)
     take_rows = staticmethod(reference.take_rows)
     project = staticmethod(reference.project)
     attend = staticmethod(reference.attend)
+    convolve = staticmethod(reference_delta.convolve)
     delta_rule = staticmethod(reference_delta.delta_rule)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:

@@ -44,7 +44,8 @@ def scratch_bytes(network: Network, site: str) -> int:
 def _mixer(mixer: Mixer, width: int, kernels: Kernels, step: StepShape) -> float:
     if isinstance(mixer, DeltaNet):
         delta = mixer.delta
-        rows = 2 * step.tokens + 3 * step.sequences * mixer.taps
+        copies = 2 + (mixer.taps if kernels.family == "xla" else 0)  # a gather for each tap
+        rows = copies * step.tokens + 3 * step.sequences * mixer.taps
         return 4 * (rows * delta.channels + step.tokens * delta.values * delta.size)
     heads = mixer.heads
     floats = (2 * heads.queries + 2 * heads.keys) * heads.size

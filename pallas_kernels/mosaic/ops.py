@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import reference_delta
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import DeltaHeads, Heads
@@ -41,6 +42,7 @@ class MosaicOps:
         "xla_disable_hlo_passes": "rematerialization",  # it takes a full card for a problem
     }
     allocate = staticmethod(jnp.zeros_like)
+    convolve = staticmethod(reference_delta.convolve)
     take_rows = staticmethod(embedding.take_rows)
 
     @classmethod

@@ -53,5 +53,12 @@ def test_a_quantized_latent_that_ends_within_a_warp(mosaic):
     assert error(mosaic(), heads, "q4_0", [[5], [1]]) < TOLERANCE["q4_0"]
 
 
-def test_the_delta_rule(mosaic):
-    assert delta_error(mosaic().delta_rule, DeltaHeads(2, 4, 64), [[5, 0, 3], [1, 2, 1]]) < 1e-4
+def test_the_tokens_of_an_image_see_each_other(mosaic):
+    heads = Heads(2, 1, 64, 0.125, 64, adjacent_pairs=False, window=32)
+    assert error(mosaic(), heads, "f16", [[3, 2], [68, 1]], ahead=True) < TOLERANCE["f16"]
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_delta_rule(mosaic, drafts):
+    steps = [[5, 0, 3], [1, 2, 1]]
+    assert delta_error(mosaic().delta_rule, DeltaHeads(2, 4, 64), steps, drafts) < 1e-4

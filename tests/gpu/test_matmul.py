@@ -52,7 +52,7 @@ def test_every_format(mosaic, name):
             "rows": 32,
             "columns": 192,
             "experts": 3,
-            "extras": "per_pair scale bias",
+            "extras": "per_pair scale bias absent",
         },
     ],
     ids=["qkv", "residual", "gate", "experts-up", "experts-down"],

@@ -12,9 +12,21 @@ TOLERANCE = {"f32": 2e-5, "f16": 3e-3, "bf16": 2e-2, "q8_0": 3e-2, "q4_0": 0.3}
 
 
 def attention_error(
-    kernel, tile_tokens, heads, cache_type, steps, *, sinks=False, norms=False, stale=0.0
+    kernel,
+    tile_tokens,
+    heads,
+    cache_type,
+    steps,
+    *,
+    sinks=False,
+    norms=False,
+    stale=0.0,
+    ahead=False,
 ):
-    """The relative error. `steps` lists, for each step, the new tokens of each sequence."""
+    """The relative error. `steps` lists, for each step, the new tokens of each sequence.
+
+    With `ahead`, the first sequence's tokens see all of their own step, as those of an image do.
+    """
     rng, kind, lengths = np.random.default_rng(0), CACHE_TYPES[cache_type], np.sum(steps, 0)
     count, most = heads.queries + heads.planes * heads.keys, -(-max(lengths) // PAGE)
     qkv = [rng.standard_normal((n, count, heads.size)).astype(np.float32) for n in lengths]
@@ -45,7 +57,10 @@ def attention_error(
         s, p = np.array(where + [(0, 0)] * (tokens - len(where))).T
         slots = table[s, p // PAGE] * PAGE + p % PAGE
         rotation = np.float32(cos[p]), np.float32(sin[p])
-        at = Positions(live, np.int32(tiles), table, np.int32(slots), *rotation, tile_tokens)
+        horizons = np.int32([done[0] + counts[0] - 1] + [0] * len(done[1:])) if ahead else None
+        at = Positions(
+            live, np.int32(tiles), table, np.int32(slots), *rotation, tile_tokens, horizons
+        )
         x = np.stack([qkv[a][b].reshape(-1) for a, b in zip(s, p, strict=True)])
         x[len(where) :] = np.nan
         out, cache = run(x, cache, heads, at, sink, head_norms)
@@ -54,6 +69,7 @@ def attention_error(
         done += counts
 
     expected = []
+    later = np.concatenate([np.arange(counts[0])[::-1] for counts in steps]) * ahead
     for x in qkv:
         n = len(x)
         if norms:
@@ -66,6 +82,6 @@ def attention_error(
         rotated = x * cos[:n, None] + x[..., heads.partners] * sin[:n, None]
         q, k = rotated[:, : heads.queries], rotated[:, heads.queries :][:, : heads.keys]
         v = k[..., -heads.latent :] if heads.latent else x[:, -heads.keys :]
-        expected.append(attend(q, k, v, heads.scale, heads.window, sink))
+        expected.append(attend(q, k, v, heads.scale, heads.window, sink, 0 if expected else later))
     got, expected = np.concatenate(got), np.concatenate(expected)
     return (np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()

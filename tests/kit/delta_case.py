@@ -6,8 +6,11 @@ import numpy as np
 from pallas_kernels.operands import Runs
 
 
-def delta_error(kernel, heads, steps):
-    """The worst token's relative error. `steps` is as for `attention_error`."""
+def delta_error(kernel, heads, steps, drafts=False):
+    """The worst token's relative error. `steps` is as for `attention_error`.
+
+    With `drafts`, all but the first of a run's tokens leave its state as it was.
+    """
     rng, slots = np.random.default_rng(0), len(steps[0])
     states = np.full((slots, heads.values, heads.size, heads.size), np.nan, np.float32)
     exact, done, errors = np.zeros(states.shape), [0] * slots, []
@@ -21,7 +24,8 @@ def delta_error(kernel, heads, steps):
         starts = np.cumsum([0] + [counts[s] for s in active])
         table = [(first, counts[s], done[s], s) for first, s in zip(starts, active, strict=False)]
         padded = np.int32(table + [(starts[-1], 0, 0, 0)] * (slots - len(active)))
-        runs = Runs(np.int32([starts[-1], len(active)]), padded, np.zeros(tokens, np.int32))
+        kept = np.minimum(padded[:, 1], 1) if drafts else None
+        runs = Runs(np.int32([starts[-1], len(active)]), padded, np.zeros(tokens, np.int32), kept)
         out, states = run(*map(np.float32, (qkv, log_decay, beta)), states, heads, runs)
         out = np.asarray(out)
         for first, count, _, s in table:
@@ -33,5 +37,8 @@ def delta_error(kernel, heads, steps):
                 exact[s] += np.einsum("h,hk,hv->hkv", beta[t], k, error)
                 expected = np.einsum("hk,hkv->hv", q, exact[s])
                 errors.append(np.linalg.norm(out[t] - expected) / np.linalg.norm(expected))
-            done[s] += count
+                if t == first:
+                    after_one = exact[s].copy()
+            exact[s] = after_one if drafts else exact[s]
+            done[s] += 1 if drafts else count
     return np.max(errors)

@@ -12,7 +12,10 @@ from tests.kit.blocks import random_matrix
 def matmul_error(
     kernel, layout, types, rows, columns, tokens, *, live=None, gate=None, experts=0, extras=""
 ):
-    """The worst token's relative error. `extras`: any of norm, scale, bias, residual, per_pair."""
+    """The worst token's relative error.
+
+    `extras`: any of norm, scale, bias, residual, per_pair, and absent (routes past the experts).
+    """
     rng, live, used = np.random.default_rng(1), live or tokens, 2
     stack = (experts,) if experts else ()
     routes = np.int32([rng.permutation(experts)[:used] for _ in range(tokens)]) if stack else None
@@ -42,9 +45,13 @@ def matmul_error(
     )
     residual = np.float32(rng.normal(size=expected.shape)) if "residual" in extras else None
     expected = expected if residual is None else expected + residual
+    wanted = np.arange(tokens) < live
+    if "absent" in extras:
+        wanted = wanted[:, None] & (routes != 0)
+        routes = np.where(routes == 0, experts, routes)
     got = jax.jit(kernel, static_argnames="gate")(
         x, linears, np.int32([live, 0]), norm=norm, gate=gate, residual=residual, routes=routes
     )
     assert got.shape == expected.shape
-    got, expected = np.float64(got[:live]), expected[:live]
+    got, expected = np.float64(got)[wanted], expected[wanted]
     return (np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()

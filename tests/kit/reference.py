@@ -35,14 +35,20 @@ def top(scores: Array, k: int) -> Array:
 
 
 def attend(
-    q: Array, k: Array, v: Array, scale: float, window: int = 0, sinks: Array | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    window: int = 0,
+    sinks: Array | None = None,
+    ahead: Array | int = 0,
 ) -> Array:
     """Causal attention on [token, head, dim]; neighbouring query heads share a KV head."""
     n, heads, _ = q.shape
     k, v = (np.repeat(t, heads // t.shape[1], 1) for t in (k, v))
     age = np.arange(n)[:, None] - np.arange(n)
     scores = q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * scale
-    scores = np.where((age >= 0) & (age < (window or n)), scores, -np.inf)
+    scores = np.where((age >= -np.reshape(ahead, (-1, 1))) & (age < (window or n)), scores, -np.inf)
     if sinks is not None:
         scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (heads, n, 1))], -1)
     return (softmax(scores)[..., :n] @ v.swapaxes(0, 1)).swapaxes(0, 1).reshape(n, -1)

@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from llmdeploy.ops.cpu.attention import TILE_QUERIES, Attention
+from llmdeploy.ops.cpu.convolution import Convolution
 from llmdeploy.ops.cpu.delta_rule import DeltaRule
 from llmdeploy.ops.cpu.handler import scratch
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS, InstructionSet
 from llmdeploy.ops.cpu.project import Project
 from llmdeploy.ops.cpu.unpacking import is_worth_unpacking
 from llmdeploy.ops.cpu.untouched import Untouched
+from llmdeploy.ops.interface import XlaOps
 from pallas_kernels import reference
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import DeltaHeads, Heads
@@ -46,7 +48,7 @@ class CpuOps:
 
     take_rows = staticmethod(reference.take_rows)
     # The few XLA operations stay on the calling thread: XLA's pool would fight ours for the cores.
-    compiler_options: ClassVar[dict[str, Any]] = {
+    compiler_options: ClassVar[dict[str, Any]] = XlaOps.compiler_options | {
         "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
         "xla_cpu_experimental_ynn_fusion_type": "",
         "xla_cpu_prefer_vector_width": 512,
@@ -131,6 +133,22 @@ class CpuOps:
             scales="old_scales",
         )
         return out["y"], Cache(cache.kind, out["data"], out.get("scales"))
+
+    def convolve(
+        self,
+        x: jax.Array,
+        taps: jax.Array,
+        recent: jax.Array,
+        heads: DeltaHeads,
+        runs: Runs,
+        epsilon: float,
+    ) -> jax.Array:
+        arrays = _present(
+            x=x, taps=taps, recent=recent, live=runs.live, runs=runs.table, owner=runs.owner
+        )
+        threads, y = self._threads_for(len(x)), jax.ShapeDtypeStruct(x.shape, jnp.float32)
+        handler = Convolution(self._isa, threads, tuple(arrays), heads, taps.shape[1], epsilon)
+        return handler(arrays, y=y)["y"].reshape(len(x), -1, heads.size)
 
     def delta_rule(
         self,
