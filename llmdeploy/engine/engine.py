@@ -148,6 +148,7 @@ class Engine:
     def _launch(self, entries: list[Entry], ahead: bool) -> None:
         """With `ahead`, the step's tokens are left for after the next one has been queued."""
         if not entries:
+            self.program.peers.reassure()  # an image can take longer than they would wait
             return self._finish()
         program, scheduler = self.program, self.scheduler
         runs = [entry.run for entry in entries]
