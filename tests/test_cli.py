@@ -1,13 +1,14 @@
 import json
 import os
 import pty
+import signal
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from tests.kit.processes import COMMAND, environment, run
+from tests.kit.processes import COMMAND, environment, run, settings
 
 GREEDY = (
     "--set",
@@ -125,6 +126,17 @@ def test_a_taken_port_fails_before_loading(tiny_recipe):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = run("apply", tiny_recipe, "--set", f"serving.port={taken.getsockname()[1]}")
     assert done.returncode == 1 and "cannot listen" in done.stderr and "Loading" not in done.stderr
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_start(tiny_recipe, tmp_path, sent):
+    command = [*COMMAND, "apply", tiny_recipe, *settings("kernels=xla", "serving.port=0")]
+    env = environment(LLMDEPLOY_CACHE=str(tmp_path))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        assert any("Compiling" in line for line in process.stderr)
+        process.send_signal(sent)
+        said = process.stderr.read()
+    assert process.returncode == 128 + sent and "Traceback" not in said and "Serving" not in said
 
 
 def test_chat_answers_a_piped_prompt(smollm2):

@@ -1,10 +1,12 @@
 """Placements and splits on emulated GPUs give the logits of one device."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import llmdeploy
-from tests.kit.logits import greedy_ids, ids, recipe
+from tests.kit.logits import greedy_ids, greedy_request, ids, recipe
 from tests.kit.reference import Reference
 
 TOKENS = ids(70)
@@ -69,3 +71,14 @@ def test_results_and_memory_are_as_planned(model_file, name, gpus, kernels, keys
             assert held["scratch"] <= planned.scratch
     if plan.model.devices > 1:
         assert "mixer" in plan.model.layers[0].divided
+
+
+def test_a_plan_that_just_fits_serves_every_stream_at_full_context(model_file):
+    keys = recipe(model_file("tiny-gpt-oss"), "cpu", context=512) | {"profile": "emulated"}
+    keys |= {"placement": [rule(".", "gpu:0")]}
+    needed = llmdeploy.plan(keys).memory["gpu:0"].total
+    assert not llmdeploy.plan(keys, [f"gpu_memory={needed - 1} B"]).fits
+    with llmdeploy.load(keys, [f"gpu_memory={needed} B"]) as llm, ThreadPoolExecutor(3) as clients:
+        answers = clients.map(lambda n: greedy_request(llm, ids(400, n), 112), range(3))
+        assert [len(request.tokens) for request in answers] == [512] * 3
+        assert llm.memory()["gpu:0"].total() <= needed

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+from base64 import b64decode
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from tests.kit.processes import until
@@ -98,3 +100,18 @@ def test_markdown_is_rendered_without_its_html_and_reasoning_is_folded(page):
     expect(answer.get_by_text("Let me")).to_be_hidden()
     answer.get_by_text("Reasoning").click()
     expect(answer.get_by_text("Let me <i>think</i>.")).to_be_visible()
+
+
+def test_an_attached_image_is_sent_with_the_message(page, tmp_path):
+    Image.new("RGB", (40, 30), "teal").save(path := tmp_path / "picture.png")
+    page.route("**/plan", lambda route: route.fulfill(json=route.fetch().json() | {"images": True}))
+    page.reload()
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image").click()
+    chooser.value.set_files(path)
+    expect(page.locator("#attached img[src]")).to_be_visible()
+    with page.expect_request("**/chat/completions") as asked:
+        ask(page, "What is this?")
+    parts = {part["type"]: part for part in asked.value.post_data_json["messages"][-1]["content"]}
+    assert b64decode(parts["image_url"]["image_url"]["url"].partition(",")[2]) == path.read_bytes()
+    expect(page.locator(".assistant")).to_contain_text("takes no images")

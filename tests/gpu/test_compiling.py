@@ -23,6 +23,9 @@ def reports(model_file):
         name: [card, *models, "--tokens", 1, 16, 2048, "--set", *SERVING]
         for name, card in CARDS.items()
     }
+    experts = "placement=[{regex: 'exps|token_embd', to: host}, {regex: 'blk.0.attn', to: cpu}]"
+    jobs["placed"] = ["gh200-96g", models[1], "--tokens", 1, "--set", *SERVING, experts]
+    jobs["split"] = ["h200", models[0], "--tokens", 1, "--cards", 2, "--set", "split=tensor"]
     jobs["kernels"] = ["h200"]
     jobs["xla"] = ["h200", models[0], "--tokens", 1, 256, "--set", "kernels=xla"]
 
@@ -51,9 +54,27 @@ def test_each_step_is_one_graph_without_spills(reports, architecture):
         assert report["top_level"] == ["kCommandBuffer"]
         assert report["updated_in_place"] >= report["planned"]["cache"]
         assert report["temporary_bytes"] <= report["planned"]["scratch"]
+    for name in ("llama-3-8b", "gpt-oss-20b"):
+        largest = steps[name, 2048]
+        assert largest["planned"]["scratch"] - largest["temporary_bytes"] < 100 << 20
     assert steps["llama-3-8b", 1]["launches_per_layer"] == 7
     used = {cubin["kernel"] for cubin in steps["llama-3-8b", 2048]["cubins"]}
     assert ("wgmma" if architecture == "sm_90" else "mma") in used
+
+
+def test_host_experts_are_read_in_place_beside_a_stage_on_the_cpu(reports):
+    (report,) = reports("placed")
+    assert_clean(report)
+    assert (
+        report["pinned_bytes"] > 800 << 20 and max(report["copied_from_host"], default=0) < 1 << 20
+    )
+    assert report["temporary_bytes"] < 10 << 20
+
+
+def test_a_tensor_split_sums_twice_in_each_layer(reports):
+    (report,) = reports("split")
+    assert_clean(report)
+    assert report["collectives"] == 4
 
 
 def test_every_type_and_head_size_compiles_without_spills(reports):
