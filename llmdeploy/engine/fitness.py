@@ -14,8 +14,8 @@ def check_machine(plan: Plan, rank: int = 0) -> None:
         _check_cards(plan, rank)
     if (needed := plan.memory[host_pool(rank)].total) > (present := machine.memory_bytes()):
         raise mismatch(plan, f"it has {format_bytes(present)} of memory for {format_bytes(needed)}")
-    kernels = plan.cpu_kernels
-    if kernels.family == "cpu" and (CPU in plan.sites or not plan.kernels.on_gpu):
+    kernels, sites = plan.cpu_kernels, {*plan.sites, plan.projector and plan.projector.site}
+    if kernels.family == "cpu" and (CPU in sites or not plan.kernels.on_gpu):
         if kernels.target not in machine.instruction_sets():
             raise mismatch(plan, f"its processor lacks {kernels.target}")
         if kernels.threads > (usable := machine.usable_threads()):

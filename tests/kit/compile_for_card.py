@@ -21,6 +21,7 @@ import llmdeploy
 from llmdeploy.engine.program import stage_step
 from llmdeploy.engine.sites import Devices, Sites
 from llmdeploy.spec.loading import load_profile
+from llmdeploy.spec.machine import instruction_sets
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
 from pallas_kernels.gate import Gate
@@ -105,10 +106,11 @@ def single_kernels(card, ops, tokens):
 def reports(args):
     gpu = load_profile(args.profile)[0].gpu
     card = AbsentGpu(gpu.architecture, args.cards)
+    own_processor = f"profile.host.instruction_set={instruction_sets()[0]}"  # for `cpu` stages
     for model in args.models:
         plan = llmdeploy.plan(
             {"model": {"source": model}, "profile": args.profile},
-            [f"profile.gpus.0.count={args.cards}", *args.set],
+            [f"profile.gpus.0.count={args.cards}", own_processor, *args.set],
         )
         for shape in plan.capacity.steps:
             if not args.tokens or shape.tokens in args.tokens:
