@@ -101,29 +101,37 @@ class Endpoint:
 async def _stream(body: Generation, job: Job, send: Send) -> int:
     """Returns the status for the log: the client has been told 200 before anything can fail."""
 
-    async def write(text: str, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+    unsent: list[str] = []
 
-    async def write_event(event: Json) -> None:
+    async def flush(more: bool = True) -> None:
+        data = "".join(unsent).encode()
+        unsent.clear()
+        if data or not more:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+    def add(event: Json) -> None:
         name = f"event: {event['type']}\n" if body.named_events else ""
-        await write(f"{name}data: {json.dumps(event)}\n\n")
+        unsent.append(f"{name}data: {json.dumps(event)}\n\n")
 
     async def keep_alive() -> None:
         while True:
             await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-            await write(":\n\n")
+            unsent.append(":\n\n")
+            await flush()
 
+    job.before_waiting = flush
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
     status, reminder = 200, asyncio.create_task(keep_alive())
     try:
         async for event in body.events(job):
-            await write_event(event)
+            add(event)
     except LlmdeployError as error:
         status, problem = explain(error)
-        await write_event(problem)
+        add(problem)
     except ConnectionAbortedError:
         status = _CLIENT_LEFT
     finally:
         reminder.cancel()
-    await write("data: [DONE]\n\n" * body.ends_with_done, more=False)
+    unsent.append("data: [DONE]\n\n" * body.ends_with_done)
+    await flush(more=False)
     return status

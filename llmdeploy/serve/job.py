@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -15,6 +16,8 @@ from llmdeploy.options import Options
 from llmdeploy.text.dialects import Call, Json
 from llmdeploy.text.prompting import Prompt
 from llmdeploy.text.reply import Piece
+
+_TICK_SECONDS = 0.03
 
 
 def new_id(prefix: str) -> str:
@@ -86,7 +89,9 @@ class Job:
 
     def __init__(self, llm: LLM, prompts: Sequence[Prompt], options: Options, each: int) -> None:
         self.llm, self.id, self.created, self._each = llm, new_id(""), int(time.time()), each
-        self._events: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
+        self._events: deque[tuple[int, Piece | Exception]] = deque()
+        self._arrived, self._impatient = asyncio.Event(), False
+        self.before_waiting: Callable[[], Awaitable[None]] | None = None
         self._send: Callable[..., object]
         self.choices = []
         for i, prompt in enumerate(p for p in prompts for _ in range(each)):
@@ -96,7 +101,9 @@ class Job:
             self.choices.append(Choice(i, llm.request(prompt, own, partial(self._listen, i))))
 
     def _listen(self, index: int, event: Piece | Exception) -> None:
-        self._send(self._events.put_nowait, (index, event))
+        self._events.append((index, event))
+        if self._impatient or isinstance(event, Exception) or event.finish:
+            self._send(self._arrived.set)
 
     def start(self) -> None:
         self._send = asyncio.get_running_loop().call_soon_threadsafe
@@ -106,12 +113,32 @@ class Job:
     def cancel(self) -> None:
         for choice in self.choices:
             choice.request.ended = True
-        self._events.put_nowait((0, ConnectionAbortedError("the client has gone")))
+        self._events.append((0, ConnectionAbortedError("the client has gone")))
+        self._arrived.set()
+
+    async def _wait(self) -> None:
+        """Waking this thread takes a core from the kernels, so quick tokens are fetched in ticks."""
+        loop = asyncio.get_running_loop()
+        if self.before_waiting:
+            await self.before_waiting()
+        if any(choice.pieces for choice in self.choices):
+            tick = (loop.time() // _TICK_SECONDS + 1) * _TICK_SECONDS  # the same for all jobs
+            timer = loop.call_at(tick, self._arrived.set)
+            await self._arrived.wait()
+            timer.cancel()
+        self._arrived.clear()
+        self._impatient = True
+        if not self._events:
+            await self._arrived.wait()
+            self._arrived.clear()
+        self._impatient = False
 
     async def pieces(self) -> AsyncIterator[tuple[Choice, Piece]]:
         unfinished = len(self.choices)
         while unfinished:
-            index, piece = await self._events.get()
+            while not self._events:
+                await self._wait()
+            index, piece = self._events.popleft()
             if isinstance(piece, Exception):
                 raise piece
             choice = self.choices[index]
