@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmdeploy.models.description import DeltaNet, LatentAttention, Layer
 from llmdeploy.planner.plan import CPU, Network, cards_of
 from llmdeploy.spec.profile import Host, Profile
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.formats import FORMATS, Format
 
 _ASSUMED_CLOCK = 3.5e9
-# Operations a cycle that one core sustains in our kernels: with Q8_0 weights, and with F16.
+# Operations a cycle that one core sustains in our kernels: with Q8_0 weights, and with F32.
 _CPU_OPERATIONS = {
-    "avx512-vnni": (190, 70),
+    "avx512-vnni": (210, 64),
     "avx2": (64, 28),
     "neon-i8mm": (100, 20),
     "neon-dot": (70, 20),
@@ -52,6 +52,7 @@ class Rates:
     quantized: float  # operations a second
     floats: float
     unpacking: float = math.inf  # weights a second
+    instruction_set: str = ""  # of the CPU kernels, if those run
 
     @property
     def bandwidth(self) -> float:
@@ -65,10 +66,14 @@ class Rates:
         """Where the two are close, neither hides the other completely."""
         if self.efficiency is _IDEAL:
             return max(reading, computing)
-        return math.pow(reading**4 + computing**4, 1 / 4)
+        power = 2 if self.instruction_set else 4
+        return math.pow(reading**power + computing**power, 1 / power)
 
     def seconds_per_weight(self, type_name: str, rows: float) -> float:
-        rate = self.quantized if FORMATS[type_name].codes else self.floats
+        fmt = FORMATS[type_name]
+        rate = self.quantized if fmt.codes else self.floats
+        if self.instruction_set and self.efficiency is not _IDEAL:
+            return 2 * _rows_worth(fmt, rows, self.instruction_set) / rate
         return 2 * rows / (rate * self.efficiency.compute) + passes(rows) / self.unpacking
 
     def seconds_per_layer(self, layer: Layer, tokens: int) -> float:
@@ -80,14 +85,25 @@ class Rates:
         return self.efficiency.seconds_per_step + logits * self.efficiency.seconds_per_logit
 
 
+def _rows_worth(fmt: Format, rows: float, instruction_set: str) -> float:
+    """The CPU's work on a weight, in products of a Q8_0 or F32 weight with one row."""
+    if not fmt.codes:
+        as_integers = fmt.nbytes == 2 and rows >= 16 and instruction_set == "avx512-vnni"
+        return 0.55 * rows + 6 if as_integers else rows
+    decoding = 88 / fmt.run if fmt.grid else 2
+    return decoding + rows * (1 + 0.12 * bool(fmt.minimum) + 0.08 * (fmt.group < 32))
+
+
 def rates_at(network: Network, site: str, ideal: bool) -> Rates:
     profile, family = network.profile, network.kernels_at(site).family
     name = CPU if site == CPU else "gpu"
     efficiency = _IDEAL if ideal else _EFFICIENCIES[family, CPU if family == CPU else name]
     if site == CPU:
         quantized, floats = cpu_rates(profile.host)
-        quantized = quantized if family == CPU else floats
-        return Rates(name, efficiency, profile.host.bandwidth.value, quantized, floats)
+        own = Rates(name, efficiency, profile.host.bandwidth.value, floats, floats)
+        if family != CPU:
+            return own
+        return replace(own, quantized=quantized, instruction_set=profile.host.instruction_set)
     cards = [profile.cards[n] for n in cards_of(site, profile)]
     rate = min(card.matrix_16bit.value for card in cards)
     unpacking = (

@@ -24,7 +24,7 @@ class Host(Strict):
     memory: Size
     bandwidth: Bandwidth
     matrix_int8: Rate | None = None  # what the CPU kernels reach on all cores, with Q8_0 weights
-    matrix_float: Rate | None = None  # and with F16 weights
+    matrix_float: Rate | None = None  # and with F32 weights
 
 
 class Gpu(Strict):

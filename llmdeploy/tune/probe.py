@@ -36,7 +36,7 @@ def probe(profile: Profile) -> Profile:
     configure_jax()
     data: dict[str, Any] = profile.as_data() | {"description": profile.host.name}
     with stage("Measuring", None):
-        data["host"] |= _host(profile.host)
+        data["host"] |= measure_host(profile.host)
         if gpu := profile.gpu:
             devices = start_platform(gpu.backend, 0)[: len(profile.gpus)]
             for number, device in enumerate(devices):
@@ -76,22 +76,24 @@ def product_seconds(ops: CpuOps, matrix: Matrix, tokens: int, budget: float = _S
     return seconds(partial(project, *operands), budget)
 
 
-def _host(host: Host) -> dict[str, Any]:
+def measure_host(host: Host, budget: float = _SECONDS) -> dict[str, Any]:
     ops = partial(CpuOps, host.instruction_set)
     nbytes = min(max(1 << 30, host.cores << 26), host.memory.value // 8)  # far past any cache
     large = random_matrix("Q8_0", int(nbytes) // _COLUMNS // TILE_ROWS * TILE_ROWS, _COLUMNS)
     counts = {max(1, host.cores * eighths // 8) for eighths in (2, 3, 4, 6, 8)}
-    rates = {n: large.words.nbytes / product_seconds(ops(n), large, 1) for n in sorted(counts)}
+    rates = {
+        n: large.words.nbytes / product_seconds(ops(n), large, 1, budget) for n in sorted(counts)
+    }
     # Further threads only add to the cost of starting and joining each kernel.
     threads = next(n for n, rate in rates.items() if rate >= 0.97 * max(rates.values()))
     figures = {"decode_threads": threads, "bandwidth": f"{rates[threads] / 1e9:.1f} GB/s measured"}
-    for name, kind in (("matrix_int8", "Q8_0"), ("matrix_float", "F16")):
+    for name, kind in (("matrix_int8", "Q8_0"), ("matrix_float", "F32")):
         matrix = random_matrix(kind, 2048 * host.cores, _COLUMNS)
         rate = (
             2
             * _TOKENS
             * math.prod(matrix.shape)
-            / product_seconds(ops(host.cores), matrix, _TOKENS)
+            / product_seconds(ops(host.cores), matrix, _TOKENS, budget)
         )
         figures[name] = f"{rate / 1e9:.0f} GOP/s measured"
     return figures
