@@ -1,6 +1,7 @@
 """Measured speed beside the prediction and the memory bandwidth; prints a Markdown table.
 
-    python -m benchmarks.predictions MODEL.gguf ... [--prompt N] [--gen N] [--streams N] [--rounds N]
+    python -m benchmarks.predictions MODEL.gguf ... [--prompt N] [--gen N] [--depth N]
+        [--streams N] [--rounds N]
 
 A shared machine's bandwidth drifts, so each round probes the CPU again, as `profile probe` does.
 Each figure is the median of the rounds.

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.attention import Absorb
 from llmdeploy.ops.cpu.code import Function
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.ops.cpu.pool import Pool
+from llmdeploy.ops.cpu.softmax import Absorb
 from llmdeploy.ops.cpu.tile import Tile
 from llmdeploy.ops.cpu.unpacking import Unpack, is_worth_unpacking
 from pallas_kernels.formats import FORMATS

@@ -116,6 +116,13 @@ def test_latent_attention(ops, cache_type):
     assert error < TOLERANCE[cache_type]
 
 
+@pytest.mark.parametrize("window", [0, 600])
+def test_long_keys_are_shared_among_the_threads(ops, window):
+    heads = Heads(2, 1, 32, 0.3, 32, adjacent_pairs=False, window=window)
+    steps = [[800, 0], [1, 1], [3, 2], [1, 0]]  # the short sequence leaves some parts empty
+    assert attention_error(ops.attend, 32, heads, "f32", steps, sinks=True) < TOLERANCE["f32"]
+
+
 def test_the_tokens_of_an_image_see_each_other(ops):
     heads = Heads(4, 2, 64, 0.1, 64, adjacent_pairs=False, window=100)
     assert attention_error(ops.attend, 8, heads, "f32", STEPS, ahead=True) < TOLERANCE["f32"]

@@ -20,6 +20,8 @@ _CPU_OPERATIONS = {
     "portable": (17, 17),
 }
 _UNPACKED_BY_A_PROCESSOR = 70e9  # weights a second: 128 lanes at 1.7 GHz, three instructions each
+PROBED_COLUMNS = 4096
+_ROW_OVERHEAD = 200  # on the CPU, rounding and storing cost as much as so many more columns
 _WIDEST_TILE = 96  # tokens
 _ASSUMED_LINK, _LINK_EFFICIENCY = 16e9, 0.85
 
@@ -36,7 +38,7 @@ class Efficiency:
 
 # The CPU rows were fitted on one machine. No GPU row has been measured.
 _EFFICIENCIES = {
-    ("cpu", "cpu"): Efficiency(0.95, 1.0, 0.7, 12e-6, 200e-6, 2e-9),
+    ("cpu", "cpu"): Efficiency(0.94, 1.0, 0.8, 14e-6, 400e-6, 2.5e-9),
     ("xla", "cpu"): Efficiency(0.02, 0.3, 0.1, 300e-6, 200e-6, 2e-9),
     ("pallas", "gpu"): Efficiency(0.7, 0.35, 0.2, 10e-6, 40e-6),
     ("xla", "gpu"): Efficiency(0.4, 0.04, 0.02, 150e-6, 40e-6),
@@ -103,7 +105,12 @@ def rates_at(network: Network, site: str, ideal: bool) -> Rates:
         own = Rates(name, efficiency, profile.host.bandwidth.value, floats, floats)
         if family != CPU:
             return own
-        return replace(own, quantized=quantized, instruction_set=profile.host.instruction_set)
+        narrow = (1 + _ROW_OVERHEAD / network.model.width) / (1 + _ROW_OVERHEAD / PROBED_COLUMNS)
+        return replace(
+            own,
+            quantized=quantized / (1 if ideal else narrow),
+            instruction_set=profile.host.instruction_set,
+        )
     cards = [profile.cards[n] for n in cards_of(site, profile)]
     rate = min(card.matrix_16bit.value for card in cards)
     unpacking = (

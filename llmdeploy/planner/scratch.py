@@ -14,6 +14,7 @@ _RESIDUALS = 3  # the stream before and after a block, and a normed copy
 _SMALL = {"cpu": 8 << 20, "xla": 8 << 20, "pallas": 32 << 20}  # tables, partial sums, gaps
 _ROUNDED = 1.3  # bytes of an activation as the CPU kernels round it
 _WIDEST_TILE = 128
+_PARTS = 4 * 64 * 2  # vectors for each CPU thread, where attention is split over the keys
 _SAMPLING_COPIES = 3  # of the logits: masked, and two sets of weights
 
 
@@ -54,7 +55,8 @@ def _mixer(mixer: Mixer, width: int, kernels: Kernels, step: StepShape) -> float
     elif mixer.gated:
         floats += heads.queries * heads.size
     if kernels.family != "xla":
-        return 4 * step.tokens * floats
+        parts = kernels.threads * _PARTS * (heads.size + 16) * (kernels.family == "cpu")
+        return 4 * (step.tokens * floats + parts)
     size = min(xla.TILE_TOKENS, -(-step.tokens // step.sequences))
     tiles, keys = step.sequences + (step.tokens - step.sequences) // size, xla.PAGES_AT_ONCE * PAGE
     queries = size * heads.queries * (heads.size + 2 * heads.value_size + 1.5 * keys)

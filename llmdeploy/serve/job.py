@@ -117,7 +117,7 @@ class Job:
         self._arrived.set()
 
     async def _wait(self) -> None:
-        """Waking this thread takes a core from the kernels, so quick tokens are fetched in ticks."""
+        """Waking this thread takes a core from the kernels, so quick tokens come in ticks."""
         loop = asyncio.get_running_loop()
         if self.before_waiting:
             await self.before_waiting()

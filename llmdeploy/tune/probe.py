@@ -17,6 +17,7 @@ import numpy as np
 from llmdeploy.engine.backend import configure_jax, start_platform
 from llmdeploy.engine.weights import Arena
 from llmdeploy.ops.cpu.ops import CpuOps
+from llmdeploy.planner.rates import PROBED_COLUMNS
 from llmdeploy.progress import stage
 from llmdeploy.spec.profile import Host, Profile
 from pallas_kernels.formats import FORMATS
@@ -26,7 +27,7 @@ from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Linear
 from pallas_kernels.random_blocks import random_blocks
 
-_COLUMNS, _TOKENS, _SECONDS = 4096, 256, 1.0
+_TOKENS, _SECONDS = 256, 1.0
 _GPU_BYTES, _GPU_SIDE = 1 << 30, 8192
 
 
@@ -79,7 +80,9 @@ def product_seconds(ops: CpuOps, matrix: Matrix, tokens: int, budget: float = _S
 def measure_host(host: Host, budget: float = _SECONDS) -> dict[str, Any]:
     ops = partial(CpuOps, host.instruction_set)
     nbytes = min(max(1 << 30, host.cores << 26), host.memory.value // 8)  # far past any cache
-    large = random_matrix("Q8_0", int(nbytes) // _COLUMNS // TILE_ROWS * TILE_ROWS, _COLUMNS)
+    large = random_matrix(
+        "Q8_0", int(nbytes) // PROBED_COLUMNS // TILE_ROWS * TILE_ROWS, PROBED_COLUMNS
+    )
     counts = {max(1, host.cores * eighths // 8) for eighths in (2, 3, 4, 6, 8)}
     rates = {
         n: large.words.nbytes / product_seconds(ops(n), large, 1, budget) for n in sorted(counts)
@@ -88,7 +91,7 @@ def measure_host(host: Host, budget: float = _SECONDS) -> dict[str, Any]:
     threads = next(n for n, rate in rates.items() if rate >= 0.97 * max(rates.values()))
     figures = {"decode_threads": threads, "bandwidth": f"{rates[threads] / 1e9:.1f} GB/s measured"}
     for name, kind in (("matrix_int8", "Q8_0"), ("matrix_float", "F32")):
-        matrix = random_matrix(kind, 2048 * host.cores, _COLUMNS)
+        matrix = random_matrix(kind, 2048 * host.cores, PROBED_COLUMNS)
         rate = (
             2
             * _TOKENS

@@ -126,8 +126,10 @@ class CpuOps:
         if norms:
             arrays |= {"query_norm": norms[0].weight, "key_norm": norms[1].weight}
         shape = (heads, cache.kind, at.pages.shape[1], norms[0].epsilon if norms else 0.0)
-        out = Attention(self._isa, self._threads_for(len(qkv)), tuple(arrays), *shape)(
+        handler = Attention(self._isa, self._threads_for(len(qkv)), tuple(arrays), *shape)
+        out = handler(
             arrays,
+            parts=scratch(handler.parts_bytes),
             y=jax.ShapeDtypeStruct((len(qkv), heads.queries * heads.value_size), jnp.float32),
             data="old_data",
             scales="old_scales",
