@@ -30,7 +30,7 @@ CASES = {
         "cpu",
         {
             "placement": [
-                rule("attn_k|ssm_beta|norm", "cpu"),
+                rule("attn_k|ssm_beta|0.ssm_conv|norm", "cpu"),
                 rule(r"\.1\.", "gpu:1"),
                 rule("_up", "host"),
             ]

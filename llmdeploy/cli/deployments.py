@@ -47,6 +47,8 @@ def plan(
     """Show what will fit and how fast it will run. Reads headers only, and starts nothing."""
     wanted = wanted_from(recipe, settings or [])
     made = wanted.alone if out else wanted.plan
+    if out and made.fits:  # first, since whoever reads the output may stop early
+        save_plan(made, out)
     if as_json:
         print(made.model_dump_json(indent=1))
     else:
@@ -64,8 +66,6 @@ def plan(
         log.warning(notice)
     if not made.fits:
         raise MachineError(made.shortfall())
-    if out:
-        save_plan(made, out)
 
 
 @commands.command()

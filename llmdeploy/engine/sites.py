@@ -37,6 +37,7 @@ class SiteOps:
             "take_rows": (),
             "project": ("gate",),
             "attend": ("heads",),
+            "convolve": ("heads", "epsilon"),
             "delta_rule": ("heads",),
         }
         method = getattr(self.ops, name)

@@ -44,7 +44,8 @@ def delta_net(
     delta, w, runs = net.delta, s.vector, at.runs
     projected = s.project(x, "attn_qkv", norm="attn_norm")
     recent, history = _shift_history(projected, net.taps - 1, state.history, at)
-    qkv = s.ops.convolve(projected, w("ssm_conv1d.weight"), recent, delta, runs, s.epsilon)
+    convolve = s.ops_for("ssm_conv1d").convolve
+    qkv = convolve(projected, w("ssm_conv1d.weight"), recent, delta, runs, s.epsilon)
     rest = s.project(x, "attn_gate", "ssm_alpha", "ssm_beta", norm="attn_norm")
     gate, alpha, beta = jnp.split(rest, [delta.values * n for n in (delta.size, delta.size + 1)], 1)
     log_decay, beta = w("ssm_a") * jax.nn.softplus(alpha + w("ssm_dt.bias")), jax.nn.sigmoid(beta)
