@@ -146,3 +146,9 @@ def test_stopping_tells_a_streaming_client(smollm2):
         with pytest.raises(openai.APIError, match="closed"):
             list(stream)
         assert process.wait(30) == 143
+
+
+def test_an_endless_conversation_is_refused_before_it_is_rendered(running):
+    body = {"messages": [{"role": "system", "content": "a"}] * 10_001}
+    status, answer = raw(running, "POST", "/v1/chat/completions", body)
+    assert status == 400 and "10,000 messages" in answer["error"]["message"]

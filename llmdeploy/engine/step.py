@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from llmdeploy.models.delta_net import Recurrence, last_rows, store_by_slot
 from llmdeploy.models.description import EMBEDDING, ROPE_DIVISORS, is_matrix
 from llmdeploy.models.drafting import Drafting, carried, joined, shifted
 from llmdeploy.models.parts import Part, parts_of
-from llmdeploy.models.scope import Scope, Tools, Weights
+from llmdeploy.models.scope import Scope, Tools, Weights, within
 from llmdeploy.ops.interface import Ops
 from llmdeploy.planner.plan import Network, StepShape
 from pallas_kernels.heads import CACHE_TYPES
@@ -87,9 +87,9 @@ class Stack:
 
     def _within_layer(self, i: int) -> tuple[Tools, Weights]:
         site, prefix = self._network.layer_sites[i], f"blk.{i}."
-        sites = _within(self._sites, prefix).items()
+        sites = within(self._sites, prefix).items()
         apart = tuple((name, self._ops(own)) for name, own in sites if own != site)
-        return Tools(self._ops(site), apart), _within(self._weights, prefix)
+        return Tools(self._ops(site), apart), within(self._weights, prefix)
 
     def layer(self, i: int, x: jax.Array, held: Any) -> tuple[jax.Array, Any]:
         model, (tools, weights) = self._network.model, self._within_layer(i)
@@ -158,7 +158,3 @@ def _within_reach(network: Network, stored: str, array: Any) -> Any:
     in_place = isinstance(array, Matrix) or network.kernels.family == "pallas" and "_exps" in stored
     needed = network.tensors[stored].pinned and not in_place
     return jax.device_put(array, jax.memory.Space.Device) if needed else array
-
-
-def _within(named: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
-    return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}

@@ -69,6 +69,10 @@ class Scope:
         return self.ops_for(names[0]).project(x, linears, self.live, norm=normed, **options)
 
 
+def within(named: Weights, prefix: str) -> Weights:
+    return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}
+
+
 def summed(x: jax.Array, divided: bool) -> jax.Array:
     """The whole of what each device has computed a share of."""
     return lax.psum(x, AXIS) if divided else x

@@ -13,6 +13,7 @@ from llmdeploy.text.dialects import HARMONY, PLAIN, Call, Dialect, Json, Schemas
 
 IMAGE_MARK = "\ufdd1"  # on both sides of an image's address, within a turn's content
 IMAGE = re.compile(f"{IMAGE_MARK}([^{IMAGE_MARK}]*){IMAGE_MARK}")
+MAX_TURNS = 10_000  # with their calls
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _TOOLS_PROMPT = """You can call these tools:
 
@@ -61,6 +62,8 @@ class Chat:
     def __post_init__(self) -> None:
         if not self.turns:
             raise InputError("the conversation has no messages")
+        if sum(1 + len(turn.calls) for turn in self.turns) > MAX_TURNS:
+            raise InputError(f"a conversation is limited to {MAX_TURNS:,} messages and tool calls")
         if self.tool_choice == "required" and not self.offered:
             which = (
                 f"'{self.named_tool}', which is not among the tools"

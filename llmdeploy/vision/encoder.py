@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -15,6 +15,7 @@ from llmdeploy.checkpoint.header import TensorInfo
 from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
 from llmdeploy.engine.sites import Devices
 from llmdeploy.engine.weights import check_unchanged
+from llmdeploy.models.scope import Weights, within
 from llmdeploy.ops.interface import select
 from llmdeploy.planner.plan import CPU, Projector
 from llmdeploy.progress import stage
@@ -35,44 +36,14 @@ class Encoder:
             devices.cpu if projector.site == CPU else devices.gpus[0],
         )
         with jax.default_device(self.device):
-            self.weights = jax.device_put(_load(projector), self.device)
+            self.weights = jax.device_put(load_projector(projector), self.device)
             shape, dtype = projector.cache_shape
             self.cache = Cache(
                 projector.cache_type, jax.device_put(jnp.zeros(shape, dtype), self.device)
             )
-        self._ends = {name: w for name, w in self.weights.items() if not name.startswith("v.blk.")}
-        self._layers = [
-            {name.removeprefix(p): w for name, w in self.weights.items() if name.startswith(p)}
-            for p in (f"v.blk.{i}." for i in range(projector.vision.layers))
-        ]
-        blocks, chunk, vision = (
-            Blocks(projector, select(projector.kernels)),
-            projector.chunk,
-            projector.vision,
-        )
-        span, places, rows = (np.zeros(shape, np.int32) for shape in (3, (chunk, 2), (chunk, 4)))
-        pixels, x = (
-            np.zeros((chunk, 3, vision.patch**2), np.uint8),
-            np.zeros((chunk, vision.width), np.float32),
-        )
-        qkv = np.zeros((chunk, 3 * vision.heads * projector.heads.size), np.float32)
-        self._compiled: dict[Any, Any] = {}
-        for name, weights, arguments in (
-            ("embed", [self._ends], (pixels, rows, rows.astype(np.float32))),
-            ("prepare", self._layers, (x, places, self.cache)),
-            ("finish", self._layers, (x, places, self.cache, qkv)),
-            ("merge", [self._ends], (x,)),
-        ):
-            donated = (4,) if weights is self._layers else ()
-            jitted = jax.jit(
-                getattr(blocks, name),
-                donate_argnums=donated,
-                compiler_options=blocks.ops.compiler_options,
-            )
-            for tree, own in {jax.tree.structure(own): own for own in weights}.items():
-                self._compiled[name, tree] = pool.submit(
-                    jitted.lower(own, span, *arguments).compile
-                )
+        self._ends, self._layers = _by_layer(projector, self.weights)
+        lowered = lowered_blocks(projector, self.weights, self.cache)
+        self._compiled = {key: pool.submit(block.compile) for key, block in lowered}
         self.jobs = list(self._compiled.values())
 
     def _run(self, name: str, weights: Any, *arguments: Any) -> Any:
@@ -118,7 +89,39 @@ class Encoder:
         return np.concatenate(tokens)[: picture.columns * picture.rows]
 
 
-def _load(projector: Projector) -> dict[str, Any]:
+def _by_layer(projector: Projector, weights: Weights) -> tuple[Weights, list[Weights]]:
+    """Those of the encoder's two ends, and those of each layer."""
+    prefixes = (f"v.blk.{i}." for i in range(projector.vision.layers))
+    ends = {name: w for name, w in weights.items() if not name.startswith("v.blk.")}
+    return ends, [within(weights, prefix) for prefix in prefixes]
+
+
+def lowered_blocks(
+    projector: Projector, weights: Weights, cache: Cache
+) -> Iterator[tuple[tuple[str, Any], jax.stages.Lowered]]:
+    """Each block, once for each kind of layer. The arrays may be mere shapes."""
+    chunk, vision, (ends, layers) = projector.chunk, projector.vision, _by_layer(projector, weights)
+    blocks = Blocks(projector, select(projector.kernels))
+    span, places, rows = (np.zeros(shape, np.int32) for shape in (3, (chunk, 2), (chunk, 4)))
+    pixels = np.zeros((chunk, 3, vision.patch**2), np.uint8)
+    x = np.zeros((chunk, vision.width), np.float32)
+    qkv = np.zeros((chunk, 3 * vision.heads * projector.heads.size), np.float32)
+    for name, users, arguments in (
+        ("embed", [ends], (pixels, rows, rows.astype(np.float32))),
+        ("prepare", layers, (x, places, cache)),
+        ("finish", layers, (x, places, cache, qkv)),
+        ("merge", [ends], (x,)),
+    ):
+        jitted = jax.jit(
+            getattr(blocks, name),
+            donate_argnums=(4,) if users is layers else (),
+            compiler_options=blocks.ops.compiler_options,
+        )
+        for tree, own in {jax.tree.structure(own): own for own in users}.items():
+            yield (name, tree), jitted.lower(own, span, *arguments)
+
+
+def load_projector(projector: Projector) -> dict[str, Any]:
     folder, header, weights = projector.source.folder(), projector.source.header(), dict[str, Any]()
     check_unchanged(
         {name: t.shape for name, t in projector.tensors.items()},

@@ -22,6 +22,7 @@ from llmdeploy.engine.program import stage_step
 from llmdeploy.engine.sites import Devices, Sites
 from llmdeploy.spec.loading import load_profile
 from llmdeploy.spec.machine import instruction_sets
+from llmdeploy.vision.encoder import load_projector, lowered_blocks
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
 from pallas_kernels.gate import Gate
@@ -79,6 +80,13 @@ def whole_step(card, plan, shape):
     }
 
 
+def projector_blocks(card, projector):
+    weights = jax.tree.map(lambda x: card.spec(x.shape, x.dtype), load_projector(projector))
+    cache = Cache(projector.cache_type, card.spec(*projector.cache_shape))
+    for (name, _), lowered in lowered_blocks(projector, weights, cache):
+        yield {"name": name, "tokens": projector.chunk} | card.compile(lowered)[1]
+
+
 def single_kernels(card, ops, tokens):
     floats, integers = partial(card.spec, dtype=jnp.float32), partial(card.spec, dtype=jnp.int32)
     shape, live = (4096, 4096), integers((2,))
@@ -112,6 +120,8 @@ def reports(args):
             {"model": {"source": model}, "profile": args.profile},
             [f"profile.gpus.0.count={args.cards}", own_processor, *args.set],
         )
+        if plan.projector:
+            yield from projector_blocks(card, plan.projector)
         for shape in plan.capacity.steps:
             if not args.tokens or shape.tokens in args.tokens:
                 yield {"name": Path(model).stem, "tokens": shape.tokens} | whole_step(

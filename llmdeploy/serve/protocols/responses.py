@@ -15,7 +15,7 @@ from llmdeploy.serve.job import Job
 from llmdeploy.serve.messages import Arguments, Content, Function, Role, effort_values
 from llmdeploy.serve.protocols.blocks import Block, blocks
 from llmdeploy.serve.protocols.generation import Generation, ResponseFormat, logprob_entries
-from llmdeploy.text.chat import Chat, Turn
+from llmdeploy.text.chat import MAX_TURNS, Chat, Turn
 from llmdeploy.text.dialects import Call, Json
 from llmdeploy.text.prompting import Prompt
 
@@ -63,7 +63,7 @@ class Responses(Generation):
     n: Literal[1] = 1
     input: Annotated[
         list[_Item], BeforeValidator(lambda v: [{"content": v}] if isinstance(v, str) else v)
-    ] = Field(min_length=1)
+    ] = Field(min_length=1, max_length=MAX_TURNS)
     instructions: str | None = None
     tools: list[Json] = []
     tool_choice: Literal["auto", "none", "required"] | _Named = "auto"
