@@ -3,7 +3,7 @@
     python -m benchmarks.serving MODEL.gguf --draft SMALL.gguf --peer LLAMA_SERVER [--rounds N]
 
 All servers run at once and take turns. A figure is the median of their own `timings`, in tokens a
-second of greedy decoding.
+second of greedy decoding. A ratio is the median of those within each round.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def ours(model, **speculative):
 
 
 def speeds(contestants, text, rounds):
-    """Each contestant is a server and further fields of its request."""
+    """Each contestant is a server and further fields of its request. Returns speeds and ratios."""
 
     def once(process, fields):
         time.sleep(0.1)  # the last one's threads spin for a while
@@ -66,7 +66,13 @@ def speeds(contestants, text, rounds):
         return answer["timings"]["predicted_per_second"]
 
     runs = [[once(*contestant) for contestant in contestants] for _ in range(rounds)]
-    return [statistics.median(own) for own in zip(*runs, strict=True)]
+    return [
+        (
+            statistics.median(own),
+            statistics.median(s / run[0] for s, run in zip(own, runs, strict=True)),
+        )
+        for own in zip(*runs, strict=True)
+    ]
 
 
 def main(args, stack):
@@ -82,14 +88,16 @@ def main(args, stack):
     running = {name: stack.enter_context(each) for name, each in servers.items()}
     print(f"| Task | {' | '.join(running)} |\n" + "|---" * 7 + "|")
     for task, text in tasks().items():
-        plain, *others = speeds([(each, {}) for each in running.values()], text, args.rounds)
-        cells = " | ".join(f"{speed:.1f} ({speed / plain:.1f}x)" for speed in others)
+        (plain, _), *others = speeds([(each, {}) for each in running.values()], text, args.rounds)
+        cells = " | ".join("{:.1f} ({:.1f}x)".format(*pair) for pair in others)
         print(f"| {task} | {plain:.1f} | {cells} |", flush=True)
     print("\n| Server | Free | With a JSON Schema |\n" + "|---" * 3 + "|")
     for name in ("llama.cpp", "llmdeploy"):
-        both = [(running[name], fields) for fields in ({}, {"json_schema": PEOPLE})]
-        free, held = speeds(both, ASKED, 2 * args.rounds)
-        print(f"| {name} | {free:.1f} | {held:.1f} ({held / free:.0%}) |", flush=True)
+        both = [
+            (running[name], fields | {"max_tokens": 32}) for fields in ({}, {"json_schema": PEOPLE})
+        ]
+        (free, _), (held, share) = speeds(both, ASKED, 6 * args.rounds)
+        print(f"| {name} | {free:.1f} | {held:.1f} ({share:.0%}) |", flush=True)
 
 
 if __name__ == "__main__":

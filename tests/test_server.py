@@ -25,6 +25,7 @@ def test_it_starts_on_loopback_and_names_its_backend(running, client):
 
 def test_a_streamed_answer_equals_the_whole_one(client):
     ask = {"model": "any", "messages": QUESTION, "temperature": 0, "max_tokens": 30}
+    ask["extra_body"] = {"cache_prompt": False}
     whole = client.chat.completions.create(**ask)
     *chunks, last = client.chat.completions.create(
         **ask, stream=True, stream_options={"include_usage": True}

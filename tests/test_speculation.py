@@ -57,6 +57,8 @@ def test_greedy_sampled_and_constrained_text_is_the_same_with_guesses(
 ):
     keys = {"context": 128, "parallel": 2, "speculative": {"type": "ngram", "max_tokens": 5}}
     prompts = [ids(n, seed=n) for n in (1, 50, 62)]
+    if kernels == "cpu":  # masks are then made on another thread
+        monkeypatch.setattr("llmdeploy.engine.engine.usable_threads", lambda: 1000)
     with (
         llmdeploy.load(recipe(model_file(name), kernels, **keys)) as llm,
         ThreadPoolExecutor(3) as pool,

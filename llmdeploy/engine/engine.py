@@ -18,6 +18,7 @@ from llmdeploy.engine.sampling import NOT_A_NUMBER
 from llmdeploy.engine.scheduler import Entry, Scheduler, rewind_of
 from llmdeploy.engine.seeing import Seeing
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.spec.machine import usable_threads
 from llmdeploy.speculation.speculator import Speculator
 
 _IDLE_SECONDS = 1.0
@@ -48,6 +49,8 @@ class Engine:
         self._changed = threading.Condition()
         self._idle = False
         self._masker = ThreadPoolExecutor(1, "llmdeploy-grammars")
+        kernels = network.cpu_kernels
+        self._spare_core = usable_threads() > (kernels.decode_threads or kernels.threads)
         self._thread = threading.Thread(target=self._serve, name="llmdeploy-engine", daemon=True)
         self._thread.start()
 
@@ -154,7 +157,10 @@ class Engine:
         runs = [entry.run for entry in entries]
         shape = program.shape_for(runs)
         # A forward pass that is not merely queued keeps this thread, so another makes the masks.
-        constrained = not ahead and any(entry.request.grammar for entry in entries)
+        # Without a core to spare, that costs more than making them afterwards.
+        constrained = (
+            self._spare_core and not ahead and any(entry.request.grammar for entry in entries)
+        )
         early = (
             self._masker.submit(self.drawing.masks, entries, shape.rows) if constrained else None
         )
