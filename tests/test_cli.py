@@ -132,10 +132,16 @@ def test_a_taken_port_fails_before_loading(tiny_recipe):
 def test_a_signal_ends_the_start(tiny_recipe, tmp_path, sent):
     command = [*COMMAND, "apply", tiny_recipe, *settings("kernels=xla", "serving.port=0")]
     env = environment(LLMDEPLOY_CACHE=str(tmp_path))
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+    # A shell's background job ignores SIGINT, and its children would too.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
+    signal.signal(signal.SIGINT, inherited)
+    try:
         assert any("Compiling" in line for line in process.stderr)
         process.send_signal(sent)
-        said = process.stderr.read()
+        said = process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
     assert process.returncode == 128 + sent and "Traceback" not in said and "Serving" not in said
 
 
