@@ -47,9 +47,9 @@ def ik(args, model, recipe, case):
     options = f"-c {case.streams * (case.context + 256)} -ntg {case.gen} -npl {case.streams} -rtr"
     options += f" -npp {','.join(map(str, lengths))} -t {usable_threads()}"
     options += f" -ctk {args.cache} -ctv {args.cache}"
-    done = subprocess.run(
-        [args.ik, "-m", model, *options.split()], capture_output=True, text=True, check=True
-    )
+    command = [args.ik.absolute(), "-m", model.absolute(), *options.split()]
+    folder = recipe.parent  # it leaves a log where it runs
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     rows = [
         line.split("|")
         for line in (done.stdout + done.stderr).splitlines()
@@ -144,7 +144,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--peer-python", required=True)
-    parser.add_argument("--ik")
+    parser.add_argument("--ik", type=Path)
     for option, default in (("prompt", 512), ("depth", 0), ("streams", 1)):
         parser.add_argument(f"--{option}", type=int, nargs="+", default=[default])
     parser.add_argument("--gen", type=int, default=64)

@@ -160,6 +160,38 @@ def test_drafting_pays_or_stops(model_file, monkeypatch, chance, least, most):
     assert least <= (len(request.tokens) - 300) * step(0) / clock[0] <= most
 
 
+def test_guessing_adapts_when_the_text_and_the_machine_change_at_once(model_file):
+    """An edit while guesses are nearly free; then new text while they are dear."""
+    plan = llmdeploy.plan(
+        {"model": {"source": model_file("llama-3-8b")}, "profile": "h100"},
+        ["serving.speculative.type=ngram"],
+    )
+    rng = random.Random(0)
+
+    class Lucky(Ngram):
+        def draft(self, lengths, go_on):
+            return {
+                r: [Guess(int(rng.random() < self.chance), min(i, 6)) for i in range(most)]
+                for r, most in lengths.items()
+                if rng.random() < 0.5
+            }
+
+    def speedup(chooser, chance, cost):
+        chooser.drafter.chance, spent = chance, 0
+        request = Request([0] * 50, 5000, Sampling(), rng, bool, scheduled=50)
+        while len(request.tokens) < 250:
+            draft = chooser.propose([request], lambda *_: None).get(request, [])
+            stood, steps = [*draft, 0].index(0), 1 + cost * len(draft) ** 0.6
+            request.tokens += [1] * (stood + 1)
+            spent += steps
+            chooser.settle([request], len(draft), stood, steps * 0.003)
+        return (len(request.tokens) - 50) / spent
+
+    choosers = [speculator.Speculator(plan, Lucky()) for _ in range(8)]
+    assert np.mean([speedup(chooser, 0.9, 0.05) for chooser in choosers]) > 2.5
+    assert np.mean([speedup(chooser, 0.2, 0.22) for chooser in choosers]) > 0.97
+
+
 def test_a_mismatched_drafter_is_refused(tiny, model_file):
     for speculative, message in (
         ({"type": "mtp"}, "speculative.type: .*no drafting layer"),

@@ -37,11 +37,15 @@ class Record:
         self._prior = prior
         self._stood: dict[int | None, float] = defaultdict(float)
         self._tried: dict[int | None, float] = defaultdict(float)
+        self._expected = 0.0  # to stand, by the priors
 
     def chance(self, kind: int | None) -> float:
-        return (self._stood[kind] + _TRUST * self._prior(kind)) / (self._tried[kind] + _TRUST)
+        """Bad luck with some kinds lowers the priors of those that are seldom tried."""
+        prior = self._prior(kind) * min(1, (self._stood[None] + 0.5) / (self._expected + 0.5))
+        return (self._stood[kind] + _TRUST * prior) / (self._tried[kind] + _TRUST)
 
     def add(self, kind: int, stood: bool) -> None:
+        self._expected = self._expected * _MEMORY + self._prior(kind)
         for key in (kind, None):
             self._stood[key] = self._stood[key] * _MEMORY + stood
             self._tried[key] = self._tried[key] * _MEMORY + 1

@@ -7,6 +7,7 @@ guesses change the speed, and never the text.
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
@@ -21,6 +22,7 @@ from llmdeploy.speculation.guesses import Drafter, Drafts, Guess, Record
 _ALLOWANCE = 0.01  # of all time may go to drafting that is not expected to pay
 _MOST_CREDIT = 20  # in plain steps
 _CAUGHT_UP = 40  # tokens of backlog
+_CAUTION = 0.8  # chances lag behind the text, so a guess that would barely pay is left
 
 
 class StepTimes:
@@ -34,19 +36,20 @@ class StepTimes:
             return sum(work.seconds(tokens, sequences, depth, every_logit=True).values())
 
         self._predicted = predicted
-        self._pace, self._corrections = 1.0, dict[tuple[int, int], float]()
+        self._pace, self._corrections = 1.0, defaultdict[tuple[int, ...], float](lambda: 1.0)
 
     def seconds(self, requests: Sequence[Request], guesses: int) -> float:
         count, depth = len(requests), sum(r.scheduled for r in requests) // len(requests)
         predicted = self._predicted(count + guesses, count, 1 << depth.bit_length())
-        return predicted * self._pace * self._corrections.get((count, guesses), 1)
+        correction = self._corrections[count,] * self._corrections[count, guesses]
+        return predicted * self._pace * (correction if guesses else 1)
 
     def add(self, requests: Sequence[Request], guesses: int, seconds: float) -> None:
         surprise = min(2, seconds / self.seconds(requests, guesses))
-        self._pace *= surprise ** (0.1 if guesses else 0.3)
-        if guesses:
-            key = len(requests), guesses
-            self._corrections[key] = self._corrections.get(key, 1) * surprise**0.15
+        self._pace *= surprise ** (0.05 if guesses else 0.3)
+        if guesses:  # when one number of guesses gets dearer, so do the others
+            self._corrections[len(requests),] *= surprise**0.25
+            self._corrections[len(requests), guesses] *= surprise**0.1
 
 
 class Speculator:
@@ -134,7 +137,7 @@ class Speculator:
             ((c, r) for r, own in chances.items() for c in own), key=lambda pair: -pair[0]
         )
         ranked = ranked[: self._capacity.steps[-1].rows - len(requests)]
-        tokens = accumulate((chance for chance, _ in ranked), initial=float(len(requests)))
+        tokens = accumulate((_CAUTION * c for c, _ in ranked), initial=float(len(requests)))
         rates = [
             count / (spent + self._times.seconds(requests, n)) for n, count in enumerate(tokens)
         ]
