@@ -2,7 +2,8 @@
 
     python -m benchmarks.vision --peer-python PYTHON [--types F16 BF16] [--tokens N ...]
 
-Both read the same file of random weights. `Q8_0 on loading` is `quantization.projector`.
+Both read the same file of random weights. `Q8_0 on loading` is `quantization.projector`. Each
+figure is the median of the rounds.
 """
 
 import argparse
@@ -23,6 +24,11 @@ from llmdeploy.vision.images import Picture
 from tests.kit import make_gguf, projectors
 
 PEER = Path(__file__).with_name("mtmd_peer.py")
+QUANTIZATIONS = {}, {"projector": "Q8_0"}
+
+
+def peer(command):
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["seconds"]
 
 
 def ours(model, projector, quantization, picture):
@@ -43,16 +49,13 @@ def main(args, folder):
         for side in map(math.isqrt, args.tokens):
             pixels = np.random.default_rng(0).integers(0, 256, (32 * side, 32 * side, 3), np.uint8)
             np.save(image := folder / "image.npy", pixels)
-            done = subprocess.run(
-                [args.peer_python, PEER, model, projector, "", image],
-                capture_output=True,
-                check=True,
-            )
-            theirs = json.loads(done.stdout)["seconds"]
-            times = [
-                ours(model, projector, q, Picture(pixels, side, side))
-                for q in ({}, {"projector": "Q8_0"})
+            command = [args.peer_python, PEER, model, projector, "", image]
+            picture = Picture(pixels, side, side)
+            rounds = [
+                (peer(command), *(ours(model, projector, q, picture) for q in QUANTIZATIONS))
+                for _ in range(args.rounds)
             ]
+            theirs, *times = np.median(rounds, axis=0)
             cells = " | ".join(f"{seconds:.1f} ({theirs / seconds:.2f}x)" for seconds in times)
             print(f"| {kind} | {side * side} | {theirs:.1f} | {cells} |", flush=True)
 
@@ -62,5 +65,6 @@ if __name__ == "__main__":
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--types", nargs="+", default=["F16", "BF16"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 1024])
+    parser.add_argument("--rounds", type=int, default=3)
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))
