@@ -11,7 +11,7 @@ from llmdeploy.spec.machine import has_plugin
 from tests.kit.processes import ROOT, environment
 
 pytestmark = pytest.mark.skipif(not has_plugin("cuda"), reason="needs JAX's CUDA plugin and ptxas")
-CARDS = {"sm_90": ("h200", 1, 16, 2048), "sm_86": ("rtx-3090", 1, 2048), "sm_120": ("rtx-5090", 16)}
+CARDS = {"sm_86": "rtx-3090", "sm_90": "h200", "sm_120": "rtx-5090"}
 SERVING = ["serving.parallel=16", "serving.context=8k"]
 
 
@@ -20,8 +20,8 @@ def reports(model_file):
     """One process for each job, since a process can compile for only one architecture."""
     models = [model_file(name, 2) for name in ("llama-3-8b", "gpt-oss-20b")]
     jobs = {
-        name: [card, *models, "--tokens", *tokens, "--set", *SERVING]
-        for name, (card, *tokens) in CARDS.items()
+        name: [card, *models, "--tokens", 1, 16, 2048, "--set", *SERVING]
+        for name, card in CARDS.items()
     }
     experts = "placement=[{regex: 'exps|token_embd', to: host}, {regex: 'blk.0.attn', to: cpu}]"
     jobs["placed"] = ["gh200-96g", models[1], "--tokens", 1, "--set", *SERVING, experts]
@@ -47,20 +47,20 @@ def assert_clean(report):
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_each_step_is_one_graph_without_spills(reports, architecture):
-    steps = reports(architecture)
-    assert [report["tokens"] for report in steps] == 2 * [*CARDS[architecture][1:]]
-    for report in steps:
+    steps = {(report["name"], report["tokens"]): report for report in reports(architecture)}
+    assert len(steps) == 6
+    for report in steps.values():
         assert_clean(report)
         assert report["top_level"] == ["kCommandBuffer"]
         assert report["updated_in_place"] >= report["planned"]["cache"]
         assert report["temporary_bytes"] <= report["planned"]["scratch"]
-    used = {cubin["kernel"] for cubin in steps[-1]["cubins"]}
+    assert steps["llama-3-8b", 1]["launches_per_layer"] == 7
+    used = {cubin["kernel"] for cubin in steps["llama-3-8b", 2048]["cubins"]}
     assert ("wgmma" if architecture == "sm_90" else "mma") in used
 
 
-def test_hopper_steps_have_few_launches_and_the_planned_scratch(reports):
+def test_hopper_steps_have_the_planned_scratch(reports):
     steps = {(report["name"], report["tokens"]): report for report in reports("sm_90")}
-    assert steps["llama-3-8b", 1]["launches_per_layer"] == 7
     for largest in (steps["llama-3-8b", 2048], steps["gpt-oss-20b", 2048]):
         assert largest["planned"]["scratch"] - largest["temporary_bytes"] < 100 << 20
 
