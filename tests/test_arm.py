@@ -70,7 +70,7 @@ def system_call(f, number, *operands):
 @pytest.mark.parametrize("name", FEATURES)
 def test_the_pool_attention_and_floats_compile(name):
     isa = INSTRUCTION_SETS[name]
-    for unit in (Pool(isa), Tile(isa, FORMATS["BF16"]), Absorb(isa, 64, 64, 0, "float16")):
+    for unit in (Pool(isa), Tile(isa, FORMATS["BF16"]), Absorb(isa, 64, 64, 0, "float16", 16, 2)):
         assert compile_for_arm(unit)[18] == 183  # ELF's number for AArch64
 
 

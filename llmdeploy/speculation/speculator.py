@@ -36,20 +36,23 @@ class StepTimes:
             return sum(work.seconds(tokens, sequences, depth, every_logit=True).values())
 
         self._predicted = predicted
-        self._pace, self._corrections = 1.0, defaultdict[tuple[int, ...], float](lambda: 1.0)
+        self._pace = 1.0
+        # Corrections for steps with guesses: by their requests, and by requests and guesses.
+        self._shared = defaultdict[int, float](lambda: 1.0)
+        self._own = defaultdict[tuple[int, int], float](lambda: 1.0)
 
     def seconds(self, requests: Sequence[Request], guesses: int) -> float:
         count, depth = len(requests), sum(r.scheduled for r in requests) // len(requests)
         predicted = self._predicted(count + guesses, count, 1 << depth.bit_length())
-        correction = self._corrections[count,] * self._corrections[count, guesses]
-        return predicted * self._pace * (correction if guesses else 1)
+        correction = self._shared[count] * self._own[count, guesses] if guesses else 1
+        return predicted * self._pace * correction
 
     def add(self, requests: Sequence[Request], guesses: int, seconds: float) -> None:
         surprise = min(2, seconds / self.seconds(requests, guesses))
         self._pace *= surprise ** (0.05 if guesses else 0.3)
         if guesses:  # when one number of guesses gets dearer, so do the others
-            self._corrections[len(requests),] *= surprise**0.25
-            self._corrections[len(requests), guesses] *= surprise**0.1
+            self._shared[len(requests)] *= surprise**0.25
+            self._own[len(requests), guesses] *= surprise**0.1
 
 
 class Speculator:

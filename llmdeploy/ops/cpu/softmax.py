@@ -51,8 +51,8 @@ class Absorb(jit.Unit):
     value_size: int
     window: int
     encoding: str
-    stored_bits: int = 16  # of a value in the cache, which the page may be a decoded copy of
-    planes: int = 2
+    stored_bits: int  # of a value in the cache, which the page may be a decoded copy of
+    planes: int
 
     def emit(self, module: ir.Module) -> None:
         f = Function(module, self.symbol, 6)
