@@ -23,7 +23,7 @@ from llmdeploy.cli.arguments import (
     rank_in,
 )
 from llmdeploy.deploy import records
-from llmdeploy.deploy.planning import changes, wanted_from
+from llmdeploy.deploy.planning import changes, name_clash, wanted_from
 from llmdeploy.deploy.saved import check_pins, read_plan, save_plan
 from llmdeploy.errors import InputError, MachineError
 from llmdeploy.planner.plan import Plan
@@ -56,6 +56,8 @@ def plan(
     if (record := records.find(made.name)) and record.process():
         found = changes(record, wanted)
         verdict = "`apply --detach` would change:" if found else "Applying would change nothing."
+        if found and (clash := name_clash(record, wanted)):
+            verdict, found = "`apply --detach` would refuse:", [clash]
         print(
             f"\n{made.name} is running. {verdict}",
             *found,
@@ -73,6 +75,9 @@ def apply(
     recipe: RecipeOrPlan,
     settings: Settings = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it serves.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Stop another recipe's deployment of this name.")
+    ] = False,
     rank: Rank = None,
     source: Annotated[Path | None, typer.Option("--input", help="A batch's requests.")] = None,
     target: Annotated[Path | None, typer.Option("--output", help="Its results; resumes.")] = None,
@@ -82,10 +87,12 @@ def apply(
     made, rank = wanted.plan, rank_in(wanted.plan, rank)
     if (source or target) and made.serving.mode != "batch":
         raise InputError("--input and --output need serving.mode: batch")
+    if replace and not detach:
+        raise InputError("--replace needs --detach")
     if detach:
         from llmdeploy.deploy.lifecycle import deploy
 
-        record = deploy(wanted, rank)
+        record = deploy(wanted, rank, replace=replace)
         return print(record.url or record.name)
     for_this_process(made)
     if rank:
@@ -132,6 +139,8 @@ def logs(
     with (path := records.log_file(name)).open(encoding="utf-8", errors="replace") as file:
         sys.stdout.writelines(file if lines is None else deque(file, lines))
         while follow and path.exists():
+            if os.fstat(file.fileno()).st_size < file.buffer.tell():  # it has been rotated
+                file.seek(0)
             print(file.read(), end="", flush=True)
             time.sleep(0.2)
 

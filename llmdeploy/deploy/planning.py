@@ -36,6 +36,7 @@ class Wanted:
 
     alone: Plan
     plan: Plan
+    origin: str  # the absolute path of the recipe or the saved plan, or a built-in recipe's name
 
     def identity(self) -> str:
         """It changes with the recipe, the profile and the model's files, and with nothing else."""
@@ -50,18 +51,20 @@ def wanted_from(name: str, settings: list[str], *, replacing: bool = True) -> Wa
         if settings:
             raise InputError("--set applies to a recipe, not to a saved plan")
         alone, loaded = check_pins(saved), None
+        origin = os.path.abspath(name)
     else:
         alone = make_plan(loaded := load_recipe(name, settings))
+        origin = loaded.origin
     live = (r for r in every_record() if r.pid != os.getpid() and r.process())
     others = [record for record in live if record.name != alone.name or not replacing]
     if not others or alone.profile.cluster or not _is_this_machine(alone):
-        return Wanted(alone, alone)
+        return Wanted(alone, alone, origin)
     held = sum((Counter(record.memory) for record in others), Counter[str]())
     taken = {pool: held[_physical(pool)] for pool in alone.memory if held[_physical(pool)]}
     plan = make_plan(loaded, taken) if loaded else _within(alone, taken)
     amounts = ", ".join(f"{format_bytes(nbytes)} of {pool}" for pool, nbytes in taken.items())
     notice = f"Other deployments ({', '.join(record.name for record in others)}) hold {amounts}."
-    return Wanted(alone, plan.model_copy(update={"notices": (*plan.notices, notice)}))
+    return Wanted(alone, plan.model_copy(update={"notices": (*plan.notices, notice)}), origin)
 
 
 def _is_this_machine(plan: Plan) -> bool:
@@ -93,11 +96,46 @@ def _within(plan: Plan, taken: Mapping[str, int]) -> Plan:
     )
 
 
+def name_clash(record: Record, wanted: Wanted) -> str | None:
+    """Why `wanted` must not replace a deployment: it has that name only by its file's name."""
+    new = wanted.plan
+    if not new.default_name or not record.origin or _same_file(record.origin, wanted.origin):
+        return None
+    # A saved plan does not say which recipe it came from, so go by what it serves, and where.
+    if any(map(_readable_plan, (record.origin, wanted.origin))):
+        old = _readable_plan(record.plan_file)
+        if old and _service(old) == _service(new):
+            return None
+    return (
+        f"the deployment '{record.name}' runs {record.origin}, and {wanted.origin} has the same "
+        "name only by default. To run both, give this recipe its own `name` and `serving.port`. "
+        "To stop the other, add --replace."
+    )
+
+
+def _same_file(first: str, second: str) -> bool:
+    return first == second or (
+        os.path.isabs(first) and os.path.realpath(first) == os.path.realpath(second)
+    )
+
+
+def _service(plan: Plan) -> tuple[str, str | None, int]:
+    return plan.source.location, plan.source.file, plan.serving.port
+
+
+def _readable_plan(path: str | os.PathLike[str]) -> Plan | None:
+    """A deployment must stay replaceable even if this release cannot read its plan."""
+    try:
+        return read_plan(path)
+    except InputError:
+        return None
+
+
 def changes(record: Record, wanted: Wanted) -> list[str]:
     """What applying would change about a deployment that is running."""
     if record.identity == wanted.identity():
         return []
-    old, new = read_plan(record.plan_file), wanted.plan
+    old, new = _readable_plan(record.plan_file), wanted.plan
     if old is None:
         return ["its plan is lost"]
     before, after = (dict(_settings(plan)) for plan in (old, new))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import os
@@ -13,7 +14,6 @@ from typing import Any, Literal
 
 import platformdirs
 import psutil
-from filelock import FileLock, Timeout
 from pydantic import Field
 
 from llmdeploy.errors import InputError, suggest
@@ -32,6 +32,7 @@ class Record(Strict):
     rank: int
     identity: str  # of what was asked for
     memory: dict[str, int]  # of this machine's pools
+    origin: str | None = None  # the recipe or saved plan that was applied; unknown in old records
 
     @property
     def plan_file(self) -> Path:
@@ -43,12 +44,7 @@ class Record(Strict):
         return folder_of(self.name) / f"{self.run}.ready"
 
     def process(self) -> psutil.Process | None:
-        """A pid gets reused. Only the deployment's own process holds its plan file open."""
-        with suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            if any(Path(file.path) == self.plan_file for file in process.open_files()):
-                return process
-        return None
+        return _holder(self.pid, self.plan_file)
 
     @property
     def url(self) -> str | None:
@@ -62,8 +58,9 @@ class Record(Strict):
         return ("running" if ready else "starting") if self.process() else "stopped"
 
     def status(self) -> dict[str, Any]:
-        state = self.state
-        pid, url = (None, None) if state == "stopped" else (self.pid, self.url)
+        # During a replacement, the old version has closed its port but may still be alive.
+        state = "starting" if switcher(self.name) else self.state
+        pid, url = (self.pid, self.url) if self.process() else (None, None)
         return {"name": self.name, "pid": pid, "url": url, "state": state, "memory": self.memory}
 
     def save(self) -> None:
@@ -71,39 +68,65 @@ class Record(Strict):
             partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
 
+def _holder(pid: int, path: Path) -> psutil.Process | None:
+    """A pid gets reused, so a process counts as ours only while it holds our file open."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if any(Path(file.path) == path for file in process.open_files()):
+            return process
+    return None
+
+
 def _root() -> Path:
     root = os.environ.get("LLMDEPLOY_STATE") or platformdirs.user_state_dir("llmdeploy")
     return Path(root).expanduser().resolve() / "deployments"
 
 
-def label_of(name: str) -> str:
-    """A name as it may stand in a path, a unit's name or DNS."""
+def _slug(name: str) -> str:
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:36].rstrip("-")
     return plain if plain[:1].isalpha() else f"model-{plain}".rstrip("-")
 
 
+def _slug_and_hash(name: str) -> str:
+    return f"{_slug(name)}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def label_of(name: str) -> str:
+    """A name as it may stand in a file's name or in DNS. Different names get different labels."""
+    # NAME-peers is the second Service of the deployment NAME.
+    return name if name == _slug(name) and not name.endswith("-peers") else _slug_and_hash(name)
+
+
 def folder_of(name: str) -> Path:
-    return _root() / f"{label_of(name)}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return _root() / _slug_and_hash(name)
 
 
 def log_file(name: str) -> Path:
     return folder_of(name) / "log"
 
 
+def switcher_file(name: str) -> Path:
+    return folder_of(name) / "switcher.pid"
+
+
+def switcher(name: str) -> psutil.Process | None:
+    """The process that is replacing this deployment, if any."""
+    with suppress(FileNotFoundError, ValueError):
+        return _holder(int(switcher_file(name).read_text()), switcher_file(name))
+    return None
+
+
 @contextmanager
-def locked(name: str) -> Iterator[None]:
-    """The system frees the lock if its holder dies."""
+def locked(name: str) -> Iterator[int]:
+    """Yields a file descriptor. The lock is held until every process that has it closes it."""
     _root().mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock = FileLock(f"{folder_of(name)}.lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        log.info("Waiting for another command on %s ...", name)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    with open(f"{folder_of(name)}.lock", "ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for another command on %s ...", name)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock.fileno()
 
 
 def _read(path: Path) -> Record | None:

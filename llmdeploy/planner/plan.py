@@ -244,6 +244,7 @@ class Projector(Strict):
 class Plan(Network):
     format: int = PLAN_FORMAT
     name: str
+    default_name: bool = False  # the recipe states none, so it is the file's stem
     fits: bool
     memory: dict[str, Memory]
     predicted: Prediction

@@ -92,6 +92,7 @@ def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
     return Plan(
         **dict(network),
         name=recipe.name,
+        default_name=loaded.default_name,
         fits=fits,
         memory=best.memory,
         predicted=predict(network),

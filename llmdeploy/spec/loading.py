@@ -31,27 +31,37 @@ class Loaded:
     notices: tuple[str, ...]
     commits: dict[str, str]  # of the profiles that came from git
     document: Document
+    origin: str = ""  # the file's absolute path, or a built-in recipe's name
+    default_name: bool = False  # neither the file nor --set states a name
 
 
 def load_recipe(given: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
+    origin, default_name = "", False
     if isinstance(given, Mapping):
         data = json.loads(json.dumps(dict(given), default=os.fspath))
         document, chain = _with_profile_map(Document.at(_here("recipe"), data)), []
     else:
         path = _locate_recipe(os.fspath(given), _here("recipe"))
         document, chain = _read_recipe(path), [path.resolve()]
+        built_in = path.absolute().parent == builtin_dir("recipes")
+        origin = path.stem if built_in else os.path.abspath(path)
+        default_name = not document.data.get("name")
         # A name is never inherited: two recipes would serve under one.
         name = document.data.get("name") or path.stem
         document = Document(document.data | {"name": name}, document.origins)
     document = document.extended(_locate_recipe, _read_recipe, tuple(chain))
     for setting in settings:
-        document = _parse_setting(setting).over(document)
+        override = _parse_setting(setting)
+        default_name = default_name and "name" not in override.data
+        document = override.over(document)
     for key in (("model", "source"), ("model", "projector"), ("serving", "speculative", "source")):
         document = _with_absolute_path(document, key)
     recipe = document.validated(Recipe)
-    if "profile" not in document.data:
-        return Loaded(recipe, *load_profile("auto"), document)
-    return Loaded(recipe, *_resolve_profile(document.part("profile")), document)
+    if "profile" in document.data:
+        resolved = _resolve_profile(document.part("profile"))
+    else:
+        resolved = load_profile("auto")
+    return Loaded(recipe, *resolved, document, origin, default_name)
 
 
 def load_profile(name: str) -> Resolved:
