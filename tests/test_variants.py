@@ -8,15 +8,11 @@ import llmdeploy
 from llmdeploy.checkpoint.convert import runnable
 from pallas_kernels.heads import CACHE_TYPES
 from tests.kit import oracle
-from tests.kit.editing import rewrite
+from tests.kit.editing import rewrite, stored_tensors
 from tests.kit.logits import divergence, ids, recipe
 from tests.kit.reference import Reference
 
 LAYERS = range(3)
-
-
-def stored(path):
-    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(path).tensors}
 
 
 def renamed(path, old, new):
@@ -109,7 +105,7 @@ def test_a_variant_gives_llama_cpps_logits(model_file, llama_cpp, tmp_path, base
     path = rewrite(
         source,
         tmp_path / "variant.gguf",
-        *variant(source, stored(source), np.random.default_rng(0)),
+        *variant(source, stored_tensors(source), np.random.default_rng(0)),
     )
     with llmdeploy.load(recipe(path, "cpu", context=64, parallel=1)) as llm:
         difference = np.abs(llm.logits(tokens) - oracle.logits(path, tokens)).max()

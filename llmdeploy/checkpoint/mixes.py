@@ -13,6 +13,7 @@ MIXES |= {"Q3_K_M": "Q3_K", "Q4_0": "Q4_0", **{name: name for name in FLOATS}}
 # The types that can be made, each with the one to use where rows are no whole number of its blocks.
 FALLBACKS = {"Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 FALLBACKS |= dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *FLOATS), "F16")
+_VALUE_PROJECTIONS = ("attn_v", "attn_qkv", "attn_qkv_gate")
 
 
 def fitting(kind: str, columns: int) -> str:
@@ -22,7 +23,7 @@ def fitting(kind: str, columns: int) -> str:
 def mix_types(mix: str, matrices: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
     """Routers are left out: they are tiny, and their errors flip experts."""
     layers = 1 + max(layer_of(name) or 0 for name in matrices)
-    values = [name for name in matrices if name.split(".")[-2] in ("attn_v", "attn_qkv")]
+    values = [name for name in matrices if name.split(".")[-2] in _VALUE_PROJECTIONS]
     values.sort(key=lambda name: layer_of(name) or 0)
     # With eight experts, as in Mixtral, attention is so small a part that it gets more bits.
     eight = mix not in FLOATS and any("_exps" in n and s[0] == 8 for n, s in matrices.items())

@@ -24,18 +24,23 @@ MIXER_OUTPUTS = ("attn_output", "ssm_out")
 
 @dataclass(frozen=True)
 class Cut:
-    """An axis as segments in some ratio, each of which the devices share evenly."""
+    """An axis from `start` on, as segments in some ratio, each of which devices share evenly."""
 
     axis: int
     ratio: tuple[int, ...] = (1,)
+    start: int = 0  # not 0 for a projection that follows another in a fused tensor
+    replicated: bool = False  # every device takes the same range instead of a share
 
     def pieces(self, own: int) -> list[int]:
         """The lengths that make up a device's `own` length."""
         return [own * part // sum(self.ratio) for part in self.ratio]
 
     def taken(self, own: int, device: int, devices: int) -> np.ndarray:
+        """The indices along the axis that a device holds."""
+        if self.replicated:
+            return self.start + np.arange(own)
         pieces = self.pieces(own)
-        starts = np.cumsum([0, *pieces]) * devices
+        starts = self.start + np.cumsum([0, *pieces]) * devices
         return np.hstack(
             [s + device * n + np.arange(n) for s, n in zip(starts, pieces, strict=False)]
         )
@@ -51,7 +56,7 @@ class Part:
 
 
 def parts_of(model: Description, name: str, shape: tuple[int, ...]) -> dict[str, Part]:
-    """None, the tensor itself, or its interleaved halves."""
+    """None, the tensor itself, or the separate projections that a fused tensor holds."""
     number = layer_of(name)
     if name.endswith((".input_scale", *SHARED_ENDS)) or (number or 0) >= len(model.layers):
         return {}  # for 4-bit activations, and for drafting tokens
@@ -59,23 +64,58 @@ def parts_of(model: Description, name: str, shape: tuple[int, ...]) -> dict[str,
         divided = model.divided_head and name in (HEAD, "output.bias")
         return {name: _share(Part(shape), Cut(0) if divided else None, model.devices)}
     layer = model.layers[number]
-    parts = _halves(layer.mixer, name, shape)
+    parts = _unfused(layer.mixer, name, shape)
     if block_of(name) not in layer.divided:
         return parts
     return {own: _divided(layer, own, part, model.devices) for own, part in parts.items()}
 
 
-def _halves(mixer: Mixer, name: str, shape: tuple[int, ...]) -> dict[str, Part]:
-    halved = (*shape[:-2], shape[-2:][0] // 2, shape[-1])
-    if name.endswith("ffn_gate_up_exps.weight"):
-        names, run = [name.replace("gate_up", half) for half in ("gate", "up")], halved[-2]
-    elif isinstance(mixer, Attention) and mixer.gated and ".attn_q." in name:
-        names, run = [name, name.replace("attn_q", "attn_gate")], mixer.heads.size
-        if name.endswith(".scale"):
-            return dict.fromkeys(names, Part(shape))
-    else:
+def _unfused(mixer: Mixer, name: str, shape: tuple[int, ...]) -> dict[str, Part]:
+    stem = name.split(".")[2]
+    if not (projections := _projections(mixer, stem, shape)):
         return {name: Part(shape)}
-    return {part: Part(halved, run, half) for half, part in enumerate(names)}
+    if name.endswith(".scale"):  # one factor for the whole tensor, so for each projection in it
+        projections = dict.fromkeys(projections, Part(shape))
+    return {name.replace(stem, own): part for own, part in projections.items()}
+
+
+def _projections(mixer: Mixer, stem: str, shape: tuple[int, ...]) -> dict[str, Part]:
+    """What a fused matrix holds, by the names that the blocks use. Empty for any other tensor.
+
+    The mixer's sizes may be those of one device's share, so only their ratios are used.
+    """
+    rows = shape[-2] if len(shape) > 1 else 0
+    if stem == "ffn_gate_up_exps":
+        halved = (*shape[:-2], rows // 2, shape[-1])
+        return {
+            "ffn_gate_exps": Part(halved, run=rows // 2, half=0),
+            "ffn_up_exps": Part(halved, run=rows // 2, half=1),
+        }
+    if stem == "ssm_beta_alpha":
+        return _stacked(rows, shape[-1], ssm_beta=1, ssm_alpha=1)
+    if stem == "attn_qkv_gate" and isinstance(mixer, DeltaNet):
+        delta = mixer.delta
+        return _stacked(
+            rows, shape[-1], attn_qkv=delta.channels, attn_gate=delta.values * delta.size
+        )
+    if stem in ("attn_q", "attn_qkv") and isinstance(mixer, Attention) and mixer.gated:
+        key_value = {"attn_k": 1, "attn_v": 1} if stem == "attn_qkv" else {}
+        parts = _stacked(rows, shape[-1], attn_q=2 * mixer.heads.group, **key_value)
+        # Each head's query is followed by its gate.
+        both = parts["attn_q"]
+        query = replace(both, shape=(both.shape[0] // 2, shape[-1]), run=mixer.heads.size)
+        return parts | {"attn_q": query, "attn_gate": replace(query, half=1)}
+    return {}
+
+
+def _stacked(rows: int, columns: int, **ratios: int) -> dict[str, Part]:
+    """Projections that follow each other, with row counts in these ratios."""
+    parts, start = {}, 0
+    for stem, ratio in ratios.items():
+        count = rows * ratio // sum(ratios.values())
+        parts[stem] = Part((count, columns), cut=Cut(0, start=start, replicated=True))
+        start += count
+    return parts
 
 
 def _divided(layer: Layer, name: str, part: Part, devices: int) -> Part:
@@ -116,4 +156,5 @@ def _share(part: Part, cut: Cut | None, devices: int) -> Part:
     if cut is None:
         return part
     shape = tuple(size // devices if i == cut.axis else size for i, size in enumerate(part.shape))
-    return replace(part, shape=shape, cut=cut)
+    start = part.cut.start if part.cut else 0
+    return replace(part, shape=shape, cut=replace(cut, start=start))

@@ -85,13 +85,22 @@ class _Claims:
             self.norms("post_attention_norm", "post_ffw_norm")
             self.tensor("layer_output_scale.weight", 1, optional=True)
 
+    def _fusable(self, fused: str, **rows: int) -> None:
+        """Projections of the hidden state, either apart or stacked in one matrix."""
+        if self.has(f"{fused}.weight"):
+            self.linear(fused, sum(rows.values()), self._width, bias=False)
+        else:
+            for name, count in rows.items():
+                self.linear(name, count, self._width)
+
     def _attention(self, mixer: Attention) -> None:
         heads, width = mixer.heads, self._width
         queries, keys = heads.queries * heads.size, heads.keys * heads.size
-        if self.has("attn_qkv.weight") and not mixer.gated:
-            self.linear("attn_qkv", queries + 2 * keys, width)
+        query_rows = 2 * queries if mixer.gated else queries
+        if self.has("attn_qkv.weight"):
+            self.linear("attn_qkv", query_rows + 2 * keys, width, bias=not mixer.gated)
         else:
-            self.linear("attn_q", queries * (1 + mixer.gated), width, bias=not mixer.gated)
+            self.linear("attn_q", query_rows, width, bias=not mixer.gated)
             self.linear("attn_k", keys, width)
             if self.has("attn_v.weight") or not heads.normed_values:
                 self.linear("attn_v", keys, width)
@@ -117,11 +126,9 @@ class _Claims:
 
     def _delta_net(self, mixer: DeltaNet) -> None:
         delta, width = mixer.delta, self._width
-        self.linear("attn_qkv", delta.channels, width)
-        self.linear("attn_gate", delta.values * delta.size, width)
+        self._fusable("attn_qkv_gate", attn_qkv=delta.channels, attn_gate=delta.values * delta.size)
+        self._fusable("ssm_beta_alpha", ssm_beta=delta.values, ssm_alpha=delta.values)
         self.tensor("ssm_conv1d.weight", delta.channels, mixer.taps)
-        for name in ("ssm_alpha", "ssm_beta"):
-            self.linear(name, delta.values, width)
         for name in ("ssm_dt.bias", "ssm_a"):
             self.tensor(name, delta.values)
         self.norms("ssm_norm", size=delta.size)
@@ -129,7 +136,7 @@ class _Claims:
 
     def _network(self, suffix: str, hidden: int, *stack: int) -> None:
         if stack and self.has("ffn_gate_up_exps.weight"):
-            self.tensor("ffn_gate_up_exps.weight", *stack, 2 * hidden, self._width)
+            self.linear("ffn_gate_up_exps", *stack, 2 * hidden, self._width, bias=False)
         else:
             for name in ("gate", "up"):
                 self.linear(f"ffn_{name}{suffix}", *stack, hidden, self._width)
