@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.kit.editing import rewrite
 from tests.kit.processes import run
@@ -17,8 +19,10 @@ COMMIT = "c0ffee" * 6 + "c0de"
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, unquote(urlsplit(self.path).path)
+        if self.server.is_down:
+            return self.reply(503, b"")
         sizes = [{"type": "file", "path": n, "size": len(d), "oid": "0"} for n, d in files.items()]
-        if match := re.fullmatch(rf"/a/b/resolve/{COMMIT}/(.+)", path):
+        if match := re.fullmatch(rf"/a/b/resolve/(?:{COMMIT}|main)/(.+)", path):
             data = files[match[1]]
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 first, last = int(span[1]), min(int(span[2]), len(data) - 1)
@@ -78,9 +82,10 @@ def hub(tiny, tmp_path):
 
         def ask(command, *settings, **options):
             words = [word for setting in settings for word in ("--set", setting)]
-            return run(*command.split(), recipe, *words, **env, **options)
+            return run(*command.split(), recipe, *words, **env | options)
 
         server.files, server.sent, server.ask = files, 0, ask
+        server.is_down = False
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -116,6 +121,42 @@ def test_shards_download_once_and_then_run_offline(hub):
     second = hub.ask("apply", *settings, stdin=request)
     answers = [json.loads(done.stdout)["response"]["body"]["choices"] for done in (first, second)]
     assert answers[0] == answers[1] and hub.sent == sent
+
+
+def test_a_first_shard_of_only_metadata_is_downloaded_too(hub, tiny, tmp_path):
+    (shards := tmp_path / "small-first").mkdir()
+    rewrite(tiny, shards / "M-Q6_K.gguf", small_first_shard=True, split_max_tensors=99)
+    hub.files = {path.name: path.read_bytes() for path in shards.iterdir()}
+    hub.files["eagle3-M-Q8_0.gguf"] = tiny.read_bytes()
+    request = b'{"prompt": "a", "max_tokens": 4, "temperature": 0}'
+    online = hub.ask("apply", "serving.mode=batch", stdin=request)
+    assert online.stderr.count("Downloading") == 2
+    shutil.rmtree(tmp_path / "cache" / "hub")  # the docs allow that
+    offline = hub.ask("apply", "serving.mode=batch", stdin=request, HF_HUB_OFFLINE="1")
+    answers = [json.loads(d.stdout)["response"]["body"]["choices"] for d in (online, offline)]
+    assert answers[0] == answers[1]
+
+
+def test_offline_a_cache_that_another_program_filled_is_used(hub, tiny, tmp_path):
+    # The hub's own client writes the cache, as for `hf download`.
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    hf_hub_download("a/b", "M.Q8_0.gguf", cache_dir=tmp_path / "hf", endpoint=endpoint)
+    # Since then, something else has fetched another file at a later commit.
+    repository, later = tmp_path / "hf" / "models--a--b", "1" * 40
+    (repository / "snapshots" / later).mkdir()
+    shutil.copy(tiny, repository / "snapshots" / later / "M-Q5_K_M.gguf")
+    (repository / "refs" / "main").write_text(later)
+    hub.is_down = True
+
+    def source(*settings):
+        found = json.loads(hub.ask("plan --json", *settings).stdout)["source"]
+        return found["file"], found["commit"], found["convert"]
+
+    assert source() == ("M-Q5_K_M.gguf", later, False)
+    assert source("quantization.weights=Q8_0") == ("M.Q8_0.gguf", COMMIT, False)
+    assert source(f"model.revision={COMMIT}") == ("M.Q8_0.gguf", COMMIT, False)
+    done = hub.ask("plan", "model.revision=v2")
+    assert done.returncode == 1 and "cannot download from hf://a/b" in done.stderr
 
 
 def test_planning_safetensors_downloads_no_weights(tmp_path):

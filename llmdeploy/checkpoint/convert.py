@@ -51,10 +51,10 @@ def runnable(network: Network) -> Stored:
     folder, header = source.folder(), source.header()
     if not source.convert:
         return folder, header
-    used = {info.file for info in header.tensors.values()}
-    if not source.file:
-        used |= {name for name in folder.names() if name.endswith((".json", ".jinja"))}
-    inputs = (_RECIPE_VERSION, source, folder.fingerprint(used), sorted(types.items()))
+    if types.keys() != header.tensors.keys():
+        raise InputError(f"{header.name} has changed since it was planned")
+    fingerprint = folder.fingerprint(header.files)
+    inputs = (_RECIPE_VERSION, source, fingerprint, sorted(types.items()))
     stem = Path(source.file).stem if source.file else Path(source.location).name
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     path = cache_dir("models") / f"{stem}-{source.mix or 'converted'}-{digest}.gguf"
@@ -62,9 +62,13 @@ def runnable(network: Network) -> Stored:
         if not path.exists():
             for abandoned in path.parent.glob(f"*{digest}*.partial"):
                 abandoned.unlink()
+            for name in header.files:
+                folder.fetch(name)
             with replacing(path) as unfinished:
                 _write_header(source, header, types, unfinished)
                 _write_tensors(source, header, types, unfinished, threads)
+                if folder.fingerprint(header.files) != fingerprint:
+                    raise InputError(f"{header.name} changed while it was being converted")
     cached = LocalFolder(path.parent)
     return cached, read_gguf(cached, path.name)
 

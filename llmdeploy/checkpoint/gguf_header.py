@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from typing import IO, Any
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
+from llmdeploy.checkpoint.file_names import SHARD
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.checkpoint.header import Header, TensorInfo, block_size
 from llmdeploy.errors import InputError
@@ -16,7 +16,6 @@ from llmdeploy.errors import InputError
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16  # of settings, and of tensors
 MAX_STRINGS = 1 << 21  # in all arrays together
-SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q").unpack_from
 
@@ -99,8 +98,12 @@ def read_gguf(folder: Folder, name: str) -> Header:
             f"{first.name} is one of {shards} shards, which must keep their names "
             "(NAME-00001-of-0000N.gguf)"
         )
-    tensors = {k: info for header in (first, *others) for k, info in header.tensors.items()}
-    return Header(first.name, first.metadata, tensors)
+    tensors = dict(first.tensors)
+    for other in others:
+        if repeated := sorted(tensors.keys() & other.tensors.keys()):
+            raise InputError(f"{other.name} holds {repeated[0]}, and so does an earlier shard")
+        tensors |= other.tensors
+    return Header(first.name, first.metadata, tensors, files=tuple(names))
 
 
 def _read_one(folder: Folder, name: str) -> Header:

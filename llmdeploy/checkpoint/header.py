@@ -35,6 +35,7 @@ class Header:
     name: str  # for messages
     metadata: dict[str, Any]  # GGUF's keys. Arrays of strings hold bytes, which need not be UTF-8
     tensors: dict[str, TensorInfo]
+    files: tuple[str, ...] = ()  # all that the model is made from, also those without tensors
 
     @property
     def architecture(self) -> str:

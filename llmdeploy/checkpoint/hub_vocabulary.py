@@ -12,10 +12,9 @@ from llmdeploy.checkpoint.safetensors_header import read_json
 from llmdeploy.errors import InputError
 from llmdeploy.text.pre_tokenizers import GPT2, PRE_TOKENIZERS
 
-_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json")
-
 
 def add_vocabulary(writer: GGUFWriter, folder: Folder, size: int) -> None:
+    """The tokenizer's other files must have been fetched."""
     spec, name = read_json(folder, "tokenizer.json"), folder.describe("tokenizer.json")
     model = spec.get("model") or {}
     if model.get("type") != "BPE":
@@ -42,8 +41,6 @@ def add_vocabulary(writer: GGUFWriter, folder: Folder, size: int) -> None:
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_pre_tokenizer(spec, name))
-    for extra in set(_FILES) & set(folder.names()):
-        folder.fetch(extra)
     special = SpecialVocab(folder.fetch("tokenizer.json").parent, not by_bytes, n_vocab=size)
     special.add_to_gguf(writer, quiet=True)
 

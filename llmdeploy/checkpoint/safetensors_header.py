@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from typing import Any
 
 import gguf
@@ -17,6 +18,12 @@ from llmdeploy.models.description import ROPE_DIVISORS
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+# The files beside the weights that a conversion reads.
+_SETTINGS = re.compile(
+    r"(config|tokenizer|tokenizer_config|chat_template)\.json"
+    r"|model\.safetensors\.index\.json|merges\.txt|chat_template\.jinja"
+    r"|additional_chat_templates/.*\.jinja"
+)
 _SUPPORTED = {
     "model_type": tuple(_ARCHITECTURES),
     "hidden_act": ("silu", None),
@@ -133,7 +140,9 @@ def read_safetensors(folder: Folder) -> Header:
                 tensors[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = info
     if config.rope.rope_type == "llama3":
         tensors[ROPE_DIVISORS] = TensorInfo((config.head_size // 2,), "F32", "config.json", 0)
-    return Header(folder.location, _metadata(config), dict(sorted(tensors.items())))
+    files += [name for name in folder.names() if _SETTINGS.fullmatch(name)]
+    tensors = dict(sorted(tensors.items()))
+    return Header(folder.location, _metadata(config), tensors, files=tuple(files))
 
 
 def _metadata(config: Config) -> dict[str, Any]:

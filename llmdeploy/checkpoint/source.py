@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gguf import LlamaFileType
 
-from llmdeploy.checkpoint.folders import HUB, Folder, open_folder
-from llmdeploy.checkpoint.gguf_header import SHARD, read_gguf
+from llmdeploy.checkpoint.file_names import (
+    DEFAULT_QUANTIZATION,
+    files_named,
+    is_named,
+    model_files,
+    quantization_of,
+)
+from llmdeploy.checkpoint.folders import HUB, Folder, find_folders, open_folder
+from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.mixes import FALLBACKS, FLOATS, MIXES, fitting, mix_types
 from llmdeploy.checkpoint.safetensors_header import read_safetensors
@@ -42,9 +49,8 @@ def inspect(recipe: Recipe) -> tuple[Source, Header]:
     source = locate(recipe.model.source, recipe.model.revision, recipe.quantization.weights)
     stored = source.header()
     wanted, file = recipe.quantization, source.file
-    as_stored = (
-        wanted.weights == _file_type(stored) or file and _is_named(file, wanted.weights or "")
-    )
+    named_so = file and wanted.weights and is_named(file, wanted.weights)
+    as_stored = named_so or wanted.weights == _file_type(stored)
     mix = None if as_stored else wanted.weights
     types = _types(stored, wanted, mix)
     if file is None:  # llama.cpp wants vectors in F32
@@ -67,22 +73,44 @@ def locate(named: str, revision: str | None, weights: str | None) -> Source:
         location = named
     else:
         location, file = str(path.parent), path.name
-    folder = open_folder(location, revision)
-    if file is None and not any(name.endswith(".safetensors") for name in folder.names()):
-        file = _pick_gguf(folder, weights)
-    return Source(
-        location, folder.commit, None if not file or file.endswith(".safetensors") else file
-    )
+    folders = find_folders(location, revision)
+    if len(folders) > 1:  # offline, and the commits may each hold other files
+        folders.sort(key=lambda folder: not _holds(folder, file, weights))
+    return Source(location, folders[0].commit, _choose_file(folders[0], file, weights))
 
 
-def _pick_gguf(folder: Folder, wanted: str | None) -> str:
-    ggufs = [n for n in folder.names() if n.lower().endswith(".gguf") and "mmproj" not in n.lower()]
-    models = [name for name in ggufs if not (shard := SHARD.search(name)) or int(shard[1]) == 1]
+def _holds(folder: Folder, file: str | None, weights: str | None) -> bool:
+    with suppress(InputError):
+        if (chosen := _choose_file(folder, file, weights)) is None:
+            return any(map(folder.has_on_disk, _safetensors_in(folder)))
+        is_wanted = file is not None or weights is None or is_named(chosen, weights)
+        return is_wanted and folder.has_on_disk(chosen)
+    return False
+
+
+def _choose_file(folder: Folder, file: str | None, weights: str | None) -> str | None:
+    """None for safetensors."""
+    if file:
+        return None if file.endswith(".safetensors") else file
+    safetensors = _safetensors_in(folder)
+    models = model_files(folder.names())
+    # A GGUF repository may also hold an adapter or a projector in safetensors.
+    if any(name.startswith("model") for name in safetensors) or safetensors and not models:
+        return None
+    return _pick_gguf(folder, models, weights)
+
+
+def _safetensors_in(folder: Folder) -> list[str]:
+    return [name for name in folder.names() if name.endswith(".safetensors") and "/" not in name]
+
+
+def _pick_gguf(folder: Folder, models: list[str], wanted: str | None) -> str:
     if not models:
-        raise InputError(f"{folder.location} holds neither GGUF nor safetensors files")
-    matching = [name for name in models if not wanted or _is_named(name, wanted)]
-    if not wanted:  # as llama.cpp picks
-        matching = [name for name in models if _is_named(name, "Q4_K_M")] or models
+        raise InputError(f"{folder.location} holds no model in GGUF or safetensors files")
+    if not folder.commit and any("/" not in name for name in models):
+        # Beside a model, a local subfolder that is not named for a quantization is another model.
+        models = [m for m in models if "/" not in m or quantization_of(m.partition("/")[0])]
+    matching = files_named(models, wanted or DEFAULT_QUANTIZATION)
     if len(matching) == 1 or len(models) == 1:
         return (matching or models)[0]
     raise RecipeError(
@@ -90,11 +118,6 @@ def _pick_gguf(folder: Folder, wanted: str | None) -> str:
         f"choose one of the models in {folder.location} with this key, or add its name to "
         f"model.source: {', '.join(matching or models)}",
     )
-
-
-def _is_named(file: str, label: str) -> bool:
-    stem = SHARD.sub(".gguf", file)[: -len(".gguf")]
-    return bool(re.search(rf"(^|[-./_])(?<!UD-){re.escape(label)}$", stem, re.IGNORECASE))
 
 
 def _types(stored: Header, wanted: Quantization, mix: str | None) -> dict[str, str]:

@@ -19,8 +19,8 @@ class TensorReader(ExitStack):
 
     def __init__(self, folder: Folder, header: Header) -> None:
         super().__init__()
-        names = sorted({info.file for info in header.tensors.values()})
-        self._files = {name: self.enter_context(folder.fetch(name).open("rb")) for name in names}
+        paths = {name: folder.fetch(name) for name in header.files}
+        self._files = {name: self.enter_context(path.open("rb")) for name, path in paths.items()}
 
     def rows(self, info: TensorInfo, first: int, count: int) -> np.ndarray:
         """uint8 [up to count, row bytes]."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llmdeploy.checkpoint.digests import content_digest, remembered_digest
 from llmdeploy.deploy.records import Record, every_record
 from llmdeploy.deploy.saved import check_pins, local_files, read_plan
 from llmdeploy.engine.fitness import local_pools
@@ -38,10 +39,14 @@ class Wanted:
     plan: Plan
     origin: str  # the absolute path of the recipe or the saved plan, or a built-in recipe's name
 
-    def identity(self) -> str:
-        """It changes with the recipe, the profile and the model's files, and with nothing else."""
-        stats = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, local_files(self.alone))]
-        text = self.alone.model_dump_json(exclude={"notices", "digests"}) + repr(stats)
+    def identity(self, *, read_files: bool = True) -> str:
+        """It changes with the recipe, the profile and the model's files, and with nothing else.
+
+        Without `read_files` it is quick, and a file written since its last hashing counts as new.
+        """
+        digest = content_digest if read_files else remembered_digest
+        digests = [digest(path) for path in local_files(self.alone)]
+        text = self.alone.model_dump_json(exclude={"notices", "digests"}) + repr(digests)
         return hashlib.sha256(text.encode()).hexdigest()
 
 

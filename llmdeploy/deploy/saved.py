@@ -10,12 +10,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from llmdeploy.checkpoint.digests import DIGEST_PREFIX, content_digest
 from llmdeploy.errors import InputError
 from llmdeploy.planner.plan import PLAN_FORMAT, Plan
+from llmdeploy.progress import log
 from llmdeploy.storage import replacing
 
 MAX_PLAN_BYTES = 32 << 20
-_SAMPLES, _SAMPLE_BYTES = 1024, 1 << 16  # a file larger than their product is not read whole
+_SAMPLES, _SAMPLE_BYTES = 1024, 1 << 16
 
 
 def save_plan(plan: Plan, path: Path) -> None:
@@ -46,11 +48,20 @@ def read_plan(name: Any) -> Plan | None:
 
 def check_pins(plan: Plan) -> Plan:
     """A model on the hub is pinned by its commit, and one on this machine by digests."""
-    if plan.digests and (now := _digests(plan)) != plan.digests:
-        changed = sorted(
-            name for name in now | plan.digests if now.get(name) != plan.digests.get(name)
+    if not plan.digests:
+        return plan
+    if all(digest.startswith(DIGEST_PREFIX) for digest in plan.digests.values()):
+        now = _digests(plan)
+    else:
+        log.warning(
+            "This plan pins only samples of its files. To pin them whole, save it again with "
+            "`llmdeploy plan OLD.json --out NEW.json`."
         )
-        raise InputError(f"{', '.join(changed)} has changed since the plan was saved; plan again")
+        pinned = (path for path in local_files(plan) if str(path) in plan.digests)
+        now = {str(path): _sampled_digest(path) for path in pinned}
+    if changed := [name for name in now | plan.digests if now.get(name) != plan.digests.get(name)]:
+        names = ", ".join(sorted(changed))
+        raise InputError(f"{names} has changed since the plan was saved; plan again")
     return plan
 
 
@@ -66,14 +77,15 @@ def _plan_data(path: Path) -> dict[str, Any] | None:
 
 def local_files(plan: Plan) -> list[Path]:
     own = (source for source in plan.sources if not source.commit)
-    return sorted({Path(s.location, t.file) for s in own for t in s.header().tensors.values()})
+    return sorted({Path(source.location, name) for source in own for name in source.header().files})
 
 
 def _digests(plan: Plan) -> dict[str, str]:
-    return {str(path): _digest(path) for path in local_files(plan)}
+    return {str(path): content_digest(path) for path in local_files(plan)}
 
 
-def _digest(path: Path) -> str:
+def _sampled_digest(path: Path) -> str:
+    """What plans saved by release 0.2 hold, for each file with tensors."""
     size = path.stat().st_size
     digest, last = hashlib.sha256(b"%d" % size), max(0, size - _SAMPLE_BYTES)
     with path.open("rb") as file:
