@@ -5,11 +5,16 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+from llmdeploy.credentials import redacted
+
 
 class LlmdeployError(Exception):
     """Failed while running."""
 
     status = 1
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))  # messages quote what the user typed
 
 
 class InputError(LlmdeployError, ValueError):

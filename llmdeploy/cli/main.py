@@ -21,6 +21,7 @@ from rich.console import Console
 import llmdeploy
 from llmdeploy.cli import deployments, render
 from llmdeploy.cli.arguments import AsJson, RecipeName, Settings, for_this_process
+from llmdeploy.credentials import hide_from_process_list, redacted
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.progress import log
 from llmdeploy.spec.loading import builtin_names, load_profile, load_recipe
@@ -146,6 +147,7 @@ class _Stderr(logging.Handler):
 
 
 def main() -> None:
+    hide_from_process_list()
     for stream in (sys.stdout, sys.stderr):
         cast(io.TextIOWrapper, stream).reconfigure(encoding="utf-8", errors="backslashreplace")
     log.addHandler(_Stderr())
@@ -156,7 +158,8 @@ def main() -> None:
     try:
         app()
     except (LlmdeployError, OSError) as error:
-        Console(stderr=True).print(f"error: {error}", markup=False, highlight=False, soft_wrap=True)
+        message = redacted(f"error: {error}")  # an OSError may quote an address as a path
+        Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
         status = error.status if isinstance(error, LlmdeployError) else 1
     except SystemExit as ending:
         if not ending.code or not isinstance(ending.code, int):

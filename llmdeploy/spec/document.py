@@ -11,6 +11,7 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from llmdeploy.credentials import redacted
 from llmdeploy.errors import InputError, suggest
 from pallas_kernels.tiles import CHOICES
 
@@ -148,7 +149,8 @@ def _explain(model: type[BaseModel], error: Any) -> str:
         return "unknown key; " + suggest(str(error["loc"][-1]), CHOICES)
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    return plain.get(error["type"]) or f"{error['msg'].lower()} (got {error['input']!r:.60})"
+    given = redacted(repr(error["input"]))
+    return plain.get(error["type"]) or f"{error['msg'].lower()} (got {given:.60})"
 
 
 def _inner_model(annotation: Any) -> type[BaseModel] | None:

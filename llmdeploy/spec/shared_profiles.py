@@ -5,20 +5,22 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
 
+from llmdeploy.credentials import redacted
 from llmdeploy.errors import InputError
+from llmdeploy.spec.git_remote import Remote, git
 from llmdeploy.storage import cache_dir, replacing
 
 _ADDRESS = re.compile(
-    r"git\+(?P<url>(?:[\w+.-]+://[^/]*|[^/@:]+@[^/@:]+:)?[^@#]*)(?:@(?P<revision>[^#]+))?#(?P<path>.+\.toml)",
+    # The atomic group keeps the @ after a login from being taken for the one before a revision.
+    r"git\+(?P<url>(?>[\w+.-]+://[^/]*|[^/@:]+@[^/@:]+:|)[^@#]*)"
+    r"(?:@(?P<revision>[^#]+))?#(?P<path>.+\.toml)",
     re.IGNORECASE,
 )
-_FETCH_SECONDS = 60
 
 
 @dataclass
@@ -28,51 +30,49 @@ class SharedProfiles:
     _roots: set[Path] = field(default_factory=set)  # each is a commit's folder in a repository's
 
     def locate(self, address: str, folder: Path) -> Path:
+        if self._root_of(folder):
+            raise InputError("a profile in git can only use files of its own repository")
         if not (match := _ADDRESS.fullmatch(address.strip())) or not match["url"]:
             raise InputError("a profile in git is written git+URL@REVISION#path/to/profile.toml")
         url, revision = match["url"], match["revision"] or "HEAD"
         url = url if ":" in url else os.path.normpath(folder / os.path.expanduser(url))
-        shown = re.sub(r"(?<=://)[^/]*@", "", url) if url.startswith("http") else url
-        home = cache_dir("profiles") / hashlib.sha256(shown.encode()).hexdigest()[:24]
+        remote = Remote.parse(url)
+        home = cache_dir("profiles") / hashlib.sha256(remote.url.encode()).hexdigest()[:24]
         with FileLock(f"{home}.lock"):
-            commit = self._commit(home, url, shown, revision)
-        self.commits[f"git+{shown}@{revision}#{match['path']}"] = commit
+            commit = self._commit(home, remote, revision)
+        self.commits[f"git+{remote.url}@{revision}#{match['path']}"] = commit
         self._roots.add(root := home.resolve() / commit)
         return _extracted(root, root / match["path"].lstrip("/"))
 
     def beside(self, folder: Path, name: str) -> Path | None:
         """The file that a shared profile extends, which must be in the same commit."""
-        root = next((root for root in self._roots if folder.is_relative_to(root)), None)
+        root = self._root_of(folder)
         return _extracted(root, folder / name) if root else None
 
-    def _commit(self, home: Path, url: str, shown: str, revision: str) -> str:
+    def _root_of(self, folder: Path) -> Path | None:
+        return next((root for root in self._roots if folder.is_relative_to(root)), None)
+
+    def _commit(self, home: Path, remote: Remote, revision: str) -> str:
         def known() -> str:
             name = "refs/fetched" if revision == "HEAD" else revision
-            found = _git(
+            found = git(
                 home, "rev-parse", "-q", "--verify", "--end-of-options", f"{name}^{{commit}}"
             )
             return found.stdout.decode().strip()
 
-        _git(home, "init", "--bare")
+        git(home, "init", "--bare")
         if (commit := known()) and len(revision) >= 7 and commit.startswith(revision.lower()):
             return commit  # a commit never changes
         refs = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
-        fetched = _git(
-            home,
-            "fetch",
-            "-q",
-            "--prune",
-            "--",
-            url,
-            *["+HEAD:refs/fetched"] if revision == "HEAD" else refs,
-        )
+        fetched = remote.fetch(home, ["+HEAD:refs/fetched"] if revision == "HEAD" else refs)
+        shown = remote.url
         if not fetched.returncode:
             if not (commit := known()):
                 raise InputError(f"{shown} has no branch, tag or commit '{revision}'")
         elif commit:
             self.notices.append(f"{shown} cannot be reached, so {revision} is still {commit:.12}.")
         else:
-            reason = fetched.stderr.decode(errors="replace").replace(url, shown).strip()
+            reason = redacted(fetched.stderr.decode(errors="replace").strip())
             raise InputError(f"cannot fetch {shown}: {reason:.300}")
         return commit
 
@@ -82,27 +82,9 @@ def _extracted(root: Path, path: Path) -> Path:
         raise InputError("a profile in git can only use files of its own repository")
     if not path.exists():
         name = path.relative_to(root).as_posix()
-        if (blob := _git(root.parent, "cat-file", "blob", f"{root.name}:{name}")).returncode:
+        if (blob := git(root.parent, "cat-file", "blob", f"{root.name}:{name}")).returncode:
             raise InputError(f"commit {root.name:.12} has no file {name}")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
             partial.write_bytes(blob.stdout)
     return path
-
-
-def _git(home: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
-    home.mkdir(exist_ok=True)
-    command = ["git", "--git-dir", str(home / "git"), "-c", "protocol.ext.allow=never", *arguments]
-    environment = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
-    try:
-        return subprocess.run(
-            command,
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            env=environment,
-            timeout=_FETCH_SECONDS,
-        )
-    except FileNotFoundError:
-        raise InputError("a profile in git needs the git program, which is not on PATH") from None
-    except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(command, 1, b"", b"no answer in %d s" % _FETCH_SECONDS)

@@ -9,6 +9,7 @@ from typing import Any
 import tomli
 import yaml
 
+from llmdeploy.credentials import redacted
 from llmdeploy.errors import InputError
 from llmdeploy.spec.document import Document, Key, Origin, keys_of, read_text
 
@@ -83,7 +84,7 @@ def read_toml(path: Path) -> Document:
     try:
         data = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
-        line = text.split("\n")[error.lineno - 1].strip()
+        line = redacted(text.split("\n")[error.lineno - 1].strip())
         raise InputError(
             f"{path}:{error.lineno}: not valid TOML: {error.msg}: {line:.60}"
         ) from None
