@@ -27,13 +27,15 @@ def plan(recipe: RecipeLike, settings: Sequence[str] = ()) -> Plan:
 def load(recipe: RecipeLike | Plan, settings: Sequence[str] = ()) -> LLM:
     """Loads and compiles a recipe, a Plan or a saved one. Close the result, or use `with`."""
     from llmdeploy.deploy.saved import check_pins, read_plan
+    from llmdeploy.engine.cluster_access import check_cluster_access
     from llmdeploy.llm import LLM
     from llmdeploy.planner.plan import Plan
 
     if saved := read_plan(recipe):
         recipe = check_pins(saved)
     if not isinstance(recipe, Plan):
-        return LLM(plan(recipe, settings))
-    if settings:
+        recipe = plan(recipe, settings)
+    elif settings:
         raise InputError("settings apply to a recipe, not to a finished plan")
+    check_cluster_access(recipe)
     return LLM(recipe)

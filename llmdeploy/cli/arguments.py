@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from llmdeploy.engine.cluster_access import check_cluster_access
 from llmdeploy.errors import InputError
 from llmdeploy.planner.plan import Plan
 
@@ -38,5 +39,6 @@ def rank_in(plan: Plan, rank: int | None) -> int:
 
 def for_this_process(plan: Plan) -> Plan:
     """Keeps JAX from starting any backend but the Plan's. Call it before JAX is imported."""
+    check_cluster_access(plan)
     os.environ["JAX_PLATFORMS"] = f"{plan.kernels.backend}," * plan.kernels.on_gpu + "cpu"
     return plan

@@ -25,6 +25,7 @@ from llmdeploy.cli.arguments import (
 from llmdeploy.deploy import records
 from llmdeploy.deploy.planning import changes, name_clash, wanted_from
 from llmdeploy.deploy.saved import check_pins, read_plan, save_plan
+from llmdeploy.engine.cluster_access import check_cluster_access
 from llmdeploy.errors import InputError, MachineError
 from llmdeploy.planner.plan import Plan
 from llmdeploy.planner.planner import make_plan
@@ -167,12 +168,12 @@ def import_(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND..."
 @exports.command("systemd")
 def export_systemd(recipe: RecipeOrPlan, settings: Settings = None, rank: Rank = None) -> None:
     """Print a service that runs this installation as this user."""
-    from llmdeploy.deploy.systemd import unit
+    from llmdeploy.deploy.systemd import unit, unit_settings
 
     saved, settings = None if settings else read_plan(recipe), settings or []
     made = _servable(check_pins(saved) if saved else make_plan(load_recipe(recipe, settings)))
-    # Within the unit's memory limit, an unstated context would come out smaller.
-    pinned = [] if saved else [*settings, f"serving.context={made.capacity.context}"]
+    check_cluster_access(made)
+    pinned = [] if saved else unit_settings(made, settings)
     path = os.path.abspath(recipe) if os.path.isfile(recipe) else recipe
     print(
         unit(made, [path, *(w for s in pinned for w in ("--set", s))], rank_in(made, rank)), end=""

@@ -18,6 +18,7 @@ from llmdeploy.deploy import processes
 from llmdeploy.deploy.planning import Wanted, changes, memory_of, name_clash
 from llmdeploy.deploy.records import Record, find, folder_of, locked, log_file, switcher, unknown
 from llmdeploy.deploy.switching import switch_to
+from llmdeploy.engine.cluster_access import check_cluster_access
 from llmdeploy.engine.fitness import check_machine
 from llmdeploy.errors import InputError
 from llmdeploy.planner.plan import Plan
@@ -88,6 +89,7 @@ def destroy(name: str) -> None:
 
 def _check(plan: Plan, rank: int, running: Record | None) -> None:
     """Everything that can fail, or take long, while the old version still serves."""
+    check_cluster_access(plan)
     check_machine(plan, rank)
     if not rank and not (running and urlsplit(running.url or "").port == plan.serving.port):
         bind(plan.serving).close()

@@ -43,6 +43,7 @@ def join_cluster(cluster: Cluster, rank: int) -> None:
             initialization_timeout=_JOIN_SECONDS,
             heartbeat_timeout_seconds=2 * SILENCE_SECONDS,
             coordinator_bind_address=cluster.coordinator,
+            **cluster.mtls,
         )
     except RuntimeError as error:
         raise LlmdeployError(f"cannot join the hosts at {cluster.coordinator}: {error}") from None

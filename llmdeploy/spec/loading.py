@@ -13,7 +13,7 @@ from typing import Any
 from llmdeploy.errors import InputError, suggest
 from llmdeploy.spec import machine
 from llmdeploy.spec.document import Document, Origin, Whole, keys_of
-from llmdeploy.spec.profile import Profile
+from llmdeploy.spec.profile import MTLS_FILES, Profile
 from llmdeploy.spec.recipe import Recipe
 from llmdeploy.spec.shared_profiles import SharedProfiles
 from llmdeploy.spec.syntax import MAX_DEPTH, parse_yaml, read_toml, read_yaml
@@ -155,8 +155,21 @@ def _resolve_profile(document: Document) -> Resolved:
     # A key that is missing is missing from the profile's own file, not from what names that.
     origins = {("extends",): document.origin(())} | {k: v for k, v in document.origins.items() if k}
     document = Document({"extends": "auto"} | document.data, origins)
-    profile = document.extended(partial(_locate_profile, shared), read, ()).validated(Profile)
+    document = document.extended(partial(_locate_profile, shared), read, ())
+    profile = _with_absolute_mtls_paths(document).validated(Profile)
     return profile, tuple(shared.notices), shared.commits
+
+
+def _with_absolute_mtls_paths(document: Document) -> Document:
+    """They need not exist yet, since a plan may be made for other machines."""
+    cluster = document.data.get("cluster")
+    for name in MTLS_FILES:
+        if isinstance(cluster, dict) and (text := cluster.get(name)) and isinstance(text, str):
+            if "-----BEGIN" in text:
+                raise document.error(("cluster", name), "expected a file's path, not its content")
+            path = os.path.normpath(document.origin(("cluster", name)).path(text))
+            document = Document({"cluster": {name: path}}, {}).over(document)
+    return document
 
 
 def _locate_profile(shared: SharedProfiles, name: str, origin: Origin) -> Path:

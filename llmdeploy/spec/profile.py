@@ -14,6 +14,7 @@ InstructionSetName = Literal["avx512-vnni", "avx2", "neon-i8mm", "neon-dot", "po
 Backend = Literal["cuda", "rocm", "emulated"]  # an emulated GPU is one of JAX's CPU devices
 TileKey = Annotated[str, Field(pattern=KEY_PATTERN)]
 LinkKind = Literal["separate", "coherent", "shared"]
+MTLS_FILES = ("mtls_cert_file", "mtls_key_file", "mtls_ca_file")
 
 
 class Host(Strict):
@@ -62,6 +63,22 @@ class Cluster(Strict):
     hosts: int = Field(ge=2, le=64)
     coordinator: str = Field(pattern=r"^[\w.:\[\]-]+:\d{1,5}$")  # rank 0's address, and a port
     bandwidth: Bandwidth
+    # PEM files on each host, named as jax.distributed.initialize names them.
+    mtls_cert_file: str | None = None
+    mtls_key_file: str | None = None
+    mtls_ca_file: str | None = None
+    mtls_peer_uri_prefix: str | None = Field(None, pattern=r"/$")  # such as spiffe://example.com/
+
+    @model_validator(mode="after")
+    def _all_files_or_none(self) -> Cluster:
+        if self.mtls and not all(self.mtls.get(name) for name in MTLS_FILES):
+            raise ValueError(f"mTLS needs all of {', '.join(MTLS_FILES)}")
+        return self
+
+    @property
+    def mtls(self) -> dict[str, Any]:
+        """The mTLS settings that are given."""
+        return self.model_dump(include={*MTLS_FILES, "mtls_peer_uri_prefix"}, exclude_none=True)
 
 
 class Profile(Strict):
