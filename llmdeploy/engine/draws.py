@@ -13,6 +13,9 @@ from llmdeploy.spec.recipe import PENALTY_WINDOW
 
 MAX_LOGIT_BIASES = 1024
 NUDGES = PENALTY_WINDOW + MAX_LOGIT_BIASES  # tokens of one row whose logits can be changed
+# Past these, float32 overflows. A repeated token already outweighs all others at the first, and a
+# token is never drawn at the second.
+_LEAST_REPEAT_PENALTY, _LEAST_BIAS = 1e-20, -1e30
 SETTINGS = ("live", "nudged", "top_k", "temperature", "top_p", "min_p", "uniform")
 
 
@@ -65,10 +68,11 @@ def nudges(entries: Sequence[Entry], rows: int) -> np.ndarray | None:
         )
         added = {t: -s.presence_penalty - n * s.frequency_penalty for t, n in counts.items()}
         tokens = list(added.keys() | repeated | request.logit_bias.keys())
+        penalty = max(s.repeat_penalty, _LEAST_REPEAT_PENALTY)
         table[row, :, : len(tokens)] = (
             tokens,
-            [s.repeat_penalty if token in repeated else 1 for token in tokens],
-            [added.get(token, 0) + request.logit_bias.get(token, 0) for token in tokens],
+            [penalty if token in repeated else 1 for token in tokens],
+            [added.get(t, 0) + max(request.logit_bias.get(t, 0), _LEAST_BIAS) for t in tokens],
         )
     return table
 

@@ -18,6 +18,7 @@ from llmdeploy.engine.sampling import NOT_A_NUMBER
 from llmdeploy.engine.scheduler import Entry, Scheduler, rewind_of
 from llmdeploy.engine.seeing import Seeing
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.progress import log
 from llmdeploy.spec.machine import usable_threads
 from llmdeploy.speculation.speculator import Speculator
 
@@ -217,10 +218,14 @@ def _accept(request: Request, token: int) -> None:
 
 
 def _deliver(request: Request, event: int | Exception) -> None:
-    if not request.ended:
-        try:
-            going_on = request.deliver(event) and not isinstance(event, Exception)
-        except Exception:  # a listener that has gone must not stop the others
-            going_on = False
-        if not going_on:
-            request.ended = True
+    if request.ended:
+        return
+    try:
+        going_on = request.deliver(event) and not isinstance(event, Exception)
+    except Exception as error:  # it fails this request, and must not stop the others
+        going_on = False
+        if not isinstance(event, Exception):
+            log.error("A reply could not be read", exc_info=True)
+            _deliver(request, LlmdeployError(f"the reply could not be read: {error!r:.200}"))
+    if not going_on:
+        request.ended = True
