@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import queue
 import random
 from collections import Counter
@@ -131,6 +132,7 @@ class LLM:
             logit_bias=dict(options.logit_bias),
             pictures=prompt.pictures,
             reuse=options.cache_prompt,
+            cache_scope=hashlib.sha256(options.cache_salt.encode(errors="surrogatepass")).digest(),
         )
 
     def pieces(self, prompt: Prompt, options: Options) -> Iterator[Piece]:

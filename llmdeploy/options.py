@@ -39,6 +39,7 @@ class Options:
     grammar: str | None = None
     regex: str | None = None
     cache_prompt: bool = True
+    cache_salt: str = ""  # requests with different salts share nothing in the prefix cache
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:

@@ -190,7 +190,7 @@ def is_healthy(peer):
 
 def test_the_prefix_cache_tells_images_apart_and_memory_is_as_planned(llm):
     first, second = noise(300, 200, 1), noise(300, 200, 2)
-    said = "Tell me all that you can see in it."
+    said = "Tell me all that you can see in it. " * 3  # a hit ends at a whole page
     (_, fresh), (again, repeated), (other, differing) = (
         answer(llm, [asking("Look:", x, said)]) for x in (first, first, second)
     )

@@ -65,7 +65,7 @@ def test_a_request_that_resumes_from_the_prefix_cache_follows_the_reference(exac
         assert (logits.max(1) - logits[np.arange(3), request.tokens[-3:]]).max() < 2e-3
         assert np.abs(np.array(request.seen) - logits).max() < 2e-3
         cached.append(request.cached)
-    assert cached[0] == 0 and min(cached[1:3]) >= 412 and cached[4] == 200
+    assert cached[0] == 0 and min(cached[1:3]) >= 384 and cached[4] == 192
 
 
 def test_weights_and_cache_are_what_the_plan_counted(exact):

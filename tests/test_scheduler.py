@@ -56,8 +56,8 @@ def serve(scheduler, toy, rng, leaving=()):
         scheduler.admit()
 
 
-def request_for(prompt, max_tokens=3):
-    return Request(prompt, max_tokens, Sampling(), random.Random(), bool)
+def request_for(prompt, max_tokens=3, scope=b""):
+    return Request(prompt, max_tokens, Sampling(), random.Random(), bool, cache_scope=scope)
 
 
 @settings(max_examples=200)
@@ -86,12 +86,40 @@ def test_every_request_sees_just_its_own_tokens_and_nothing_leaks(sizes, paralle
 def test_what_each_kind_of_model_reuses():
     system = list(range(150))
     prompts = [system + [200 + n] * 90 for n in (0, 0, 1, 2)]
-    expected = {None: [0, 239, 150, 150], PAGE: [0, 239, 0, 150], 0: [0, 232, 0, 150]}
+    expected = {None: [0, 239, 128, 128], PAGE: [0, 239, 0, 128], 0: [0, 192, 0, 128]}
     for rewind, cached in expected.items():
         scheduler, requests = scheduler_for(1, 1200, rewind)[0], list(map(request_for, prompts))
         scheduler.waiting.extend(requests)
         serve(scheduler, Toy(rewind), random.Random())
         assert [request.cached for request in requests] == cached
+
+
+@settings(max_examples=200)
+@given(st.randoms(use_true_random=False), st.integers(1, 3), st.sampled_from([None, 0, PAGE]))
+def test_a_hit_ends_at_a_page_or_an_earlier_end_within_its_scope(rng, parallel, rewind):
+    scheduler, requests, toy = scheduler_for(parallel, 900, rewind)[0], [], Toy(rewind)
+    for _ in range(6):
+        for _ in range(rng.randint(1, 3)):
+            earlier = rng.choice(requests).tokens if requests else []
+            start = earlier[: rng.choice([rng.randrange(200), 200])]
+            own = rng.choices([7, 8], k=rng.choice([0, 1, 9, 70]) if start else 70)
+            requests.append(request_for(start + own, rng.randint(1, 9), rng.choice([b"a", b"b"])))
+            scheduler.waiting.append(requests[-1])
+        serve(scheduler, toy, rng)
+    for request in (r for r in requests if r.cached):
+        hit = request.prompt[: request.cached]
+        others = [r for r in requests if r is not request and r.cache_scope == request.cache_scope]
+        assert any(r.tokens[: len(hit)] == hit for r in others)
+        ends = [end for r in others for end in (r.prompt, r.tokens[:-1])]
+        assert len(hit) % PAGE == 0 or hit in ends or request.prompt in ends
+
+
+def test_the_next_turn_resumes_at_the_end_of_the_answer():
+    scheduler, toy, first = scheduler_for(1, 1200, None)[0], Toy(None), request_for([1] * 70, 9)
+    second = request_for([1] * 70 + [7] * 9 + [2] * 5)
+    scheduler.waiting.extend([first, second])
+    serve(scheduler, toy, random.Random())
+    assert second.cached == 78
 
 
 def test_requests_that_arrive_together_compute_their_common_start_once():

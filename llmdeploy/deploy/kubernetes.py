@@ -106,10 +106,11 @@ def _pod(plan: Plan, recipe: Json, name: str, image: str) -> Json:
     serving, several = recipe["serving"], bool(plan.profile.cluster)
     values = {"LLMDEPLOY_CACHE": "/cache/llmdeploy", "HF_HOME": "/cache/hub", READY_FILE: _READY}
     env: list[Json] = [{"name": key, "value": value} for key, value in values.items()]
-    if variable := serving.get("api_key_env"):
-        env.append(
-            {"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": "api-key"}}}
-        )
+    variables = serving.get("api_key_env") or ()
+    # The Secret holds a single key as `api-key`, and each of a list under its variable's name.
+    entries = {variables: "api-key"} if isinstance(variables, str) else {v: v for v in variables}
+    for variable, entry in entries.items():
+        env.append({"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": entry}}})
     if several:
         index = {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}
         env.append({"name": "LLMDEPLOY_RANK", "valueFrom": {"fieldRef": index}})

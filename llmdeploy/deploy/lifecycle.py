@@ -23,7 +23,7 @@ from llmdeploy.engine.fitness import check_machine
 from llmdeploy.errors import InputError
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
-from llmdeploy.serve.listening import api_key, bind
+from llmdeploy.serve.listening import api_keys, bind
 from llmdeploy.storage import replacing
 from llmdeploy.text.tokenizer import Tokenizer
 
@@ -36,14 +36,14 @@ def deploy(wanted: Wanted, rank: int, *, replace: bool = False) -> Record:
     if plan.serving.mode != "server":
         raise InputError(f"--detach runs a server, and this recipe's mode is {plan.serving.mode}")
     name = f"{plan.name}-rank{rank}" if rank else plan.name
-    key = None if rank else api_key(plan.serving)
+    keys = [] if rank else api_keys(plan.serving)
     with locked(name) as lock:
         old = find(name)
         # The command that started this same version may have been killed.
         while old and old.identity == identity and old.state == "starting":
             time.sleep(0.1)
         running = old if old and old.state == "running" else None
-        if running and running.identity == identity and _answers(running, key):
+        if running and running.identity == identity and _takes_keys(running, keys):
             if replace or not running.origin:
                 running.model_copy(update={"origin": wanted.origin}).save()
             log.info("%s is already running as planned; nothing to do.", name)
@@ -100,6 +100,10 @@ def _check(plan: Plan, rank: int, running: Record | None) -> None:
             Tokenizer(stored[1])
     if plan.projector:
         plan.projector.source.folder().fetch(plan.projector.source.file or "")
+
+
+def _takes_keys(record: Record, keys: list[str]) -> bool:
+    return all(_answers(record, key) for key in keys or [""])
 
 
 def _answers(record: Record, key: str | None) -> bool:

@@ -2,6 +2,10 @@
 
 A page is shared once it is full, and copied while it is not. Sliding windows and recurrent layers
 forget, so those models resume only where a snapshot has kept what they held.
+
+Clients can see how much of a prompt was cached. So each scope has a tree of its own, and a hit ends
+only at a whole page or where an earlier prompt or answer ended: a hit that could end anywhere would
+give away an earlier prompt token by token.
 """
 
 from __future__ import annotations
@@ -33,6 +37,8 @@ class Page:
     children: list[Page] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
     users: int = 0
+    ends: set[int] = field(default_factory=set)  # positions in it at which a prompt or answer ended
+    scope: bytes = b""  # of a root
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +55,14 @@ class Match:
     pages: list[Page]
     length: int
     snapshot: Snapshot | None
-    seen: int  # tokens that an earlier prompt shared, whether or not they can be resumed from
+    seen: int  # tokens in whole pages that an earlier prompt shared, resumable or not
 
 
 class Pages:
     def __init__(self, capacity: Capacity, rewind: int | None) -> None:
         """`rewind` is how far before a snapshot a request can resume; None if it needs none."""
-        self._rewind, self._root = rewind, Page(-1)
+        self._rewind = rewind
+        self._roots: dict[bytes, Page] = {}  # of the scopes that hold pages
         self._free = list(reversed(range(capacity.pool_pages)))
         self._idle: OrderedDict[Page, None] = OrderedDict()  # children stand before their parents
         self._free_slots = list(range(capacity.parallel, capacity.parallel + capacity.snapshots))
@@ -65,37 +72,50 @@ class Pages:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def match(self, tokens: Sequence[int]) -> Match:
-        best, seen = (0, self._root, None), 0
-        for page, shared in self._matching(tokens):
-            seen = max(seen, shared)
-            ways = [(shared, page, None)] if self._rewind is None else self._resumable(page, shared)
-            best = max([best, *ways], key=lambda way: way[0])
-        length, page, snapshot = best
+    def match(self, prompt: Sequence[int], scope: bytes, limit: int) -> Match:
+        """The longest hit of at most `limit` tokens."""
+        length, seen = 0, 0
+        last: Page | None = None
+        snapshot: Snapshot | None = None
+        for page, start, shared in self._matching(prompt, scope):
+            whole_pages = min(shared, limit) // PAGE * PAGE
+            seen = max(seen, whole_pages)
+            ends = [end for end in (start, whole_pages, *page.ends) if end <= min(shared, limit)]
+            if shared == len(prompt) == limit + 1 and shared in page.ends:
+                ends.append(limit)  # the same prompt again: its last token is run for the logits
+            for end, source in self._resumable(page, ends):
+                if end > length:
+                    length, last, snapshot = end, page, source
         chain: list[Page] = []
-        while page.parent:
-            chain.append(page)
-            page = page.parent
+        while last and last.parent:
+            chain.append(last)
+            last = last.parent
         return Match(chain[::-1][: -(-length // PAGE)], length, snapshot, seen)
 
-    def _matching(self, tokens: Sequence[int]) -> Iterator[tuple[Page, int]]:
-        """Each page on the prompt's path, and how far the prompt agrees."""
-        parents = [self._root]
+    def _matching(self, tokens: Sequence[int], scope: bytes) -> Iterator[tuple[Page, int, int]]:
+        """Each page on the prompt's path, where it starts, and how far the prompt agrees."""
+        parents = [self._roots[scope]] if scope in self._roots else []
         for start in range(0, len(tokens) + 1, PAGE):
             own, full = list(tokens[start : start + PAGE]), []
             for page in (child for parent in parents for child in parent.children):
                 if page.tokens[:1] == own[:1] or page.snapshots:
                     common = common_length(page.tokens, own)
-                    yield page, start + common
+                    yield page, start, start + common
                     full += [page] * (common == PAGE)
             if not (parents := full):
                 return
 
-    def _resumable(self, page: Page, shared: int) -> list[tuple[int, Page, Snapshot | None]]:
-        reachable = (s for s in page.snapshots if s.position - (self._rewind or 0) <= shared)
-        return [(min(shared, s.position), page, s) for s in reachable]
+    def _resumable(self, page: Page, ends: list[int]) -> list[tuple[int, Snapshot | None]]:
+        if self._rewind is None:
+            return [(end, None) for end in ends]
+        return [
+            (end, snapshot)
+            for snapshot in page.snapshots
+            for end in ends
+            if snapshot.position - self._rewind <= end <= snapshot.position
+        ]
 
-    def resume(self, match: Match, slot: int) -> tuple[list[Page], Copy]:
+    def resume(self, match: Match, slot: int, scope: bytes) -> tuple[list[Page], Copy]:
         """The request's first pages, and the copy that must come before its first step."""
         whole, rest = divmod(match.length, PAGE)
         chain, copy = match.pages[:whole], Copy()
@@ -107,15 +127,15 @@ class Pages:
             copy = Copy(slot=snapshot.slot, to_slot=slot, position=snapshot.position)
         if rest:
             source = match.pages[whole]  # which `extend` may evict, but nothing overwrites yet
-            self.extend(chain)
+            self.extend(chain, scope)
             chain[-1].tokens = source.tokens[:rest]
             copy = copy._replace(page=source.number, to_page=chain[-1].number)
         return chain, copy
 
-    def extend(self, chain: list[Page]) -> None:
+    def extend(self, chain: list[Page], scope: bytes) -> None:
         if not self._free:
             self._evict(next(iter(self._idle)))
-        parent = chain[-1] if chain else self._root
+        parent = chain[-1] if chain else self._roots.setdefault(scope, Page(-1, scope=scope))
         chain.append(Page(self._free.pop(), parent, users=1))
         parent.children.append(chain[-1])
 
@@ -131,6 +151,8 @@ class Pages:
         assert page.parent and not page.children
         del self._idle[page]
         page.parent.children.remove(page)
+        if page.parent.parent is None and not page.parent.children:
+            del self._roots[page.parent.scope]
         self._free.append(page.number)
         for snapshot in list(page.snapshots):
             self._forget(snapshot)

@@ -29,6 +29,7 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     pictures: Sequence[Picture] = ()
     reuse: bool = True  # whether it may use the prefix cache, and add to it
+    cache_scope: bytes = b""  # it shares cached tokens only with requests of the same scope
     speculates: bool = True
     ended: bool = False  # any thread may set this
     pause_at: int = sys.maxsize  # no position from here on is run; for timing phases apart

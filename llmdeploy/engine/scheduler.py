@@ -56,14 +56,7 @@ class Scheduler:
         for request in list(self.waiting):
             if not self.free_slots:
                 return
-            match = self.pages.match(request.prompt[:-1] if self._reuses(request) else [])
-            if (whole := self._outside_images(request, match.length)) < match.length:
-                match = self.pages.match(request.prompt[:whole])
-                match = (
-                    match
-                    if self._outside_images(request, match.length) == match.length
-                    else self.pages.match([])
-                )
+            match = self._match(request)
             if self._better_soon(request, match):
                 continue
             promised = sum(_pages_for(other) - len(other.pages) for other in self.running)
@@ -71,6 +64,14 @@ class Scheduler:
             if _pages_for(request) - in_use > self.pages.available - promised:
                 return
             self._start(request, match)
+
+    def _match(self, request: Request) -> Match:
+        prompt, limit = request.prompt if self._reuses(request) else [], len(request.prompt) - 1
+        while True:
+            match = self.pages.match(prompt, request.cache_scope, limit)
+            limit = self._outside_images(request, match.length)
+            if limit == match.length:
+                return match
 
     def _outside_images(self, request: Request, position: int) -> int:
         """Tokens that see each other cannot be parted, so this goes back to the first of them."""
@@ -88,6 +89,7 @@ class Scheduler:
             and ahead < len(request.prompt)
             and any(
                 self._reuses(other)
+                and other.cache_scope == request.cache_scope
                 and other.runnable
                 and other.scheduled < ahead
                 and common_length(other.prompt[:ahead], request.prompt[:ahead]) == ahead
@@ -99,15 +101,30 @@ class Scheduler:
         self.waiting.remove(request)
         self.running.append(request)
         request.slot, request.started = self.free_slots.pop(), time.perf_counter()
-        request.pages, copy = self.pages.resume(match, request.slot)
+        request.pages, copy = self.pages.resume(match, request.slot, request.cache_scope)
         request.scheduled = request.cached = match.length
         self.copies += [copy] * (copy != Copy())
         if self._rewind is not None and self._reuses(request):
-            seen = self._outside_images(request, match.seen)
-            # Where this prompt leaves an earlier one, others probably will too.
-            end = len(request.prompt) - (0 if self._rewind else _UNSETTLED_TOKENS)
-            fork = [seen] * (match.length + PAGE <= seen < end)
-            request.snapshots = fork + [end] * (end >= match.length + _WORTH_A_SNAPSHOT)
+            request.snapshots = self._snapshot_positions(request, match)
+
+    def _snapshot_positions(self, request: Request, match: Match) -> list[int]:
+        end = len(request.prompt)
+        if self._rewind == 0:  # it resumes exactly there, so a hit must be allowed to end there
+            settled = self._page_boundary(request, end - _UNSETTLED_TOKENS)
+            end = settled or self._page_boundary(request, end - 1)
+        # Where this prompt leaves an earlier one, others probably will too.
+        fork = self._page_boundary(request, match.seen)
+        positions = [fork] if match.length + PAGE <= fork < end else []
+        if end >= match.length + _WORTH_A_SNAPSHOT:
+            positions.append(end)
+        return positions
+
+    def _page_boundary(self, request: Request, position: int) -> int:
+        """The last one up to `position` that parts no image."""
+        position = max(position, 0) // PAGE * PAGE
+        while (outside := self._outside_images(request, position)) < position:
+            position = outside // PAGE * PAGE
+        return position
 
     def next_step(self, drafts: Mapping[Request, Sequence[int]]) -> list[Entry]:
         """A token and its draft for each request that is decoding, then as much prompt as fits."""
@@ -158,7 +175,7 @@ class Scheduler:
     def reserve(self, request: Request, guesses: int) -> None:
         """Gives it pages for its next token and so many more."""
         while len(request.pages) * PAGE <= request.scheduled + guesses:
-            self.pages.extend(request.pages)
+            self.pages.extend(request.pages, request.cache_scope)
 
     def launched(self, entries: Sequence[Entry]) -> None:
         """What a step will have written can be shared with any later one."""
@@ -174,6 +191,10 @@ class Scheduler:
             if len(request.pages[i].tokens) == PAGE:
                 break
             request.pages[i].tokens = request.tokens[i * PAGE : min(end, (i + 1) * PAGE)]
+        if end >= (length := len(request.prompt)):
+            request.pages[(length - 1) // PAGE].ends.add(length)
+            if request.ended:
+                request.pages[(end - 1) // PAGE].ends.add(end)
 
 
 def _pages_for(request: Request) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -50,7 +50,7 @@ _HEALTH = ("/health", "/v1/health")
 Handler = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(llm: LLM, key: str | None) -> ASGIApp:
+def create_app(llm: LLM, keys: Sequence[str]) -> ASGIApp:
     plan, metrics = llm.plan, Metrics(llm)
     queue = Queue(plan.capacity.parallel + plan.serving.queue)
     card = {
@@ -113,7 +113,7 @@ def create_app(llm: LLM, key: str | None) -> ASGIApp:
     return Guard(
         Starlette(routes=routes, exception_handlers=failures),
         plan.serving,
-        key,
+        keys,
         {*_HEALTH, *_PAGE_FILES},
     )
 

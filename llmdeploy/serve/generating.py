@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.llm import LLM
 from llmdeploy.serve.bodies import MAX_BODY_BYTES, Refusal, explain, parse_json
+from llmdeploy.serve.guard import KEY_INDEX
 from llmdeploy.serve.job import Job
 from llmdeploy.serve.metrics import Metrics
 from llmdeploy.serve.protocols.generation import Generation
@@ -69,7 +70,7 @@ class Endpoint:
                 data = await read_body(Request(scope, receive))
                 self._queue.take(1)
                 stack.callback(self._queue.give_back, 1)
-                body, job = await asyncio.to_thread(self._prepare, data)
+                body, job = await asyncio.to_thread(self._prepare, data, scope.get(KEY_INDEX))
                 if more := len(job.choices) - 1:
                     self._queue.take(more, beside=1)
                     stack.callback(self._queue.give_back, more)
@@ -93,9 +94,9 @@ class Endpoint:
                 scope["path"], status, job.usage() if job and status != 429 else None
             )
 
-    def _prepare(self, data: bytearray) -> tuple[Generation, Job]:
+    def _prepare(self, data: bytearray, key_index: int | None) -> tuple[Generation, Job]:
         body = self._kind.model_validate(parse_json(data))
-        return body, body.job(self._llm)
+        return body, body.job(self._llm, key_index)
 
 
 async def _stream(body: Generation, job: Job, send: Send) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import secrets
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
@@ -17,14 +18,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from llmdeploy.serve.bodies import Refusal, explain
 from llmdeploy.spec.recipe import Interface, is_loopback
 
+KEY_INDEX = "llmdeploy.key_index"  # in the ASGI scope: which of the API keys the request gave
+
 
 class Guard:
     """Any web page can send to this port, or point its own name here. Both are refused."""
 
     def __init__(
-        self, app: ASGIApp, serving: Interface, key: str | None, public: Collection[str]
+        self, app: ASGIApp, serving: Interface, keys: Sequence[str], public: Collection[str]
     ) -> None:
-        self._serving, self._key, self._public = serving, key, public
+        self._serving, self._public = serving, public
+        self._keys = [os.fsencode(key) for key in keys]
         self._names = {name.lower() for name in (*serving.allowed_hosts, serving.host)}
         if not is_loopback(serving.host):
             self._names.add(socket.gethostname().lower())
@@ -47,12 +51,20 @@ class Guard:
             return Refusal(403, "this Host is not allowed; add it to serving.allowed_hosts")
         if origin is not None and not self._knows_origin(origin.lower(), host.lower()):
             return Refusal(403, "this Origin is not allowed; add it to serving.allowed_origins")
-        if not self._key or scope["path"] in self._public or scope["method"] == "OPTIONS":
+        if not self._keys or scope["path"] in self._public or scope["method"] == "OPTIONS":
             return None
-        given = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
-        if any(secrets.compare_digest(key.encode("latin-1"), self._key.encode()) for key in given):
-            return None
-        return Refusal(401, "the API key is missing or wrong")
+        if (index := self._key_index(headers)) is None:
+            return Refusal(401, "the API key is missing or wrong")
+        scope[KEY_INDEX] = index
+        return None
+
+    def _key_index(self, headers: Headers) -> int | None:
+        bearer = headers.get("authorization", "").partition(" ")[2]
+        for given in (bearer, headers.get("x-api-key", "")):
+            for index, key in enumerate(self._keys):
+                if secrets.compare_digest(given.encode("latin-1"), key):
+                    return index
+        return None
 
     def _knows_host(self, name: str) -> bool:
         if is_loopback(name) or any(fnmatchcase(name, each) for each in self._names):

@@ -16,12 +16,12 @@ READY_FILE = "LLMDEPLOY_READY_FILE"
 DRAIN = signal.SIGUSR1  # stop once the requests in flight have finished
 
 
-def api_key(serving: Interface) -> str | None:
-    if serving.api_key_env is None:
-        return None
-    if not (key := os.environ.get(serving.api_key_env, "").strip()):
-        raise InputError("the variable that serving.api_key_env names is not set")
-    return key
+def api_keys(serving: Interface) -> list[str]:
+    keys = [os.environ.get(name, "").strip() for name in serving.key_variables]
+    if not all(keys):  # the name is not repeated, in case it is the key itself
+        which = f" (entry {keys.index('') + 1})" if len(keys) > 1 else ""
+        raise InputError(f"the variable that serving.api_key_env names{which} is not set")
+    return keys
 
 
 def bind(serving: Interface) -> socket.socket:

@@ -12,18 +12,18 @@ from llmdeploy.llm import LLM
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.serve.app import create_app
-from llmdeploy.serve.listening import DRAIN, announce_ready, api_key, bind, tell_systemd
+from llmdeploy.serve.listening import DRAIN, announce_ready, api_keys, bind, tell_systemd
 
 _SHUTDOWN_SECONDS, _TICKS_BETWEEN_REPORTS = 3, 100
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients keep one, so that they close first
 
 
 def serve(plan: Plan) -> None:
-    key = api_key(plan.serving)
+    keys = api_keys(plan.serving)
     # Bound now, so that a taken port fails before the model loads; it listens once all is ready.
     with bind(plan.serving) as listener, LLM(plan) as llm:
         config = uvicorn.Config(
-            create_app(llm, key),
+            create_app(llm, keys),
             log_level="error",
             lifespan="off",
             ws="none",

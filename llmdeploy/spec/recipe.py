@@ -6,10 +6,11 @@ import ipaddress
 import re
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from llmdeploy.errors import suggest
 from llmdeploy.spec.values import Size, Strict, Tokens, choice, one_of
+from llmdeploy.spec.variables import refuse_secrets, variable_names
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_TYPES
 
@@ -145,13 +146,19 @@ class Speculative(Strict):
         return self.max_tokens or {"ngram": 15, "draft": 7, "mtp": 3}[self.type]
 
 
+def _as_tuple(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names or ()
+
+
 class Interface(Strict):
     """How a model is reached."""
 
     mode: Annotated[Mode, choice(Mode)] = "server"
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8080, ge=0, le=65535, description="0 takes any free port")
-    api_key_env: str | None = Field(None, description="The variable that holds the API key")
+    api_key_env: Annotated[str | tuple[str, ...] | None, BeforeValidator(variable_names)] = Field(
+        None, description="The variable that holds the API key, or a list: one for each key"
+    )
     allow_unauthenticated: bool = Field(False, description="Serves beyond loopback without a key")
     allowed_hosts: tuple[str, ...] = Field((), description="Further names of this server, or *")
     allowed_origins: tuple[str, ...] = Field((), description="Sites whose pages may call it, or *")
@@ -161,10 +168,12 @@ class Interface(Strict):
     queue: int = Field(128, ge=0, le=100_000, description="Requests that may wait; more get a 429")
     sampling: Sampling = Sampling()
 
+    @property
+    def key_variables(self) -> tuple[str, ...]:
+        return _as_tuple(self.api_key_env)
+
     @model_validator(mode="after")
     def _safe(self) -> Interface:
-        if self.api_key_env and not self.api_key_env.isidentifier():
-            raise ValueError("api_key_env is the name of a variable, never the key itself")
         guarded = is_loopback(self.host) or self.api_key_env or self.allow_unauthenticated
         if self.mode == "server" and not guarded:
             raise ValueError(
@@ -186,6 +195,13 @@ class Serving(Interface):
     cache_tokens: Tokens | None = Field(None, description="Default: context x parallel")
     prefix_cache: bool = Field(True, description="Reuses the start that prompts share")
     speculative: Speculative | None = None
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _holds_no_key(cls, names: Any) -> Any:
+        """Only a recipe is checked, so that a saved plan opens in any environment."""
+        refuse_secrets(_as_tuple(names))
+        return names
 
     @model_validator(mode="after")
     def _one_request_fits(self) -> Serving:

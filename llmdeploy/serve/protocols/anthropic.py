@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -87,6 +87,10 @@ class _Output(Body):
     format: ResponseFormat = ResponseFormat()
 
 
+class _Metadata(Body):
+    user_id: str | None = None
+
+
 class Messages(Generation):
     named_events = True
 
@@ -98,6 +102,11 @@ class Messages(Generation):
     thinking: _Thinking | None = None
     output_config: _Output = _Output()
     output_format: ResponseFormat | None = None
+    metadata: _Metadata = _Metadata()
+
+    def cache_owner(self) -> list[Any]:
+        user_id = self.metadata.user_id
+        return super().cache_owner() + ([] if user_id is None else [user_id])
 
     def answer_format(self) -> ResponseFormat:
         return self.output_format or self.output_config.format

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import fields
@@ -84,6 +85,9 @@ class Generation(Body):
     regex: str | None = None
     response_format: ResponseFormat = ResponseFormat()
     cache_prompt: bool = True
+    cache_salt: str | None = None
+    user: Any = None
+    safety_identifier: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -100,10 +104,11 @@ class Generation(Body):
             k: v for k, v in (("top_k", 0), ("repeat_last_n", PENALTY_WINDOW)) if body.get(k) == -1
         }
 
-    def job(self, llm: LLM) -> Job:
+    def job(self, llm: LLM, key_index: int | None = None) -> Job:
         """Slow: it renders, tokenizes and builds grammars."""
         values: Json = {f.name: getattr(self, f.name, None) for f in fields(Options)}
         values |= {"logit_bias": self._biases(llm.tokenizer), "logprobs": self.odds_wanted()}
+        values["cache_salt"] = json.dumps([key_index, *self.cache_owner()])
         if (schema := self.answer_format().wanted) is not None:
             values["json_schema"] = schema
         options, prompts = Options(**values), self.prompts(llm)
@@ -124,6 +129,10 @@ class Generation(Body):
             ids = [int(key)] if is_id else tokenizer.encode(str(key))
             biases |= dict.fromkeys(ids, -math.inf if bias is False else float(bias))
         return biases
+
+    def cache_owner(self) -> list[Any]:
+        """Requests share cached tokens only if they agree on all of these, and on the API key."""
+        return [self.cache_salt, self.user, self.safety_identifier]
 
     def odds_wanted(self) -> int | None:
         return None
