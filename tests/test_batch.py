@@ -1,6 +1,13 @@
 import json
+import signal
 import subprocess
 
+import pytest
+
+import llmdeploy
+from llmdeploy.serve.batch import run_batch
+from llmdeploy.serve.batch_input import Line, read_lines
+from llmdeploy.serve.batch_output import open_results
 from tests.kit.processes import COMMAND, environment, run, until
 
 
@@ -22,6 +29,7 @@ def test_batch_keeps_the_order_and_reports_bad_lines(tiny_recipe):
             max_tokens=2,
         ),
         line("huge", "/v1/completions", prompt=[1] * 600),
+        line("chat", "/v1/completions", prompt="a", max_tokens=1),
     ]
     done = run(
         "apply",
@@ -30,11 +38,15 @@ def test_batch_keeps_the_order_and_reports_bad_lines(tiny_recipe):
         "serving.mode=batch",
         stdin="\r\n".join(lines).encode("utf-8-sig"),
     )
-    long, broken, chat, huge = map(json.loads, done.stdout.splitlines())
-    assert done.returncode == 1 and "2 of 4 requests failed" in done.stderr
+    long, broken, chat, huge, repeat = map(json.loads, done.stdout.splitlines())
+    assert done.returncode == 1 and "3 of 5 requests failed" in done.stderr
     assert [r["response"]["body"]["usage"]["completion_tokens"] for r in (long, chat)] == [40, 2]
     assert broken["error"]["message"].startswith("line 2: not JSON")
     assert (huge["custom_id"], huge["error"]["code"]) == ("huge", "context_length_exceeded")
+    assert repeat["error"] == {
+        "code": "duplicate_custom_id",
+        "message": "line 6: its custom_id is already that of line 4",
+    }
 
 
 def test_a_killed_batch_resumes_without_losing_or_repeating(tiny_recipe, tmp_path):
@@ -69,3 +81,92 @@ def test_a_killed_batch_resumes_without_losing_or_repeating(tiny_recipe, tmp_pat
 
     source.write_text(line("0", "/v1/completions", prompt="other"))
     assert run(*command).returncode == 2 and target.read_bytes() == results
+
+
+def test_a_rerun_retries_what_failed_and_refuses_another_setup(tiny_recipe, model_file, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [line(name, "/v1/completions", prompt=name, max_tokens=2) for name in "abcdc"]
+    lines[0] = line("a", "/v1/completions", prompt=[1] * 100, max_tokens=2)
+    lines[1] = lines[1][:-1]
+
+    def apply(*settings):
+        source.write_text("\n".join(lines))
+        common = ["serving.mode=batch", "serving.context=64", "serving.parallel=1"]
+        run_batch(llmdeploy.plan(tiny_recipe, [*common, *settings]), source, target)
+
+    with pytest.raises(llmdeploy.LlmdeployError, match="3 of 5 requests failed"):
+        apply()
+    before = target.read_bytes()
+    for setting in (
+        "serving.sampling.temperature=0.1",
+        f"model.source={model_file('tiny-qwen3')}",
+        "model.weights=random",
+        "quantization.weights=Q8_0",
+        "quantization.kv_cache=q4_0",
+    ):
+        with pytest.raises(llmdeploy.InputError, match="another model, quantization or sampling"):
+            apply(setting)
+    kept, lines[3] = lines[3], ""
+    with pytest.raises(llmdeploy.InputError, match="answers line 4"):
+        apply()
+    assert target.read_bytes() == before
+
+    lines[1] += "}"
+    lines[3] = kept
+    target.chmod(0o600)
+    with pytest.raises(llmdeploy.LlmdeployError, match="1 of 5 requests failed"):
+        apply("serving.context=128", "name=renamed")
+    after = target.read_bytes().splitlines()
+    results = [json.loads(each) for each in after]
+    assert [result["custom_id"] for result in results] == list("abcdc")
+    assert [bool(result["response"]) for result in results] == [True] * 4 + [False]
+    assert after[2:4] == before.splitlines()[2:4] and target.stat().st_mode & 0o777 == 0o600
+
+    del lines[4]
+    apply()
+    assert target.read_bytes().splitlines() == after[:4]
+
+
+def test_a_retry_that_is_cut_off_at_any_byte_ends_whole(tiny_recipe, tmp_path):
+    plan, target = llmdeploy.plan(tiny_recipe), tmp_path / "out.jsonl"
+    lines = [Line(number, str(number)) for number in range(1, 5)]
+
+    def answer(failing=()):
+        with open_results(target, plan) as results:
+            for each in results.unanswered(iter(lines)):
+                error = {} if each.number in failing else None
+                results.write(each, {"custom_id": each.text, "error": error})
+            return target.read_bytes()  # as a kill would leave it
+
+    answer()
+    whole = target.read_bytes()
+    target.unlink()
+    first = answer(failing=(1, 3))
+    untidy = answer()
+    for end in range(len(first), len(untidy) + 1, 7):
+        target.write_bytes(untidy[:end])
+        answer()
+        assert target.read_bytes() == whole
+
+
+def test_an_open_pipe_gets_each_result_before_its_next_line(tiny_recipe):
+    command = [*COMMAND, "apply", tiny_recipe, "--set", "serving.mode=batch"]
+    command += ["--input", "/dev/stdin", "--output", "/dev/stdout"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as process:
+        for name in "ab":
+            request = {"custom_id": name, "prompt": name, "max_tokens": 2}
+            print(json.dumps(request), file=process.stdin, flush=True)
+            result = json.loads(process.stdout.readline())
+            assert (result["custom_id"], result["error"]) == (name, None)
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+
+
+def test_an_endless_line_costs_only_itself(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text("x" * (40 << 20) + "\n\n\ufeff{}\n")
+    lines, total = read_lines(source)
+    long, last = lines
+    with pytest.raises(llmdeploy.InputError, match="longer than 16 MiB"):
+        long.parse()
+    assert (total, last.number, last.parse()) == (2, 3, {})

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
-import hashlib
 import json
-import sys
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, TextIO
 
 from pydantic import ValidationError
 
@@ -20,140 +16,120 @@ from llmdeploy.llm import LLM
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log, stage
 from llmdeploy.serve.app import ENDPOINTS
-from llmdeploy.serve.bodies import MAX_BODY_BYTES, explain, parse_json
-from llmdeploy.serve.standard_input import text_input
+from llmdeploy.serve.batch_input import Line, read_lines
+from llmdeploy.serve.batch_output import Entry, open_results
+from llmdeploy.serve.bodies import explain
 from llmdeploy.text.dialects import Json
 
 _QUEUED_FOR_EACH_SLOT = 8  # so that one long answer at the head leaves no slot idle
-Line = tuple[int, str]  # with its number
+_ENVELOPE_KEYS = ("custom_id", "method", "url")
+
+
+class RepeatedId(InputError):
+    pass
 
 
 def run_batch(plan: Plan, source: Path | None = None, target: Path | None = None) -> None:
-    """A target that holds the results of the first lines is continued."""
-    if source is None and sys.stdin.isatty():
-        raise InputError("batch mode reads JSON Lines: give --input FILE, or pipe them in")
-    with ExitStack() as stack:
-        text = text_input(stack.enter_context(_open(source, "rb")) if source else None)
-        total = sum(1 for _ in _lines(text)) if text.seekable() else None
-        if total is not None:
-            text.seek(0)
-        lines, failed = _lines(text), Counter[bool]()
-        out: IO[bytes] = sys.stdout.buffer
-        if target:
-            out = stack.enter_context(_open(target, "a+b"))
-            failed = _skip_answered(out, lines)
-        if failed.total() != total:
-            llm = stack.enter_context(LLM(plan))
-            log.info("Running a batch with %s on %s", plan.name, llm.backend)
-            advance = stack.enter_context(
-                stage("Answering", total and total - failed.total(), counted=True)
-            )
+    """A target with results of this input and plan is continued, and its failures are retried."""
+    lines, total = read_lines(source)
+    with open_results(target, plan) as results:
+        lines = results.unanswered(lines)
+        answered, failed = len(results.answered), 0
+        if answered:
+            log.info("Resuming after %d results", answered)
+        if answered != total:
+            remaining = None if total is None else total - answered
+            with LLM(plan) as llm:
+                log.info("Running a batch with %s on %s", plan.name, llm.backend)
+                with stage("Answering", remaining, counted=True) as advance:
 
-            def write(result: Json) -> None:
-                out.write(json.dumps(result).encode() + b"\n")
-                out.flush()
-                failed[result["error"] is not None] += 1
-                advance(1)
+                    def write(line: Line, result: Json) -> None:
+                        nonlocal answered, failed
+                        results.write(line, result)
+                        if result["error"] is None:
+                            answered += 1
+                        else:
+                            failed += 1
+                        advance(1)
 
-            asyncio.run(_answer_lines(llm, lines, write))
-    log.info("Answered %d of %d requests", failed[False], failed.total())
-    if failed[True]:
+                    asyncio.run(_Answerer(llm, results.answered).answer_all(lines, write))
+    log.info("Answered %d of %d requests", answered, answered + failed)
+    if failed:
         raise LlmdeployError(
-            f"{failed[True]} of {failed.total()} requests failed; their lines hold an `error`"
+            f"{failed} of {answered + failed} requests failed; their lines hold an `error`"
         )
 
 
-def _open(path: Path, mode: str) -> IO[bytes]:
-    try:
-        return path.open(mode)
-    except OSError as error:
-        raise InputError(f"cannot open {path}: {error.strerror}") from None
+class _Answerer:
+    def __init__(self, llm: LLM, answered: Mapping[int, Entry]) -> None:
+        self._llm = llm
+        self._line_of_id = {json.dumps(entry.custom_id): n for n, entry in answered.items()}
 
+    async def answer_all(self, lines: Iterator[Line], write: Callable[[Line, Json], None]) -> None:
+        """Reading and writing go on side by side, so no result waits for more input."""
+        room = _QUEUED_FOR_EACH_SLOT * self._llm.plan.capacity.parallel
+        started: asyncio.Queue[tuple[Line, asyncio.Task[Json]] | None] = asyncio.Queue(room)
 
-def _lines(text: TextIO) -> Iterator[Line]:
-    return (
-        (number, line.strip())
-        for number, line in enumerate(iter(text.readline, ""), 1)
-        if line.strip()
-    )
+        async def start_each() -> None:
+            while line := await _next_line(lines):
+                await started.put((line, asyncio.create_task(self._answer(line))))
+            await started.put(None)
 
+        async def write_each() -> None:
+            while item := await started.get():
+                line, task = item
+                write(line, await task)
 
-def _result_id(line: Line) -> str:
-    """It depends on the request, so that results of other input are never taken for these."""
-    return (
-        f"batch_req_{line[0]}_{hashlib.sha256(line[1].encode(errors='replace')).hexdigest()[:12]}"
-    )
+        await asyncio.gather(start_each(), write_each())
 
+    async def _answer(self, line: Line) -> Json:
+        result: Json = {"custom_id": None, "response": None, "error": None}
+        try:
+            entry = line.parse()
+            result["custom_id"] = custom_id = entry.get("custom_id")
+            first = self._line_of_id.setdefault(json.dumps(custom_id), line.number)
+            if custom_id is not None and first != line.number:
+                raise RepeatedId(f"its custom_id is already that of line {first}")
+            return result | {"response": await self._respond(entry)}
+        except (LlmdeployError, ValidationError) as error:
+            if self._llm.engine.failure:  # no fault of the line, and every later one would fail
+                raise self._llm.engine.failure from None
+            problem = explain(error)[1]["error"]
+            code = problem["code"] or problem["type"]
+            if isinstance(error, RepeatedId):
+                code = "duplicate_custom_id"
+            log.info("Failed: line %d (%s)", line.number, code)
+            message = f"line {line.number}: {problem['message']}"
+            return result | {"error": {"code": code, "message": message}}
 
-def _skip_answered(out: IO[bytes], lines: Iterator[Line]) -> Counter[bool]:
-    """Consumes the lines that `out` has results for, and counts those by whether they failed."""
-    try:
-        fcntl.flock(out, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"another batch is writing {out.name}") from None
-    failed, kept = Counter[bool](), 0
-    out.seek(0)
-    for number, written in enumerate(out, 1):
-        if not written.endswith(b"\n") and b'{"id": "batch_req_'.startswith(written[:18]):
-            break  # an interruption tore it
-        line = next(lines, None)
-        if not line or not written.startswith(f'{{"id": "{_result_id(line)}"'.encode()):
-            raise InputError(
-                f"{out.name}:{number} is not a result of this input; name another --output"
-            )
-        failed[not written.rstrip().endswith(b'"error": null}')] += 1
-        kept += len(written)
-    out.truncate(kept)
-    if kept:
-        log.info("Resuming after %d results", failed.total())
-    return failed
-
-
-async def _answer_lines(llm: LLM, lines: Iterator[Line], write: Callable[[Json], None]) -> None:
-    pending: deque[asyncio.Task[Json]] = deque()
-    for line in lines:
-        pending.append(asyncio.create_task(_answer_line(llm, line)))
-        if len(pending) > _QUEUED_FOR_EACH_SLOT * llm.plan.capacity.parallel:
-            write(await pending.popleft())
-    for task in pending:
-        write(await task)
-
-
-async def _answer_line(llm: LLM, line: Line) -> Json:
-    result: Json = {"id": _result_id(line), "custom_id": None, "response": None, "error": None}
-    try:
-        entry = _parse(line[1])
-        result["custom_id"] = entry.get("custom_id")
-        data = entry.get("body", entry)  # a bare request body will do
-        default = (
-            "/v1/completions"
-            if isinstance(data, dict) and "prompt" in data
-            else "/v1/chat/completions"
-        )
-        if (url := str(entry.get("url", default))) not in ENDPOINTS:
+    async def _respond(self, entry: Json) -> Json:
+        if "body" in entry:
+            data = entry["body"]
+        else:  # a bare request body will do
+            data = {key: value for key, value in entry.items() if key not in _ENVELOPE_KEYS}
+        is_completion = isinstance(data, dict) and "prompt" in data
+        url = str(entry.get("url", "/v1/completions" if is_completion else "/v1/chat/completions"))
+        if url not in ENDPOINTS:
             raise InputError(f"url must be one of {', '.join(ENDPOINTS)}")
         body = ENDPOINTS[url].model_validate(data)
-        job = await asyncio.to_thread(body.job, llm)
+        job = await asyncio.to_thread(body.job, self._llm)
         try:
             job.start()
-            response = {"status_code": 200, "request_id": job.id, "body": await body.whole(job)}
+            return {"status_code": 200, "request_id": job.id, "body": await body.whole(job)}
         finally:
             job.cancel()
-        return result | {"response": response}
-    except (LlmdeployError, ValidationError) as error:
-        if llm.engine.failure:  # no fault of the line, which a later run should answer
-            raise llm.engine.failure from None
-        problem = explain(error)[1]["error"]
-        code, message = problem["code"] or problem["type"], f"line {line[0]}: {problem['message']}"
-        log.info("Failed: line %d (%s)", line[0], code)
-        return result | {"error": {"code": code, "message": message}}
 
 
-def _parse(line: str) -> Json:
-    if len(line) > MAX_BODY_BYTES:
-        raise InputError(f"the line is longer than {MAX_BODY_BYTES >> 20} MiB")
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        raise InputError("not UTF-8 text") from None
-    return parse_json(line)
+async def _next_line(lines: Iterator[Line]) -> Line | None:
+    """On a daemon thread: asyncio's own would keep Ctrl-C waiting for an open pipe's next line."""
+    future: Future[Line | None] = Future()
+    future.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            future.set_result(next(lines, None))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=read, name="llmdeploy-batch-input", daemon=True).start()
+    return await asyncio.wrap_future(future)
