@@ -63,10 +63,12 @@ def _hub(repository: str, file: str | None = None) -> tuple[str, str | None]:
 def _model(command: Command) -> tuple[Json, str | None]:
     source, weights = command.text("model"), None
     if repository := command.text("repository"):
-        source, weights = _hub(repository, command.text("file"))
+        source, weights = _hub(repository, command.text("file") or source)  # -m does for -hff
     if not source:
         raise InputError("the command names no model with -m or -hf")
-    projector = command.text("projector")
+    projector = _projector(command)
+    if repository and not projector and command.text("no_projector") is None:
+        command.comment(command.spelling("repository"), "for images, add model.projector")
     if projector and repository and not re.search(r"[/\\]", projector):
         projector = f"./{projector}"  # a bare name would mean the repository's file
     return {
@@ -74,6 +76,10 @@ def _model(command: Command) -> tuple[Json, str | None]:
         "projector": projector,
         "image_tokens": command.number("image_tokens"),
     }, weights
+
+
+def _projector(command: Command) -> str | None:
+    return command.text("projector") if command.text("no_projector") is None else None
 
 
 def _cache_type(command: Command) -> str | None:
@@ -137,7 +143,7 @@ def _rules(command: Command) -> Iterator[Json]:
         elif key in ("n_cpu_moe", "n_cpu_ffn") and (count := command.number(key)):
             pattern = _EXPERTS if key == "n_cpu_moe" else _DENSE
             rules.append({"regex": pattern, "layers": f"0-{count - 1}", "to": "cpu"})
-        elif key == "projector_on_cpu" and command.text("projector"):
+        elif key == "projector_on_cpu" and _projector(command):
             rules.insert(0, {"regex": r"^(v|mm)\.", "to": "cpu"})
         elif key == "projector_on_cpu":
             command.comment(flag, "a projector is used only if model.projector names it")
@@ -176,6 +182,8 @@ def _split(command: Command) -> Json:
 
 def _serving(command: Command) -> Json:
     host, key, origins = command.text("host"), command.text("api_key"), command.text("origins")
+    if host and (host.endswith(".sock") or "," in host):
+        raise InputError("--host cannot be imported: the server listens on one TCP address")
     if guarded := key is not None or host and not is_loopback(host):
         flag = command.spelling("host" if key is None else "api_key")
         command.comment(flag, "put an API key in the variable LLMDEPLOY_API_KEY")
@@ -183,6 +191,12 @@ def _serving(command: Command) -> Json:
         name: command.number(name, int if spec.annotation is int else float)
         for name, spec in Sampling.model_fields.items()
     }
+    for name, flag, default in (("top_k", "--top-k", 40), ("top_p", "--top-p", 0.95)):
+        if sampling[name] is None and command.program != "llama-bench":
+            reason = f"off unless the model states it; llama.cpp's default is {name}: {default}"
+            command.comment(flag, reason)
+    if (sampling["repeat_last_n"] or 0) < 0:
+        command.comment("--repeat-last-n", f"penalties look back at most {PENALTY_WINDOW} tokens")
     for name, instead in (("top_k", 0), ("temperature", 0), ("repeat_last_n", PENALTY_WINDOW)):
         sampling[name] = instead if (sampling[name] or 0) < 0 else sampling[name]
     return {
@@ -205,10 +219,8 @@ def _sizes(command: Command) -> Json:
         command.comment(command.spelling("context"), "the context is the largest that fits")
     if not total:
         return {"parallel": parallel or None}
-    unified = (
-        command.text("unified") is not None or not parallel and command.program == "llama-server"
-    )
-    if unified:
+    stated = [key for key, _, _ in command.flags if key in ("unified", "not_unified")]
+    if stated[-1:] == ["unified"] or not parallel and command.program == "llama-server":
         return {"context": total, "parallel": parallel or None, "cache_tokens": total}
     return {"context": total // (parallel or 1), "parallel": parallel or None}
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import PureWindowsPath
 
-from llmdeploy.deploy.llama_flags import BENCH, CARRIED, NEEDLESS, OPTIONAL_VALUES, REFUSED
+from llmdeploy.deploy.llama_flags import BENCH, CARRIED, NEEDLESS, NEUTRAL, OPTIONAL_VALUES, REFUSED
 from llmdeploy.errors import InputError
 
 PROGRAMS = ("llama-server", "llama-cli", "llama-bench")
@@ -43,24 +43,35 @@ def read_command(words: Sequence[str]) -> Command:
     rest = [
         word
         for word in (_split(words[0]) if len(words) == 1 else words)
-        if word.strip() not in _CONTINUATIONS
+        if not word or word.strip() not in _CONTINUATIONS  # "" may be a flag's value
     ]
-    variables = []
+    variables = {}
     while rest and re.match(r"\w+=", rest[0]):
-        variables.append(rest.pop(0).partition("=")[0])
+        name, _, value = rest.pop(0).partition("=")
+        variables[name] = value
     if (
         not rest
         or (program := PureWindowsPath(rest[0]).name.lower().removesuffix(".exe")) not in PROGRAMS
     ):
         raise InputError(f"expected a command after --, starting with one of {', '.join(PROGRAMS)}")
     command = Command(program)
-    for name in variables:
-        if name.startswith("LLAMA_ARG_"):
+    for name, value in variables.items():
+        if name.startswith("LLAMA_ARG_") or name == "LLAMA_CHAT_TEMPLATE_KWARGS":
             raise InputError(f"give {name} as a flag instead")
-        command.comment(name, "variables of the environment do not stand in a recipe")
+        if name == "LLAMA_API_KEY":
+            command.flags.append(("api_key", name, value))
+        elif name == "CUDA_VISIBLE_DEVICES" and value in ("", "-1"):
+            command.flags.append(("devices", name, "none"))
+        else:
+            command.comment(name, "a recipe holds no variables, so set it for `apply` too")
+    refusals = []
     for flag, table, meaning, value in _flags(rest[1:], program == "llama-bench"):
+        if table is REFUSED and _is_neutral(flag, value):
+            command.comment(flag, "this value changes nothing")
+            continue
         if table is REFUSED:
-            raise InputError(f"{flag} cannot be imported: {meaning}")
+            refusals.append(f"{flag} cannot be imported: {meaning}")
+            continue
         if table is not CARRIED:
             command.comment(flag, meaning)
             continue
@@ -68,7 +79,14 @@ def read_command(words: Sequence[str]) -> Command:
             value = value.partition(",")[0]
             command.comment(flag, "llama-bench tries each value in turn, and this is the first")
         command.flags.append((meaning, flag, value))
+    if refusals:
+        raise InputError("\n".join(refusals))
     return command
+
+
+def _is_neutral(flag: str, value: str) -> bool:
+    patterns = (pattern for spellings, pattern in NEUTRAL.items() if flag in spellings.split())
+    return any(re.fullmatch(pattern, value) for pattern in patterns)
 
 
 def _split(line: str) -> list[str]:
@@ -84,15 +102,19 @@ def _split(line: str) -> list[str]:
 def _flags(words: list[str], bench: bool) -> Iterator[tuple[str, dict[str, str], str, str]]:
     known = [
         (spelling, table, meaning)
-        for table in (*[BENCH] * bench, CARRIED, NEEDLESS, REFUSED)
+        for table in (*[BENCH] * bench, CARRIED, REFUSED, NEEDLESS)
         for meaning, spellings in table.items()
         for spelling in spellings.split()
     ]
     flag = "the program"
     while words:
-        if not (word := words.pop(0)).startswith("-"):
+        if not (word := words.pop(0)):
+            continue
+        if not word.startswith("-"):
             raise InputError(f"what follows {flag} is not a flag; quote a value that has spaces")
         flag, joined, value = word.partition("=")
+        if len(flag.split()) > 1:
+            raise InputError(f"{flag.split()[0]:.40} is quoted together with what follows it")
         flag = flag.replace("_", "-") if flag.startswith("--") else flag
         if not (
             found := next((row for row in known if fnmatchcase(flag, row[0].rstrip("="))), None)

@@ -26,6 +26,7 @@ CARRIED = {
     "threads": "-t= --threads=",
     "batch_threads": "-tb= --threads-batch=",
     "projector": "-mm= --mmproj=",
+    "no_projector": "--no-mmproj --no-mmproj-auto",
     "projector_on_cpu": "--no-mmproj-offload",
     "image_tokens": "--image-max-tokens=",
     "speculation": "--spec-type=",
@@ -55,7 +56,7 @@ NEEDLESS = {
     "attention is always fused": "-fa --flash-attn",
     "batching is always continuous": "-cb --cont-batching -nocb --no-cont-batching",
     "the model's own template is always used, and reasoning and tool calls are always parsed": (
-        "--jinja --no-jinja --chat-template= --chat-template-file= --reasoning-format= "
+        "--jinja --no-jinja --reasoning-format= "
         "--reasoning-preserve --no-reasoning-preserve --prefill-assistant"
     ),
     "weights are always repacked into the process's own memory": (
@@ -86,15 +87,9 @@ NEEDLESS = {
         "--spec-draft-cpu-moe --spec-draft-backend-sampling --no-spec-draft-backend-sampling "
         "--spec-draft-*= --spec-ngram-*="
     ),
-    "each request sets this": (
-        "-n= --predict= --n-predict= -s= --seed= --ignore-eos -l= --logit-bias= --grammar= "
-        "--grammar-file= -j= --json-schema= -jf= --json-schema-file= --chat-template-kwargs= "
-        "-rea= --reasoning= --reasoning-effort= --reasoning-budget= -r= --reverse-prompt= "
-        "-sys= --system-prompt= -sysf= --system-prompt-file="
-    ),
+    "each request sets this": "-n= --predict= --n-predict= -s= --seed=",
     "the samplers are penalties, top-k, top-p, min-p and temperature, in that order": (
-        "--samplers= --sampler-seq= --sampling-seq= --typical= --typical-p= --top-nsigma= "
-        "--top-n-sigma= --xtc-*= --dry-*= --dynatemp-*= --mirostat= --mirostat-*= --adaptive-*= "
+        "--xtc-threshold= --dry-*= --dynatemp-exp= --mirostat-*= --adaptive-decay= "
         "-bs --backend-sampling"
     ),
     "chat mode reads its prompt from the terminal or a pipe": (
@@ -113,9 +108,7 @@ NEEDLESS = {
         "--log-colors --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --perf "
         "--no-perf --verbose-prompt --show-timings --no-show-timings --progress"
     ),
-    "a projector is used only if model.projector names it": (
-        "--no-mmproj --mmproj-auto --no-mmproj-auto --image-min-tokens="
-    ),
+    "a projector is used only if model.projector names it": ("--mmproj-auto --image-min-tokens="),
     "the hub's client reads HF_TOKEN and HF_HUB_OFFLINE": "-hft= --hf-token= --offline",
 }
 
@@ -129,6 +122,18 @@ BENCH = {
 OPTIONAL_VALUES = ("on", "off", "auto", "0", "1", "true", "false", "0,1", "1,0")
 
 REFUSED = {
+    "the model's own chat template is always used": "--chat-template= --chat-template-file=",
+    "it would shape every answer, and here each request has to ask for that": (
+        "--ignore-eos -l= --logit-bias= --grammar= --grammar-file= -j= --json-schema= -jf= "
+        "--json-schema-file= --chat-template-kwargs= -rea= --reasoning= --reasoning-effort= "
+        "--reasoning-budget= -r= --reverse-prompt= -sys= --system-prompt= -sysf= "
+        "--system-prompt-file="
+    ),
+    "the samplers are penalties, top-k, top-p, min-p and temperature, in that order": (
+        "--samplers= --sampler-seq= --sampling-seq= --typical= --typical-p= --top-nsigma= "
+        "--top-n-sigma= --xtc-probability= --dry-multiplier= --dynatemp-range= --mirostat= "
+        "--adaptive-target="
+    ),
     "it changes the model, which is not supported": (
         "--lora= --lora-scaled= --control-vector= --control-vector-scaled= --override-kv= "
         "--rope-*= --yarn-*="
@@ -137,4 +142,21 @@ REFUSED = {
     "the server has no TLS; put a proxy before it": "--ssl-key-file= --ssl-cert-file=",
     "describe the hosts in a profile's `cluster` instead": "--rpc= -rpc=",
     "name a file, or use -hf": "-mu= --model-url= -mmu= --mmproj-url= -dr= --docker-repo=",
+}
+
+# Patterns for the values with which a refused flag asks for nothing.
+_ZERO, _ONE, _NEGATIVE = r"0*\.?0+|0\.", r"1(\.0*)?", r"-[\d.]+"
+# Ours in llama.cpp's order, with or without the others, which do nothing until a flag says so.
+_SAMPLERS = "penalties;(dry;)?(top_n_sigma;)?top_k;(typ_p;)?top_p;min_p;(xtc;)?temperature"
+NEUTRAL = {
+    "--samplers": _SAMPLERS,
+    "--sampler-seq --sampling-seq": "ed?s?ky?pmx?t",
+    "--typical --typical-p": _ONE,
+    "--top-nsigma --top-n-sigma": f"{_ZERO}|{_NEGATIVE}",
+    "--adaptive-target": _NEGATIVE,
+    "--xtc-probability --dry-multiplier --dynatemp-range --mirostat": _ZERO,
+    "-rea --reasoning": "auto",
+    "--reasoning-budget": "-1",
+    "--chat-template-kwargs": r"\{\s*\}",
+    "-sys --system-prompt --grammar": "",
 }
