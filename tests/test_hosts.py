@@ -4,13 +4,14 @@ import signal
 import socket
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.kit.logits import ids
-from tests.kit.processes import COMMAND, environment, raw, server, settings
+from tests.kit.processes import COMMAND, environment, raw, run, server, settings
 from tests.kit.reference import Reference
 
 
@@ -56,3 +57,21 @@ def test_two_hosts_give_one_devices_logits_and_end_together(tiny, tiny_recipe, s
             assert ending == "lose" or second.wait(30) == 0, Path(log.name).read_text()
         finally:
             second.kill()
+
+
+def test_hosts_with_different_weights_refuse_to_start(tiny, tiny_recipe, tmp_path):
+    edited = bytearray(tiny.read_bytes())
+    edited[-1000] ^= 1
+    (other := tmp_path / tiny.name).write_bytes(edited)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    cluster = f"profile.cluster={{hosts: 2, coordinator: '{coordinator}', bandwidth: 10 GB/s}}"
+    keys = settings("profile=emulated", cluster, "split=layer", "serving.mode=batch")
+
+    def apply(rank, model):
+        return run("apply", tiny_recipe, *keys, "--set", f"model.source={model}", "--rank", rank)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(apply, (0, 1), (tiny, other))
+    assert first.returncode == 2 and "model files differ" in first.stderr and second.returncode
+    assert first.stdout == ""

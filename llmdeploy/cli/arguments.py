@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -41,4 +42,13 @@ def for_this_process(plan: Plan) -> Plan:
     """Keeps JAX from starting any backend but the Plan's. Call it before JAX is imported."""
     check_cluster_access(plan)
     os.environ["JAX_PLATFORMS"] = f"{plan.kernels.backend}," * plan.kernels.on_gpu + "cpu"
+    if plan.profile.cluster:
+        _keep_stdout_for_results()
     return plan
+
+
+def _keep_stdout_for_results() -> None:
+    """Gloo announces its connections on file descriptor 1, which would corrupt JSON there."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    os.dup2(2, 1)

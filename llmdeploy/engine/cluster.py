@@ -7,6 +7,7 @@ a peer is lost.
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import threading
 import time
@@ -16,9 +17,11 @@ from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from jax._src import distributed
 
 from llmdeploy.engine.pages import Copy
 from llmdeploy.errors import InputError, LlmdeployError
+from llmdeploy.planner.model_identity import model_identity
 from llmdeploy.planner.plan import Network
 from llmdeploy.progress import log
 from llmdeploy.spec.profile import Cluster
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from llmdeploy.engine.program import Program
 
 SILENCE_SECONDS, _JOIN_SECONDS = 30, 600
+_DOWNLOAD_SECONDS = 6 * 3600
 COPY, _IDLE, _STOP = -1, -2, -3  # any other order is the index of a step's shape
 
 
@@ -75,12 +79,18 @@ class ClusterPeers(Peers):
             lambda rows: rows.sum(0), out_shardings=jax.NamedSharding(mesh, jax.P())
         )
         self._watching = threading.Event()
-        shared = network.model_dump_json(include={"model", "tensors", "capacity", "layer_sites"})
+        compared = {"model", "weights", "tensors", "capacity", "split", "layer_sites"}
+        # Two fine-tunes of one model have the same plan, and would be mixed into nonsense.
+        shared = network.model_dump_json(include=compared) + json.dumps(model_identity(network))
         digest = np.frombuffer(hashlib.sha256(shared.encode()).digest()[:8], np.uint8).astype(
             np.int32
         )
+        # The first collective waits only 30 s, and one host may still be fetching the model.
+        with self.needed():
+            assert distributed.global_state.client
+            distributed.global_state.client.wait_at_barrier("model", 1000 * _DOWNLOAD_SECONDS)
         if self._total((self._from_first(digest) != digest).astype(np.int32)).any():
-            raise InputError("the hosts' plans differ; apply the same recipe and model on each")
+            raise InputError("the hosts' plans or model files differ; apply the same on each")
 
     def _total(self, own: np.ndarray) -> np.ndarray:
         shape, row = (self._sharding.num_devices, len(own)), jax.device_put(own[None], self._device)

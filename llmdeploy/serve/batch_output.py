@@ -169,7 +169,7 @@ def open_results(target: Path | None, plan: Plan) -> Iterator[Results]:
 
 def _is_stdout(path: Path) -> bool:
     """Also when the shell has redirected it to a file, which is then not ours to read or cut."""
-    return path.exists() and os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(1))
 
 
 def _lock(file: IO[bytes], path: Path) -> None:
