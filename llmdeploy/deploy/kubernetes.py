@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from llmdeploy.checkpoint.source import Source
+from llmdeploy.deploy.processes import DRAIN_SECONDS
 from llmdeploy.deploy.records import label_of
 from llmdeploy.deploy.saved import local_files
 from llmdeploy.deploy.systemd import memory_limit
 from llmdeploy.engine.fitness import local_pools
 from llmdeploy.planner.plan import Plan
-from llmdeploy.serve.listening import READY_FILE
+from llmdeploy.serve.listening import DRAIN, READY_FILE
 from llmdeploy.spec.loading import Loaded
 
 Json = dict[str, Any]
 _KEY_VARIABLE, _READY, _COORDINATOR_PORT = "LLMDEPLOY_API_KEY", "/tmp/ready", 8476
 _GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
+_MTLS_FOLDER = "/etc/llmdeploy-mtls"
+# The entries of a TLS Secret, as cert-manager writes one.
+_MTLS_ENTRIES = {"mtls_cert_file": "tls.crt", "mtls_key_file": "tls.key", "mtls_ca_file": "ca.crt"}
+_API_VERSIONS = {
+    "Deployment": "apps/v1",
+    "StatefulSet": "apps/v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
+}
 
 
 def manifests(loaded: Loaded, plan: Plan, image: str) -> str:
@@ -29,9 +40,8 @@ def manifests(loaded: Loaded, plan: Plan, image: str) -> str:
     text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
 
     def resource(kind: str, suffix: str = "", **body: Any) -> Json:
-        version = "apps/v1" if kind in ("Deployment", "StatefulSet") else "v1"
         return {
-            "apiVersion": version,
+            "apiVersion": _API_VERSIONS.get(kind, "v1"),
             "kind": kind,
             "metadata": {"name": name + suffix, "labels": labels},
             **body,
@@ -63,7 +73,17 @@ def manifests(loaded: Loaded, plan: Plan, image: str) -> str:
         peers["ports"] = [{"name": "coordinator", "port": _COORDINATOR_PORT}]
         pods |= {"serviceName": f"{name}-peers", "podManagementPolicy": "Parallel"}
         pods["volumeClaimTemplates"] = [{"metadata": {"name": "cache"}, "spec": claim}]
-        items += [resource("Service", "-peers", spec=peers), resource("StatefulSet", spec=pods)]
+        # mTLS does not cover the collectives, so others may reach only the HTTP port.
+        ingress = [
+            {"from": [{"podSelector": {"matchLabels": labels}}]},
+            {"ports": [{"port": recipe["serving"]["port"]}]},
+        ]
+        policy = {"podSelector": {"matchLabels": labels}, "ingress": ingress}
+        items += [
+            resource("NetworkPolicy", spec=policy),
+            resource("Service", "-peers", spec=peers),
+            resource("StatefulSet", spec=pods),
+        ]
     else:  # two copies would not fit one GPU
         pods["strategy"] = {"type": "Recreate"}
         items += [
@@ -93,13 +113,35 @@ def _recipe(loaded: Loaded, plan: Plan, name: str) -> Json:
     ]
     if not serving.allow_unauthenticated:
         own["api_key_env"] = serving.api_key_env or _KEY_VARIABLE
-    profile: Any = plan.profile.as_data()
-    if plan.profile.cluster:
-        profile["cluster"] |= {"coordinator": f"{name}-0.{name}-peers:{_COORDINATOR_PORT}"}
-    model = data["model"] | ({"revision": plan.source.commit} if plan.source.commit else {})
-    probed = plan.profile.name in ("auto", "cpu") and data.get("profile", {}).keys() <= {"extends"}
-    profile = plan.profile.name if probed else profile | {"extends": "cpu"}
-    return data | {"model": model, "profile": profile, "serving": data.get("serving", {}) | own}
+    if plan.draft:
+        own["speculative"] = data["serving"]["speculative"] | _pinned(plan.draft.source)
+    return data | {
+        "model": data["model"] | _pinned(plan.source),
+        "profile": _profile(loaded, name),
+        "serving": data.get("serving", {}) | own,
+    }
+
+
+def _pinned(source: Source) -> Json:
+    """The keys that make a pod take the files that this plan took."""
+    if source.commit:
+        return {"revision": source.commit}
+    return {"source": str(Path(source.location, source.file or ""))}
+
+
+def _profile(loaded: Loaded, name: str) -> Json | str:
+    """Written out, unless each pod is to probe its own machine."""
+    stated = loaded.document.data.get("profile", {})
+    parent = stated.get("extends", "auto").strip().lower()
+    if parent in ("auto", "cpu") and stated.keys() <= {"extends"}:
+        return parent
+    profile = loaded.profile.as_data() | {"extends": "cpu"}
+    if cluster := loaded.profile.cluster:
+        profile["cluster"]["coordinator"] = f"{name}-0.{name}-peers:{_COORDINATOR_PORT}"
+        if cluster.mtls or not loaded.recipe.serving.allow_unauthenticated:
+            for key, entry in _MTLS_ENTRIES.items():
+                profile["cluster"][key] = f"{_MTLS_FOLDER}/{entry}"
+    return profile
 
 
 def _pod(plan: Plan, recipe: Json, name: str, image: str) -> Json:
@@ -126,18 +168,11 @@ def _pod(plan: Plan, recipe: Json, name: str, image: str) -> Json:
     }
     if plan.kernels.on_gpu:
         needs[_GPU_RESOURCES[plan.kernels.backend]] = len(local_pools(plan, 0))
-    mounts: list[Json] = [
-        {"name": "recipe", "mountPath": "/etc/llmdeploy"},
-        {"name": "cache", "mountPath": "/cache"},
-    ]
-    volumes = [{"name": "recipe", "configMap": {"name": name}}]
-    volumes += [{"name": "cache", "persistentVolumeClaim": {"claimName": f"{name}-cache"}}] * (
-        not several
-    )
-    for i, folder in enumerate(sorted({str(path.parent) for path in local_files(plan)})):
-        mounts.append({"name": f"model-{i}", "mountPath": folder, "readOnly": True})
-        volumes.append({"name": f"model-{i}", "hostPath": {"path": folder, "type": "Directory"}})
-    container = {
+    if any(source.commit for source in plan.sources):
+        token = {"name": name, "key": "hf-token", "optional": True}  # for a gated repository
+        env.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
+    mounts, volumes = _volumes(plan, recipe, name)
+    container: Json = {
         "name": "llmdeploy",
         "image": image,
         "command": ["llmdeploy", "apply", "/etc/llmdeploy/recipe.yaml"],
@@ -150,12 +185,39 @@ def _pod(plan: Plan, recipe: Json, name: str, image: str) -> Json:
         "volumeMounts": mounts,
         "securityContext": {"allowPrivilegeEscalation": False},
     }
+    # SIGTERM would fail the requests in flight. The ready file holds a URL only in a pod that
+    # serves, and the hook ends with the container.
+    drain = f"kill -s {DRAIN.name.removeprefix('SIG')} 1 && sleep {DRAIN_SECONDS}"
+    script = f"if test -s {_READY}; then {drain}; fi"
+    container["lifecycle"] = {"preStop": {"exec": {"command": ["sh", "-c", script]}}}
     return {
+        "terminationGracePeriodSeconds": DRAIN_SECONDS,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "containers": [container],
         "volumes": volumes,
     }
+
+
+def _volumes(plan: Plan, recipe: Json, name: str) -> tuple[list[Json], list[Json]]:
+    """The container's mounts, and the pod's volumes."""
+    mounts: list[Json] = [
+        {"name": "recipe", "mountPath": "/etc/llmdeploy"},
+        {"name": "cache", "mountPath": "/cache"},
+    ]
+    volumes: list[Json] = [{"name": "recipe", "configMap": {"name": name}}]
+    if not plan.profile.cluster:  # a StatefulSet has a claim for each pod instead
+        volumes.append({"name": "cache", "persistentVolumeClaim": {"claimName": f"{name}-cache"}})
+    elif "mtls_key_file" in recipe["profile"]["cluster"]:
+        mounts.append({"name": "mtls", "mountPath": _MTLS_FOLDER, "readOnly": True})
+        volumes.append({"name": "mtls", "secret": {"secretName": f"{name}-mtls"}})
+    # File by file, since the folder may be a home. A link, as in the Hugging Face cache, gives its
+    # name to its target.
+    for i, path in enumerate(local_files(plan)):
+        on_node = {"path": str(path.resolve()), "type": "File"}
+        mounts.append({"name": f"model-{i}", "mountPath": str(path), "readOnly": True})
+        volumes.append({"name": f"model-{i}", "hostPath": on_node})
+    return mounts, volumes
 
 
 def _storage(plan: Plan) -> int:

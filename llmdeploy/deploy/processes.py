@@ -19,7 +19,7 @@ from llmdeploy.progress import log
 from llmdeploy.serve.listening import DRAIN, READY_FILE
 
 POLL_SECONDS = 0.05
-_DRAIN_SECONDS, _STOP_SECONDS = 15 * 60, 15
+DRAIN_SECONDS, _STOP_SECONDS = 15 * 60, 15
 
 
 def start(
@@ -60,7 +60,7 @@ def stop(record: Record, *, drain: bool) -> dict[str, str]:
     if process := record.process():
         if drain and record.url:
             log.info("Letting the requests in flight finish ...")
-            steps.insert(0, (DRAIN, _DRAIN_SECONDS))
+            steps.insert(0, (DRAIN, DRAIN_SECONDS))
         with suppress(psutil.NoSuchProcess):
             environment = process.environ()
             for sent, seconds in steps:

@@ -93,8 +93,9 @@ def _slug_and_hash(name: str) -> str:
 
 def label_of(name: str) -> str:
     """A name as it may stand in a file's name or in DNS. Different names get different labels."""
-    # NAME-peers is the second Service of the deployment NAME.
-    return name if name == _slug(name) and not name.endswith("-peers") else _slug_and_hash(name)
+    # In Kubernetes, a Service and a Secret of the deployment NAME end so.
+    is_label = name == _slug(name) and not name.endswith(("-peers", "-mtls"))
+    return name if is_label else _slug_and_hash(name)
 
 
 def folder_of(name: str) -> Path:
