@@ -140,7 +140,7 @@ def logs(
     with (path := records.log_file(name)).open(encoding="utf-8", errors="replace") as file:
         sys.stdout.writelines(file if lines is None else deque(file, lines))
         while follow and path.exists():
-            if os.fstat(file.fileno()).st_size < file.buffer.tell():  # it has been rotated
+            if os.fstat(file.fileno()).st_size < file.tell():  # it has been rotated
                 file.seek(0)
             print(file.read(), end="", flush=True)
             time.sleep(0.2)

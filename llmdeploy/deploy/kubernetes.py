@@ -135,7 +135,7 @@ def _profile(loaded: Loaded, name: str) -> Json | str:
     parent = stated.get("extends", "auto").strip().lower()
     if parent in ("auto", "cpu") and stated.keys() <= {"extends"}:
         return parent
-    profile = loaded.profile.as_data() | {"extends": "cpu"}
+    profile: Json = loaded.profile.as_data() | {"extends": "cpu"}
     if cluster := loaded.profile.cluster:
         profile["cluster"]["coordinator"] = f"{name}-0.{name}-peers:{_COORDINATOR_PORT}"
         if cluster.mtls or not loaded.recipe.serving.allow_unauthenticated:

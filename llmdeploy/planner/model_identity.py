@@ -11,7 +11,7 @@ from llmdeploy.planner.plan import Network, Projector
 def model_identity(model: Network | Projector) -> dict[str, Any]:
     source = model.source
     if source.commit:
-        files = [source.location, source.commit, source.file]
+        files = [source.location, source.commit, source.file or ""]
     else:
         files = sorted(content_digest(source.folder().fetch(f)) for f in source.header().files)
     return {"files": files, "types": {name: t.type for name, t in model.tensors.items()}}

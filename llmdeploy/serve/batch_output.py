@@ -183,7 +183,7 @@ def _lock(file: IO[bytes], path: Path) -> None:
 
 def _setup_digest(plan: Plan) -> str:
     """Without the context and the machine, so that a rerun may fix a prompt that was too long."""
-    setup = {
+    setup: Json = {
         "model": model_identity(plan),
         "weights": plan.weights,
         "kv_cache": plan.capacity.cache_type,
