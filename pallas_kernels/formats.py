@@ -7,6 +7,7 @@ One formula covers them all. For weight i of a block, in group g:
 A part that a type lacks counts as 1, except `minimum`, which counts as 0. A level is a code minus
 its zero, a code's entry in a table, or a value of a grid's entry with the code as its sign.
 Repacking, quantizing and every kernel are derived from this table, so a new type needs only a row.
+`format_limits.py` says which rows each backend takes.
 """
 
 from __future__ import annotations
@@ -194,6 +195,7 @@ FORMATS: dict[str, Format] = {f.name: f for f in (
     Format("Q6_K", 256, 210, Number(208),
            _field(striped(0, 256, 4, 64), striped(128, 256, 2, 32), zero=32),
            group_scales=_int8(192, 16)),
+    Format("TQ2_0", 256, 66, Number(64), _field(striped(0, 256, 2, 32), zero=1)),
     Format("IQ4_NL", 32, 18, Number(0), _field(striped(2, 32, 4, 16)), table=_IQ4_LEVELS),
     Format("IQ4_XS", 256, 136, Number(0), _field(striped(8, 256, 4, 16)), table=_IQ4_LEVELS,
            group_scales=_field(striped(4, 8, 4, 1), striped(2, 8, 2, 1), zero=32)),

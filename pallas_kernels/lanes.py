@@ -14,6 +14,7 @@ from itertools import takewhile
 import numpy as np
 
 from pallas_kernels.bit_moves import BitMoves, extended, sign_bits
+from pallas_kernels.format_limits import require_support
 from pallas_kernels.formats import Format, Number
 from pallas_kernels.planes import Packing
 
@@ -104,4 +105,5 @@ class Lanes:
 
 @cache
 def lanes(fmt: Format) -> Lanes:
+    require_support(fmt, "xla")
     return Lanes(fmt)

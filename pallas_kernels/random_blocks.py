@@ -32,6 +32,8 @@ def random_blocks(
         return blocks
     centre = levels.mean() * group_scales.mean() / _levels(fmt.group_minimums).mean()
     for number, values in zip(fmt.numbers, (scales, -centre * scales), strict=False):
+        if not number.nbytes:
+            continue
         encoded = _encode(number, values)
         if fmt.derived is None or number.offset < fmt.nbytes:
             blocks[:, number.offset : number.offset + number.nbytes] = encoded
@@ -53,7 +55,7 @@ def _levels(field: Field | None) -> np.ndarray:
 def _encode(number: Number, values: np.ndarray) -> np.ndarray:
     values = values / number.factor
     if number.encoding == "e8m0":
-        encoded = (np.rint(np.log2(values)) + 127).astype(np.uint8)
+        encoded = (np.rint(np.log2(np.abs(values))) + 127).astype(np.uint8)
     else:
         encoded = values.astype(
             ml_dtypes.bfloat16 if number.encoding == "bfloat16" else number.encoding

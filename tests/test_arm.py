@@ -21,7 +21,7 @@ from pallas_kernels.matrix import Matrix
 from tests.kit.blocks import random_matrix
 
 COLUMNS, COUNTS = 512, (1, 2, 3)
-NAMES = ["Q4_0", "Q8_0", "Q2_K", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS", "MXFP4"]
+NAMES = ["Q4_0", "Q8_0", "Q2_K", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS", "MXFP4", "TQ2_0"]
 FEATURES = {"portable": "", "neon-dot": "+dotprod", "neon-i8mm": "+dotprod,+i8mm"}
 
 

@@ -11,7 +11,7 @@ FLOATS = ("F32", "F16", "BF16")
 MIXES = {"Q8_0": "Q8_0", "Q6_K": "Q6_K", "Q5_K_M": "Q5_K", "Q4_K_M": "Q4_K", "Q4_K_S": "Q4_K"}
 MIXES |= {"Q3_K_M": "Q3_K", "Q4_0": "Q4_0", **{name: name for name in FLOATS}}
 # The types that can be made, each with the one to use where rows are no whole number of its blocks.
-FALLBACKS = {"Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+FALLBACKS = {"Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "TQ2_0": "Q4_0"}
 FALLBACKS |= dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *FLOATS), "F16")
 _VALUE_PROJECTIONS = ("attn_v", "attn_qkv", "attn_qkv_gate")
 

@@ -31,6 +31,7 @@ from llmdeploy.ops.cpu.code import (
 )
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.spec.machine import instruction_sets
+from pallas_kernels.format_limits import require_support
 from pallas_kernels.formats import Field, Format
 
 _LANES = 16
@@ -40,6 +41,7 @@ _TRIES, _TRY_STEP = 21, 0.1  # the codes' range is stretched by up to one code e
 
 def quantize(values: np.ndarray, fmt: Format) -> np.ndarray:
     """Finite float32 [rows, columns] to GGUF bytes [rows, row bytes]."""
+    require_support(fmt, "quantizer")
     blocks = values.reshape(-1, fmt.block)
     padded = (
         np.pad(blocks, ((0, -len(blocks) % _LANES), (0, 0))) if len(blocks) % _LANES else blocks
@@ -127,8 +129,9 @@ class _Block:
             least = low.get().at_most(0.0) if self._format.group_minimums else low.get()
             return (high.get() - least) / (stretch + float(_limits(self._codes)[1])), least
         if self._codes.signed:
-            return high.get().at_least(0.0 - low.get()) / 127.0, self._zero
-        # The weight of the largest size takes the one code that has no opposite.
+            largest = float(_limits(self._codes)[1])
+            return high.get().at_least(0.0 - low.get()) / largest, self._zero
+        # The weight of the largest size takes the lowest code, which as a rule has no opposite.
         extreme = (high.get() + low.get() > 0.0).choose(high.get(), low.get())
         return extreme / (-float(self._codes.zero) - stretch), self._zero
 

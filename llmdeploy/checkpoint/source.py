@@ -24,6 +24,8 @@ from llmdeploy.checkpoint.safetensors_header import read_safetensors
 from llmdeploy.errors import InputError, RecipeError, suggest
 from llmdeploy.models.description import is_matrix
 from llmdeploy.spec.recipe import Quantization, Recipe
+from pallas_kernels.format_limits import unmet_need
+from pallas_kernels.formats import FORMATS
 
 _WEIGHTS = ("quantization", "weights")
 
@@ -133,6 +135,9 @@ def _types(stored: Header, wanted: Quantization, mix: str | None) -> dict[str, s
             raise RecipeError((*key, "match"), f"'{override.match}' matches no matrix")
         if override.type not in FALLBACKS:
             problem = f"{override.type} is not made here; expected one of: {', '.join(FALLBACKS)}"
+            raise RecipeError((*key, "type"), problem)
+        if need := unmet_need(FORMATS[override.type], "quantizer"):
+            problem = f"{override.type} is not made here: the quantizer needs {need}"
             raise RecipeError((*key, "type"), problem)
         asked |= dict.fromkeys(caught, override.type)
     types = {name: info.type for name, info in stored.tensors.items()}

@@ -23,6 +23,7 @@ from llmdeploy.planner.projector import Choices
 from llmdeploy.planner.rules import catch
 from llmdeploy.planner.search import Search
 from llmdeploy.planner.speed import predict
+from llmdeploy.planner.weight_types import type_problem
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import (
@@ -35,7 +36,6 @@ from llmdeploy.spec.recipe import (
     Serving,
     Split,
 )
-from pallas_kernels.formats import FORMATS
 
 _STORED_SAMPLING = {
     "temperature": "temp",
@@ -174,11 +174,9 @@ def _draft(
 def _loaded_names(network: Network, header: Header) -> list[str]:
     names = [name for name, t in header.tensors.items() if parts_of(network.model, name, t.shape)]
     for name in names:
-        if (kind := header.tensors[name].type) not in FORMATS:
-            raise InputError(
-                f"{header.name}: {name} is {kind}, which is not supported; "
-                f"llmdeploy runs {', '.join(FORMATS)}"
-            )
+        kind = header.tensors[name].type
+        if problem := type_problem(kind, network):
+            raise InputError(f"{header.name}: {name} is {kind}, {problem}")
     return names
 
 

@@ -11,6 +11,7 @@ from llmdeploy.checkpoint.source import Source, locate
 from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.planner.memory import Usage
 from llmdeploy.planner.plan import CPU, GPU, HOST, Network, PlacedTensor, Projector
+from llmdeploy.planner.weight_types import type_problem
 from llmdeploy.spec.recipe import Recipe
 from llmdeploy.vision.description import (
     PATCHES,
@@ -19,7 +20,6 @@ from llmdeploy.vision.description import (
     is_vision_matrix,
     vision_shapes,
 )
-from pallas_kernels.formats import FORMATS
 from pallas_kernels.layout import packed_shape
 
 _KEY = ("model", "projector")
@@ -63,8 +63,8 @@ class Choices:
         kernels, tensors = self._blank.kernels_at(site), {}
         for name, info in self._header.tensors.items():
             kind, words = info.type, math.prod(info.shape)
-            if kind not in FORMATS:
-                raise RecipeError(_KEY, f"{name} is {kind}, which is not supported")
+            if problem := type_problem(kind, self._blank):
+                raise RecipeError(_KEY, f"{name} is {kind}, {problem}")
             if is_vision_matrix(name, info.shape):
                 kind = (
                     self._type

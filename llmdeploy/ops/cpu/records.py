@@ -31,9 +31,14 @@ class Levels:
         codes = range(1 << fmt.codes.bits if fmt.codes else 1)
         levels = table or [code - (fmt.codes.zero if fmt.codes else 0) for code in codes]
         signed = max(levels) - min(levels) > isa.largest_unsigned
-        zero = 0 if signed else -min(levels)
+        zero = -min(levels)
+        if signed:  # shifted only as far as an int8 requires
+            zero = min(max(0, -128 - min(levels)), 127 - max(levels))
         largest = 128 if signed else max(levels) + zero
-        return cls(zero, largest, signed, [level + zero for level in table] if table else None)
+        if not table:
+            return cls(zero, largest, signed, None)
+        entries = [level + zero for level in table]
+        return cls(zero, largest, signed, entries + [0] * (16 - len(entries)))
 
 
 @cache
@@ -92,8 +97,8 @@ class Record:
     def factor_values(self, kind: int) -> list[Value]:
         """Each group's effective scale (kind 0) or minimum (kind 1)."""
         number = self.number(kind)
-        if not self.format.group_fields:
-            return [number]
+        if kind >= len(self.format.group_fields):
+            return [number] * (self.format.block // self.format.group)
         spec, values = self.format.group_fields[kind], []
         for i in range(kind * spec.count, (kind + 1) * spec.count):
             value = self.bundle("groups", i // 4) >> 8 * (i % 4) & 255

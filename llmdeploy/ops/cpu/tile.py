@@ -16,6 +16,7 @@ from llmdeploy.ops.cpu.code import F32, I32, Function, Value, Variable, vector
 from llmdeploy.ops.cpu.isa import Cell
 from llmdeploy.ops.cpu.records import Levels, Record
 from llmdeploy.ops.cpu.unpacking import Unpacked, unpacked_bytes
+from pallas_kernels.format_limits import require_support
 from pallas_kernels.formats import Format
 from pallas_kernels.lanes import SPAN, TILE_ROWS, WORD_BYTES, lanes
 
@@ -34,6 +35,9 @@ class Tile(jit.Unit):
     unpacked: bool = False  # the tile is what `Unpack` has made of one
     wide: int = 0  # as in `Unpack`
 
+    def __post_init__(self) -> None:
+        require_support(self.format, "cpu")
+
     @property
     def width(self) -> int:
         return self.isa.accumulators // 2
@@ -50,6 +54,11 @@ class Tile(jit.Unit):
             else lanes(self.format).record_bytes
         )
 
+    @property
+    def _dot_length(self) -> int:
+        """Columns that are summed as integers: a group, or one span of a longer group."""
+        return min(self.format.group, SPAN)
+
     @cached_property
     def _levels(self) -> Levels:
         return Levels.of(self.format, self.isa)
@@ -59,7 +68,9 @@ class Tile(jit.Unit):
         if self.wide:
             return Activations(self.isa, self.wide, self.wide, 0, False, wide=True)
         fmt = self.format
-        return Activations(self.isa, fmt.block, fmt.group, self._levels.zero, bool(fmt.minimum))
+        return Activations(
+            self.isa, fmt.block, self._dot_length, self._levels.zero, bool(fmt.minimum)
+        )
 
     def emit(self, module: ir.Module) -> None:
         f = Function(module, self.symbol, 6)
@@ -106,29 +117,37 @@ class Tile(jit.Unit):
         # What a block's spans share is worked out first, so that the spans can be a loop.
         factors = [[r.factors(kind) for kind in range(len(fmt.numbers))] for r in records]
         partial = {cell: f.variable(vector(F32, self.isa.lanes)) for cell in sums}
-        each, quads = SPAN // fmt.group, fmt.group // 4
+        length = self._dot_length
+        each, quads = SPAN // length, length // 4
+        # With minimums the activations' sums are floats, so the zero joins the minimum instead.
+        zero_in_dot = bool(levels.zero) and not fmt.minimum
         with f.loop(layout.spans) if layout.spans > 1 else nullcontext(0) as span:
             spans = [record.span(span) for record in records]
             if isinstance(records[0], Record):
                 records[0].prefetch(span)
             for part in range(each):
-                group = span * each + part
-                words = [x + self.activations.sum_offset(0) + 4 * group for x in inputs]
+                run = span * each + part
+                group = run if length == fmt.group else run // (fmt.group // length)
+                words = [x + self.activations.sum_offset(0) + 4 * run for x in inputs]
                 dots = self.isa.dots(
                     (
                         [s.quad(q, levels) for s in spans]
                         for q in range(part * quads, (part + 1) * quads)
                     ),
-                    [x + group * fmt.group for x in inputs],
-                    [f.load(w, I32) if levels.zero else f.constant(I32, 0) for w in words],
+                    [x + run * length for x in inputs],
+                    [f.load(w, I32) if zero_in_dot else f.constant(I32, 0) for w in words],
                     levels.largest,
                     levels.signed,
                 )
                 for (t, v), dot in dots.items():
-                    term = dot.to(F32) * factors[v][0][group]
-                    partial[t, v].set(partial[t, v].get() + term if fmt.group_scales else term)
+                    scale = factors[v][0][group]
+                    term = dot.to(F32) * scale
+                    partial[t, v].set(partial[t, v].get() + term if fmt.block > length else term)
                     if fmt.minimum:
-                        partial[t, v].add(factors[v][1][group] * f.load(words[t], F32))
+                        minimum = factors[v][1][group]
+                        if levels.zero:
+                            minimum -= scale * float(levels.zero)
+                        partial[t, v].add(minimum * f.load(words[t], F32))
         for (t, v), total in sums.items():
             total.add(partial[t, v].get() * f.load(inputs[t] + fmt.block, F32))
 
