@@ -12,7 +12,7 @@ import pytest
 import llmdeploy
 from llmdeploy.engine.program import Program, stage_step
 from llmdeploy.engine.sites import Devices, Sites
-from llmdeploy.models import feed_forward
+from pallas_kernels import composed
 from tests.kit import oracle
 from tests.kit.logits import divergence, greedy_ids, greedy_request, ids, recipe
 from tests.kit.make_gguf import TINY
@@ -133,14 +133,14 @@ def test_the_plain_step_lowers_for_rocm(model_file):
 
 
 def test_random_weights_spread_tokens_over_the_experts(model_file, monkeypatch):
-    chosen, route = [], feed_forward.route
+    chosen, route = [], composed.route
 
     def recorded(*arguments):
         routes, shares = route(*arguments)
         jax.debug.callback(lambda routes: chosen.append(np.array(routes)), routes)
         return routes, shares
 
-    monkeypatch.setattr(feed_forward, "route", recorded)
+    monkeypatch.setattr(composed, "route", recorded)
     model = {"source": model_file("gpt-oss-20b", 2), "weights": "random"}
     with llmdeploy.load({"model": model, "serving": {"context": 512, "parallel": 1}}) as llm:
         chosen.clear()

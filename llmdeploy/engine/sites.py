@@ -36,6 +36,9 @@ class SiteOps:
         statics = {
             "take_rows": (),
             "project": ("gate",),
+            "project_heads": (),
+            "feed_forward": (),
+            "mix_experts": (),
             "attend": ("heads",),
             "convolve": ("heads", "epsilon"),
             "delta_rule": ("heads",),

@@ -50,12 +50,12 @@ def latent_attention(
     if mixer.query_rank:
         queries = s.project(queries, "attn_q_b", norm="attn_q_a_norm")
     plain, rotary = jnp.split(queries.reshape(len(x), heads.queries, -1), [mixer.plain_size], 2)
-    # A matrix for each head is a stack of experts, of which every token uses all.
-    every_head = jnp.broadcast_to(jnp.arange(heads.queries), (len(x), heads.queries))
-    queries = jnp.concatenate([rotary, s.project(plain, "attn_k_b", routes=every_head)], 2)
+    absorbed = s.ops_for("attn_k_b").project_heads(plain, s.linear("attn_k_b"), s.live)
+    queries = jnp.concatenate([rotary, absorbed], 2)
     qk = jnp.concatenate(
         [queries.reshape(len(x), -1), key_rotary, s.norm("attn_kv_a_norm")(latent)], 1
     )
     mixed, cache = s.ops.attend(qk, cache, heads, at, None, None)
-    values = s.project(mixed.reshape(len(x), heads.queries, -1), "attn_v_b", routes=every_head)
+    mixed = mixed.reshape(len(x), heads.queries, -1)
+    values = s.ops_for("attn_v_b").project_heads(mixed, s.linear("attn_v_b"), s.live)
     return values.reshape(len(x), -1), cache

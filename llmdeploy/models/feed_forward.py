@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
-from llmdeploy.models.description import Experts, Layer
+from llmdeploy.models.description import Layer
 from llmdeploy.models.scope import AXIS, Scope, once, summed
+from pallas_kernels.composed import ComposedOps, Mlp
 from pallas_kernels.operands import Norm
+from pallas_kernels.routing import Router, Routing
 
 
 def feed_forward(s: Scope, layer: Layer, x: jax.Array) -> jax.Array:
@@ -21,20 +22,21 @@ def feed_forward(s: Scope, layer: Layer, x: jax.Array) -> jax.Array:
     dense, sparse = "dense" in layer.divided, "experts" in layer.divided
     base = once(x, dense)
     if not experts:
-        return summed(_network(s, layer, x, norm, residual=base), dense)
+        return summed(_network(s, layer, x, residual=base), dense)
     if s.has("ffn_gate_inp_shexp"):
         share = (s.norm(norm)(x) * s.vector("ffn_gate_inp_shexp.weight")).sum(1, keepdims=True)
-        base += jax.nn.sigmoid(share) * _network(s, layer, x, norm, "_shexp")
+        base += jax.nn.sigmoid(share) * _network(s, layer, x, "_shexp")
     elif experts.shared_hidden:
-        base = _network(s, layer, x, norm, "_shexp", residual=base)
-    mixture = _mixture(s, layer, x, norm, s.project(x, "ffn_gate_inp", norm=norm))
-    return summed(
-        once(base, sparse and not dense) + once(mixture, dense and not sparse), dense or sparse
-    )
+        base = _network(s, layer, x, "_shexp", residual=base)
+    scores = s.project(x, "ffn_gate_inp", norm=norm)
+    if dense and not sparse:  # every device computes the whole mixture, so it joins after the sum
+        return _mixture(s, layer, x, norm, scores, residual=summed(base, dense))
+    base = once(base, sparse and not dense)
+    return summed(_mixture(s, layer, x, norm, scores, residual=base), sparse)
 
 
 def _sandwiched(s: Scope, layer: Layer, x: jax.Array) -> jax.Array:
-    dense = summed(_network(s, layer, x, layer.feed_forward_norm), "dense" in layer.divided)
+    dense = summed(_network(s, layer, x), "dense" in layer.divided)
     if not layer.experts:
         return dense
     router = replace(s.linear("ffn_gate_inp"), scale=None)  # that is the weight of a norm
@@ -44,63 +46,38 @@ def _sandwiched(s: Scope, layer: Layer, x: jax.Array) -> jax.Array:
     return s.norm("post_ffw_norm_1")(dense) + s.norm("post_ffw_norm_2")(sparse)
 
 
+def _mlp(s: Scope, layer: Layer, norm: str, suffix: str) -> tuple[ComposedOps, Mlp]:
+    names = [f"ffn_{part}{suffix}" for part in ("gate", "up", "down")]
+    gate, up, down = map(s.linear, names)
+    return s.ops_across(*names), Mlp(s.norm(norm), gate, up, down, layer.gate)
+
+
 def _network(
+    s: Scope, layer: Layer, x: jax.Array, suffix: str = "", residual: jax.Array | None = None
+) -> jax.Array:
+    ops, mlp = _mlp(s, layer, layer.feed_forward_norm, suffix)
+    return ops.feed_forward(x, mlp, s.live, residual)
+
+
+def _mixture(
     s: Scope,
     layer: Layer,
     x: jax.Array,
     norm: str,
-    suffix: str = "",
-    *,
+    scores: jax.Array,
     residual: jax.Array | None = None,
-    routes: jax.Array | None = None,
 ) -> jax.Array:
-    hidden = s.project(
-        x, f"ffn_gate{suffix}", f"ffn_up{suffix}", norm=norm, gate=layer.gate, routes=routes
+    experts = layer.experts
+    assert experts
+    router = Router(
+        used=experts.used,
+        sigmoid=experts.sigmoid,
+        normalized=experts.normalized,
+        scale=experts.scale,
+        groups=experts.groups,
+        groups_used=experts.groups_used,
     )
-    return s.project(hidden, f"ffn_down{suffix}", residual=residual, routes=routes)
-
-
-def _mixture(s: Scope, layer: Layer, x: jax.Array, norm: str, scores: jax.Array) -> jax.Array:
-    assert layer.experts
-    routes, shares = route(layer.experts, scores, s.vector("exp_probs_b.bias"))
-    if held := layer.experts.held:  # the kernels skip a route past their last expert
-        own = routes // held == lax.axis_index(AXIS)
-        routes = jnp.where(own, routes % held, held)
-    outputs = _network(s, layer, x, norm, "_exps", routes=routes)
-    outputs = jnp.where(own[..., None], outputs, 0) if held else outputs
-    terms = [outputs[:, i] * shares[:, i, None] for i in range(layer.experts.used)]
-    return sum(terms[1:], terms[0])
-
-
-def route(
-    experts: Experts, scores: jax.Array, bias: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """Each token's experts and their shares. The bias affects only the choice."""
-    odds = jax.nn.sigmoid(scores) if experts.sigmoid else jax.nn.softmax(scores)
-    plain = not experts.sigmoid and bias is None and experts.groups == 1
-    merit = scores if plain else odds if bias is None else odds + bias
-    if experts.groups > 1:
-        grouped = merit.reshape(len(merit), experts.groups, -1)
-        two_best = jnp.take_along_axis(grouped, _best(grouped, 2), -1).sum(-1)
-        groups = _best(two_best, experts.groups_used)
-        chosen = (groups[..., None] == jnp.arange(experts.groups)).any(1)
-        merit = jnp.where(chosen[..., None], grouped, -jnp.inf).reshape(merit.shape)
-    routes = _best(merit, experts.used)
-    if plain and experts.normalized:  # the same shares, without the sum over all experts
-        return routes, jax.nn.softmax(jnp.take_along_axis(scores, routes, 1)) * experts.scale
-    shares = jnp.take_along_axis(odds, routes, 1)
-    if experts.normalized:
-        shares /= jnp.maximum(shares.sum(1, keepdims=True), 2**-14)
-    return routes, shares * experts.scale
-
-
-def _best(values: jax.Array, count: int) -> jax.Array:
-    """The indices of the largest values on the last axis; in range even where those are NaN."""
-
-    def by_ranking() -> jax.Array:
-        index, mine, other = jnp.arange(values.shape[-1]), values[..., None], values[..., None, :]
-        rank = ((other > mine) | (other == mine) & (index < index[:, None])).sum(-1)
-        return jnp.where(rank[..., None, :] == jnp.arange(count)[:, None], index, 0).max(-1)
-
-    # On a GPU, comparing every pair fuses, which a sort does not.
-    return lax.platform_dependent(cpu=lambda: lax.top_k(values, count)[1], default=by_ranking)
+    first_expert = lax.axis_index(AXIS)[None] * experts.held if experts.held else None
+    routing = Routing(router, scores, s.vector("exp_probs_b.bias"), first_expert)
+    ops, mlp = _mlp(s, layer, norm, "_exps")
+    return ops.mix_experts(x, mlp, routing, s.live, residual)

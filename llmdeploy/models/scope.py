@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from llmdeploy.ops.interface import Ops
+from pallas_kernels.composed import ComposedOps
 from pallas_kernels.gate import Gate
 from pallas_kernels.operands import Linear, Norm
 
@@ -40,6 +41,11 @@ class Scope:
     def ops_for(self, name: str) -> Ops:
         return dict(self.tools.apart).get(f"{name}.weight", self.ops)
 
+    def ops_across(self, *names: str) -> ComposedOps:
+        if len(set(map(self.ops_for, names))) > 1:
+            return _AcrossSites(self, names)
+        return self.ops_for(names[0])
+
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.weights
 
@@ -57,16 +63,27 @@ class Scope:
     def project(
         self, x: jax.Array, *names: str, norm: str | None = None, **options: Any
     ) -> jax.Array:
-        if len(set(map(self.ops_for, names))) > 1:  # no kernel can fuse matrices that are apart
-            gate: Gate | None = options.pop("gate", None)
-            ys = [self.project(x, name, norm=norm, **options) for name in names]
-            return (
-                gate(ys[0], ys[1], jnp.exp, jnp.maximum, jnp.minimum)
-                if gate
-                else jnp.concatenate(ys, -1)
-            )
         linears, normed = list(map(self.linear, names)), self.norm(norm) if norm else None
-        return self.ops_for(names[0]).project(x, linears, self.live, norm=normed, **options)
+        return self.ops_across(*names).project(x, linears, self.live, norm=normed, **options)
+
+
+class _AcrossSites(ComposedOps):
+    """For matrices at different sites, which no kernel can fuse."""
+
+    def __init__(self, scope: Scope, names: Sequence[str]) -> None:
+        self._ops = {id(scope.linear(name).matrix): scope.ops_for(name) for name in names}
+
+    def project(
+        self, x: jax.Array, linears: Sequence[Linear], live: jax.Array, **options: Any
+    ) -> jax.Array:
+        each = [self._ops[id(linear.matrix)] for linear in linears]
+        if len(set(each)) == 1:
+            return each[0].project(x, linears, live, **options)
+        gate: Gate | None = options.pop("gate", None)
+        ys = [self.project(x, [linear], live, **options) for linear in linears]
+        if gate:
+            return gate(ys[0], ys[1], jnp.exp, jnp.maximum, jnp.minimum)
+        return jnp.concatenate(ys, -1)
 
 
 def within(named: Weights, prefix: str) -> Weights:

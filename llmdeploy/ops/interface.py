@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 
 from llmdeploy.planner.plan import Kernels
 from pallas_kernels import reference, reference_delta
-from pallas_kernels.gate import Gate
+from pallas_kernels.composed import ComposedOps
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
+from pallas_kernels.operands import Cache, HeadNorms, Positions, Runs
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 
-class Ops(Protocol):
+class Ops(ComposedOps, Protocol):
     """The reference kernels of `pallas_kernels` define what each operation means."""
 
     compiler_options: ClassVar[dict[str, Any]]
@@ -27,18 +26,6 @@ class Ops(Protocol):
         """Memory for a cache, as these kernels need it before the first step."""
 
     def take_rows(self, matrix: Matrix, rows: jax.Array) -> jax.Array: ...
-
-    def project(
-        self,
-        x: jax.Array,
-        linears: Sequence[Linear],
-        live: jax.Array,
-        *,
-        norm: Norm | None = None,
-        gate: Gate | None = None,
-        residual: jax.Array | None = None,
-        routes: jax.Array | None = None,
-    ) -> jax.Array: ...
 
     def attend(
         self,
@@ -75,7 +62,7 @@ class Ops(Protocol):
 
 
 @dataclass(frozen=True)
-class XlaOps:
+class XlaOps(ComposedOps):
     # By default, the CPU starts a step with whatever any layer can already compute, and keeps it.
     compiler_options: ClassVar[dict[str, Any]] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"

@@ -20,6 +20,7 @@ from llmdeploy.models.description import Layer
 from llmdeploy.models.scope import AXIS
 from llmdeploy.ops.interface import Ops, XlaOps
 from llmdeploy.planner.plan import CPU, Plan, StepShape
+from pallas_kernels.composed import ComposedOps
 from pallas_kernels.fragments import fragments
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import Heads
@@ -141,7 +142,7 @@ def calls_by_key(
     return calls
 
 
-class _Recorder:
+class _Recorder(ComposedOps):
     def __init__(
         self, plan: Plan, ops: MosaicOps, shape: StepShape, calls: dict[str, Counter[Call]]
     ) -> None:

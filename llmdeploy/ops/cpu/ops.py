@@ -20,6 +20,7 @@ from llmdeploy.ops.cpu.unpacking import is_worth_unpacking
 from llmdeploy.ops.cpu.untouched import Untouched
 from llmdeploy.ops.interface import XlaOps
 from pallas_kernels import reference
+from pallas_kernels.composed import ComposedOps
 from pallas_kernels.gate import Gate
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.lanes import TILE_ROWS
@@ -30,7 +31,7 @@ _DECODE_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class CpuOps:
+class CpuOps(ComposedOps):
     instruction_set: str
     threads: int
     decode_threads: int = 0  # where memory is the limit, more threads only add waiting
