@@ -58,6 +58,7 @@ class Positions:
     sin: jax.Array
     tile_tokens: int = field(metadata={"static": True})
     horizons: jax.Array | None = None  # int32 [sequences]: any token sees this far ahead
+    starts: jax.Array | None = None  # int32 [sequences]: the position of each one's first token
 
 
 @jax.tree_util.register_dataclass
@@ -71,13 +72,18 @@ class Runs:
     kept: jax.Array | None = None  # int32 [sequences]: later tokens do not change the state
 
 
+def most_tiles(runs: int, size: int, total: int) -> int:
+    """That so many runs can fill, if they hold `total` items in all."""
+    runs = min(runs, total)
+    return runs + (total - runs) // size
+
+
 def cut_into_tiles(counts: jax.Array, size: int, total: int) -> tuple[jax.Array, ...]:
     """Cuts runs of `counts` items, at most `total` in all, into tiles of up to `size`.
 
     Returns each tile's run, its offset within that run and its count. Empty tiles come last.
     """
-    runs = min(len(counts), total)
-    index = jnp.arange(runs + (total - runs) // size)
+    index = jnp.arange(most_tiles(len(counts), size, total))
     each = -(-counts // size)
     ends = running_total(each)
     run = jnp.minimum((index[:, None] >= ends).sum(1), len(counts) - 1)

@@ -8,42 +8,44 @@ from __future__ import annotations
 
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.formats import FORMATS, Format
+from pallas_kernels.gpu_sizes import DECODE_TOKENS, MATVEC_TOKENS, is_hopper_or_later
 
-MATVEC_TOKENS = 4  # up to this many tokens, warps split the columns of one 16-row tile
-DECODE_TOKENS = 64  # up to this many tokens in a step, attention splits the keys
-MOST_KEY_SPLITS = 128
 BATCHES = tuple(1 << n for n in range(12))
 KEY_PATTERN = rf"^sm_\d+/({'|'.join(FORMATS)}|attention-\d+)/({'|'.join(map(str, BATCHES))})$"
-MOST_SPLITS = 8  # of a matmul's columns
-# Bytes that one block may ask for. Later cards are held to the smaller figure.
-SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10}
-LEAST_SHARED_MEMORY = 99 << 10
 CHOICES = {
-    "columns": (32, 64, 128, 256, 512, 1024),
+    "columns": (16, 32, 64, 128, 256, 512, 1024),
     "rows": (64, 128),
     "tokens": (8, 16, 32, 64, 96, 128),
     "stages": (2, 3, 4, 6, 8),
     "waves": (1, 2, 4, 8),
+    "prefetch": (0, 2, 4, 8, 16),
+    "few_registers": (False, True),
 }
+_LEAST_INT8_BATCH, _LEAST_GEMM_BATCH = 16, 128  # smaller ones are bound by memory
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Attention reads `columns` as the keys of a step, and `rows` as the queries of a block."""
+    """Attention reads `columns` as the keys of a stage, and `rows` as the queries of a block."""
 
     __pydantic_config__ = {"extra": "forbid"}
 
     columns: int  # of weights that each warp loads ahead
     rows: int = 64  # of weights in a block, both matrices of a gate together
     tokens: int = 8  # in a block
-    stages: int = 4  # of 64 columns each in the TMA pipeline
+    stages: int = 4  # of the pipeline in shared memory, for `wgmma` and attention
     waves: int = 2  # sums are split until there are this many blocks for each processor
+    prefetch: int = 0  # rounds of weights that `matvec` asks L2 for in advance
+    few_registers: bool = True  # weights are decoded just before their use, so more blocks fit
+    dependent_launch: bool = False  # the kernel starts while the one before it still runs
+    int8: bool = False  # activations are rounded to int8, for the faster integer `mma`
+    gemm: bool = False  # a dense matrix is dequantized whole, for XLA's own GEMM
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -51,9 +53,12 @@ class Tile:
                 raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}")
 
 
+def batch_for(tokens: float) -> int:
+    return next((batch for batch in BATCHES if batch >= tokens), BATCHES[-1])
+
+
 def key_for(architecture: str, kind: str, tokens: float) -> str:
-    batch = next((batch for batch in BATCHES if batch >= tokens), BATCHES[-1])
-    return f"{architecture}/{kind}/{batch}"
+    return f"{architecture}/{kind}/{batch_for(tokens)}"
 
 
 def look_up(key: str, tuned: Mapping[str, Tile]) -> Tile:
@@ -69,16 +74,37 @@ def look_up(key: str, tuned: Mapping[str, Tile]) -> Tile:
     raise KeyError(key)
 
 
+def routes(key: str) -> dict[str, Tile]:
+    """The different methods for a key, by name, each with the settings that it starts from."""
+    architecture, kind, batch = key.split("/")
+    tile = replace(look_up(key, {}), gemm=False)
+    if kind.startswith("attention") or int(batch) <= MATVEC_TOKENS:
+        found = {"attention" if kind.startswith("attention") else "matvec": tile}
+    else:
+        found = {"wgmma" if uses_wgmma(architecture, tile) else "mma": tile}
+        if int(batch) >= _LEAST_INT8_BATCH and has_int8_route(FORMATS[kind]):
+            found["int8"] = replace(tile, int8=True, columns=64, tokens=min(tile.tokens, 64))
+        if int(batch) >= _LEAST_GEMM_BATCH:
+            found["gemm"] = replace(tile, gemm=True)
+    if int(batch) <= DECODE_TOKENS and is_hopper_or_later(architecture):
+        for name, plain in list(found.items()):
+            found[f"{name} with dependent launch"] = replace(plain, dependent_launch=True)
+    return found
+
+
 def alternatives(key: str, tile: Tile) -> dict[str, list[int]]:
-    """For each setting that a key's kernel reads, the other values worth a trial."""
+    """For each setting that the tile's route reads, the other values worth a trial."""
     architecture, kind, batch = key.split("/")
     if kind.startswith("attention"):
-        names = ["columns", "waves" if int(batch) <= DECODE_TOKENS else "rows"]
+        names = ["columns", "stages", "waves" if int(batch) <= DECODE_TOKENS else "rows"]
     elif int(batch) <= MATVEC_TOKENS:
-        names = ["columns"]
+        names = ["columns", "waves", "few_registers"]
+        if is_hopper_or_later(architecture):
+            names.append("prefetch")
     else:
-        names = ["tokens", "rows", "columns", "waves", *["stages"] * uses_wgmma(architecture, tile)]
-    columns = range(32, 65) if kind.startswith("attention") else range(64, 1025)
+        names = ["tokens", "rows", "columns", "waves"]
+        names.append("stages" if uses_wgmma(architecture, tile) else "few_registers")
+    columns = range(16, 65) if kind.startswith("attention") else range(64, 1025)
     sensible = {"columns": columns, "tokens": range(min(int(batch), 128) // 4, 2 * int(batch) + 1)}
     return {
         name: [
@@ -90,11 +116,12 @@ def alternatives(key: str, tile: Tile) -> dict[str, list[int]]:
 
 def uses_wgmma(architecture: str, tile: Tile) -> bool:
     """With fewer tokens the weights' bandwidth is the limit, and `mma` keeps up."""
-    return architecture == "sm_90" and tile.tokens >= 32
+    return architecture == "sm_90" and tile.tokens >= 32 and not tile.int8
 
 
-def shared_memory(architecture: str) -> int:
-    return SHARED_MEMORY.get(architecture, LEAST_SHARED_MEMORY)
+def has_int8_route(fmt: Format) -> bool:
+    """A minimum needs the sum of its activations, and those are kept for each 32."""
+    return fmt.codes is not None and fmt.group % (32 if fmt.minimum else 16) == 0
 
 
 @cache

@@ -59,7 +59,17 @@ class Inputs:
         horizons = None
         if self._capacity.image_span and heads.window and shape.pictured:
             horizons = jnp.where(self.fields["columns"] > 0, self._position + self.count - 1, 0)
-        return Positions(live, jnp.stack(tiles, 1), pages, slots, cos, sin, size, horizons)
+        return Positions(
+            live=live,
+            tiles=jnp.stack(tiles, 1),
+            pages=pages,
+            slots=slots,
+            cos=cos,
+            sin=sin,
+            tile_tokens=size,
+            horizons=horizons,
+            starts=self._position,
+        )
 
     def with_images(self, embedded: jax.Array) -> jax.Array:
         if not self._shape.pictured:

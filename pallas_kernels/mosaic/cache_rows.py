@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels.heads import CACHE_BLOCK, PAGE, Heads
-from pallas_kernels.mosaic.decoding import MINUS_ZERO, float_pairs, small_integers
-from pallas_kernels.mosaic.threads import Threads, Word, as_word
+from pallas_kernels.mosaic.decoding import MINUS_ZERO, ROUNDER, float_pairs, small_integers
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_word
 from pallas_kernels.operands import Cache
-
-_ROUNDER = 12582912.0  # adding it leaves a small float's nearest integer in the low bits
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,17 @@ class CacheRow:
     def _scale_place(self, feature: Word) -> Word:
         return (self.plane * (self.heads.size // CACHE_BLOCK) + (feature >> 5)) * PAGE + self.offset
 
+    def copy_async(self, feature: Word, more: int, shared: Ref, place: Word, where: Any) -> None:
+        """Starts copying what `read` would give to word place + more / 2. float16 only."""
+        start = self._start(32) + (feature >> 1)
+        self.t.copy_async(self.cache.data, start, shared, place, offset=more // 2, where=where)
+
     def read(self, feature: Word, more: int) -> list[Word]:
         """The four pairs from feature + more on: multiples of 8 and of 32."""
         t, kind = self.t, self.cache.kind
         start, moved = self._start(32), more * kind.bits // 32
         if not kind.quantized:
-            place = start + feature * (kind.bits // 16) // 2
+            place = start + (feature >> 1) * (kind.bits // 16)
             offsets = range(moved, moved + kind.bits // 4, 4)
             words = [
                 word for at in offsets for word in t.load(self.cache.data, place, 4, offset=at)
@@ -85,7 +89,7 @@ class CacheRow:
         )
         divisor = jnp.where(scale == 0, 1, scale)
         rounded = (
-            jnp.minimum(jnp.maximum(x / divisor, -half), half - 1) + _ROUNDER for x in (low, high)
+            jnp.minimum(jnp.maximum(x / divisor, -half), half - 1) + ROUNDER for x in (low, high)
         )
         first_code, second_code = (as_word(x) & 2 * half - 1 for x in rounded)
         codes, within = first_code | second_code << 8, feature >> 1
@@ -97,4 +101,5 @@ class CacheRow:
 
 def _bfloat(value: jax.Array) -> Word:
     bits = as_word(value)
-    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF
+    return jnp.where(value == value, rounded, 0x7FFF)  # rounding up would turn NaN into zero

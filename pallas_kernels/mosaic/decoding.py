@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cache, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 from pallas_kernels.formats import FP4_DOUBLED, Field, Format, minifloat_bits
 from pallas_kernels.fragments import STEP, Fragments
 from pallas_kernels.matrix import decode_number
-from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.planes import shifted
 
 _MANTISSA_BITS = 10
@@ -25,6 +26,8 @@ def constant_pair(value: float) -> int:
 
 
 ONE, MINUS_ZERO = constant_pair(1), constant_pair(-0.0)
+# Adding one of these to a small number leaves its nearest integer in the low bits.
+ROUNDER, _FLOAT16_ROUNDER = 1.5 * 2**23, 1536
 
 
 def small_integers(t: Threads, parts: Iterable[tuple[Word, int]], zero: int, lift: int = 0) -> Word:
@@ -54,7 +57,7 @@ def load_section(
     for vector in layout.sections[section]:
         owner = t.index() & 31 if vector.per_thread else t.index() >> 2 & 7
         place = record * layout.record_words + owner * vector.size
-        loaded += t.load(words, place, vector.size, offset=vector.offset)
+        loaded += t.load(words, place, vector.size, offset=vector.offset, constant=True)
     return loaded
 
 
@@ -80,16 +83,36 @@ class Record:
             return [t.pair_fma(word, ONE, 0) for word in words]
         if not fmt.codes:
             return float_pairs(t, words, fmt.scale.encoding)
-        if fmt.grid:
-            levels = [pair for eight in range(8) for pair in self._from_grid(step, eight)]
-        elif fmt.table:
-            levels = [pair for word in words for pair in self._look_up(word)]
-        else:
-            levels = [self._linear(words, bundle, fmt.codes.zero) for bundle in range(16)]
         return [
             t.pair_fma(pair, *self._factors((step * STEP + i // 2 * 8) // fmt.group)[i % 2])
-            for i, pair in enumerate(levels)
+            for i, pair in enumerate(self._levels(step, 0))
         ]
+
+    def int8_groups(self, step: int) -> list[tuple[list[Word], list[Word]]]:
+        """For each 16 or 32 of 64 columns, the left operand and the row factors of `mma_int8`."""
+        t, fmt, levels = self._t, self._format, self._levels(step, _FLOAT16_ROUNDER)
+        # For each 16 columns, the low bytes of row r's two pairs, and those of row r + 8.
+        words = [t.permute(levels[i], levels[i + 2], 0x6420) for i in range(16) if i % 4 < 2]
+        size, groups = min(fmt.group, 32), []
+        for column in range(0, STEP, size):
+            upper, lower = self._factors((step * STEP + column) // fmt.group)
+            kinds = range(len(fmt.numbers))
+            factors = [as_word(t.unpair(row[kind])[0]) for kind in kinds for row in (upper, lower)]
+            groups.append((words[column // 8 : (column + size) // 8], factors))
+        return groups
+
+    def _levels(self, step: int, offset: int) -> list[Word]:
+        """The 16 pairs before any scale, plus `offset`."""
+        fmt, words = self._format, self._steps[step]
+        assert fmt.codes
+        if fmt.table:
+            return [pair for word in words for pair in self._look_up(word, offset)]
+        if not fmt.grid:
+            return [self._linear(words, bundle, fmt.codes.zero - offset) for bundle in range(16)]
+        levels = [pair for eight in range(8) for pair in self._from_grid(step, eight)]
+        if offset:
+            return [self._t.pair_fma(pair, ONE, constant_pair(offset)) for pair in levels]
+        return levels
 
     def _linear(self, words: list[Word], bundle: int, zero: int) -> Word:
         packing = self._layout.codes
@@ -115,20 +138,21 @@ class Record:
             indices = jnp.where(q < 2, both_rows(2 * eight), both_rows(2 * eight + 1))
         levels = []
         for half, index in enumerate((indices & 0xFFFF, indices >> 16)):
-            (level,) = t.load(self._grid, index * pairs + (q & pairs - 1))
+            (level,) = t.load(self._grid, index * pairs + (q & pairs - 1), constant=True)
             signs = layout.codes.parts(words.__getitem__, 2 * eight + half, lift=15)
             levels.append(reduce(operator.xor, (word & mask for word, mask in signs), level))
         return levels
 
-    def _look_up(self, word: Word) -> list[Word]:
-        """The levels of a word's four pairs of 4-bit codes."""
+    def _look_up(self, word: Word, offset: int) -> list[Word]:
+        """The levels of a word's four pairs of 4-bit codes, plus `offset`."""
         t, table = self._t, np.array(self._format.table)
         if self._format.table == FP4_DOUBLED:  # the codes are tiny floats: move their bits
             tiny = (
                 t.mask_or(shifted(word, 9 - at), 0x0E000E00, shifted(word, 12 - at) & MINUS_ZERO)
                 for at in range(0, 16, 4)
             )
-            return [t.pair_fma(pair, constant_pair(2**15), MINUS_ZERO) for pair in tiny]
+            added = constant_pair(offset) if offset else MINUS_ZERO
+            return [t.pair_fma(pair, constant_pair(2**15), added) for pair in tiny]
         zero = -int(table.min())
         a, b, c, d = (table + zero).astype(np.uint8).view(np.int32).tolist()
         within, which = word & 0x77777777, t.mask_or(word >> 1, 0x44444444, 0x32103210)
@@ -137,9 +161,9 @@ class Record:
             for w, selector in ((within, which), (within >> 16, which >> 16))
         )
         both = (t.permute(firsts, seconds, 0x0400 + 0x0101 * i) for i in range(4))
-        return [small_integers(t, [(levels, 0x00FF00FF)], zero) for levels in both]
+        return [small_integers(t, [(levels, 0x00FF00FF)], zero - offset) for levels in both]
 
-    def _group_factors(self, group: int) -> list[tuple[Word, Word | int]]:
+    def _group_factors(self, group: int) -> list[tuple[Word, Any]]:
         """The scale and the minimum, each twice in a pair, for row r and for row r + 8."""
         t, layout, fmt = self._t, self._layout, self._format
         factors = []

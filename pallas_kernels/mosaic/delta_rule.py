@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.gpu_sizes import THREADS
 from pallas_kernels.heads import DeltaHeads
-from pallas_kernels.mosaic.projection import run_with
-from pallas_kernels.mosaic.threads import THREADS, Ref, Threads, as_float, as_word
+from pallas_kernels.mosaic.launch import launch
+from pallas_kernels.mosaic.threads import Ref, Threads, as_float, as_word
 from pallas_kernels.operands import Runs
 
 _COLUMNS = THREADS // 4  # of a block
@@ -82,13 +83,12 @@ def delta_rule(
                 lax.fori_loop(end, first + count, advance, state)
 
     held = jax.new_ref(states)
-    y = run_with(
+    y = launch(
         t,
         body,
         "delta_rule",
         (qkv, log_decay, beta, held, runs.table, runs.kept),
         out_type=jax.ShapeDtypeStruct((len(qkv), heads.values, size), jnp.float32),
-        grid=(len(runs.table), strips),
-        grid_names=("sequence", "strip"),
+        grid={"sequence": len(runs.table), "strip": strips},
     )
     return y, jax.freeze(held)

@@ -1,179 +1,220 @@
-"""Matmul for up to four tokens, which is bound by memory.
+"""Matmul for a few tokens, which is bound by memory.
 
 A block takes only 16 rows, so that small matrices still fill the chip, and its four warps split
-the columns. Each keeps several records in flight. The norm, the biases, a gate and the residual
-are all inside, and with routes a block reads only its own token's expert.
+the columns. The norm, the biases, a gate and the residual are all inside. With experts, a block
+reads only its own token's expert, and the experts' weighted sum is inside too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import product
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.fragments import STEP, TILE_ROWS
-from pallas_kernels.gate import Gate
-from pallas_kernels.mosaic.decoding import float_pairs
-from pallas_kernels.mosaic.projection import (
-    Loaded,
-    Segment,
-    Source,
-    block_counts,
-    for_own_segment,
-    largest_unit,
-    output_type,
-    run_with,
-    with_grids,
-)
-from pallas_kernels.mosaic.staging import Staged
-from pallas_kernels.mosaic.threads import THREADS, WARPS, Ref, Threads, Word, as_float, as_word
-from pallas_kernels.operands import Linear, Norm
-from pallas_kernels.tiles import Tile
+from pallas_kernels.gpu_sizes import MATVEC_TOKENS, MOST_SPLITS, THREADS, WARPS
+from pallas_kernels.mosaic.activations import FLOAT16_WORDS, Row, SharedRows, copy_vectors
+from pallas_kernels.mosaic.launch import SplitSum, Target, launch, shared_array
+from pallas_kernels.mosaic.projection import Loaded, Projection, Segment, for_own_segment
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 
-_SUMS = 2 * WARPS * TILE_ROWS * 8  # words: each warp's result for each matrix of a gate
+_SUMS = 2 * THREADS * WARPS  # words: each warp's result for each matrix of a gate
 
 
-def shared_bytes(tile: Tile, tokens: int, columns: int) -> int:
-    """An upper bound."""
-    return 4 * (Staged.words(tokens, columns + WARPS * max(tile.columns, 256)) + _SUMS) + 1024
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Choices:
+    """Each token uses several matrices of a stack. x has a row for each token, or each choice."""
+
+    used: int = field(metadata={"static": True})
+    routes: jax.Array | None = None  # int32 [tokens, used]; without them, choice i is matrix i
+    weights: jax.Array | None = None  # float32 [tokens, used], to add the results up with
 
 
-def matvec(
-    t: Threads,
-    tile: Tile,
-    x: jax.Array,
-    linears: Sequence[Linear],
-    live: jax.Array,
-    norm: Norm | None,
-    gate: Gate | None,
-    residual: jax.Array | None,
-    routes: jax.Array | None,
-) -> jax.Array:
-    columns, (width, dtype) = x.shape[-1], output_type(linears, gate)
-    lead, tokens = (x.shape[:1], len(x)) if routes is None else (routes.shape, 1)
-    used, pairs_for_each_x = (
-        (1, 1) if routes is None else (lead[1], routes.size * columns // x.size)
-    )
+@dataclass(frozen=True)
+class _Columns:
+    """A block takes `rounds`, in each of which a warp takes `depth` units."""
 
-    unit = largest_unit(linears)
-    depth = max(1, min(tile.columns // (2 if gate else 1) // unit, -(-columns // unit // WARPS)))
-    # Zeros pad x to whole rounds, so that the loop has no ragged end.
-    padded = columns + -columns % (depth * WARPS * unit)
+    unit: int
+    depth: int
+    rounds: int
+    splits: int
 
-    def body(refs: Any, y: Ref, shared: Ref, sums: Ref) -> None:
-        x, weights, live, norm, residual, routes = refs
-        pair, staged = lax.axis_index("pair"), Staged(t, shared, tokens, padded)
+    @classmethod
+    def plan(cls, target: Target, call: Projection, splits: int) -> _Columns:
+        units = -(-call.x.columns // call.unit)
+        each = -(-units // (WARPS * splits))
+        deepest = max(1, target.tile.columns // (2 if call.gate else 1) // call.unit)
+        rounds = -(-each // deepest)
+        depth = -(-each // rounds)
+        return cls(call.unit, depth, rounds, -(-units // (WARPS * depth * rounds)))
 
-        def compute(segment: Segment, row_tile: jax.Array) -> None:
-            starts = [((t.index() >> 5) + WARPS * i) * unit for i in range(depth)]
-            loaded = [[s.load(row_tile, start, unit) for s in segment.sources] for start in starts]
-            _stage(staged, x, lax.div(pair, pairs_for_each_x), norm, sums)
-            parts = _multiply(segment.sources, staged, row_tile, starts, loaded)
-            totals = _sum_over_warps(t, parts, sums)
-            token, row = t.index() >> 4, row_tile * TILE_ROWS + (t.index() & 15)
-            totals = [
-                s.finisher(row)(total) for total, s in zip(totals, segment.sources, strict=True)
-            ]
-            segment.finish(totals, y, residual, pair + token, row, token < tokens)
+    @property
+    def round(self) -> int:
+        return WARPS * self.depth * self.unit
 
-        expert, experts = (0, 1) if routes is None else (routes[pair], linears[0].matrix.shape[0])
+    @property
+    def share(self) -> int:
+        """Zeros pad x to whole rounds, so that the loop has no ragged end."""
+        return self.rounds * self.round
 
-        @pl.when((pair < live[0] * used) & (expert < experts))
+    def shared_words(self, tokens: int) -> int:
+        return tokens * SharedRows.stride(self.share // 2)
+
+
+def fits(target: Target, call: Projection, tokens: int) -> bool:
+    """Whether so many rows of x fit in shared memory."""
+    return _Columns.plan(target, call, 1).shared_words(tokens) + _SUMS <= target.shared_words
+
+
+def matvec(target: Target, call: Projection, choices: Choices | None = None) -> jax.Array:
+    """[tokens, outputs], or [tokens, used, outputs] with choices that have no weights."""
+    t, x_rows, row_blocks = target.threads, len(call.x.values), call.blocks(TILE_ROWS)
+    summed = choices is not None and choices.weights is not None
+    if choices:
+        tokens = x_rows // choices.used if choices.routes is None else len(choices.routes)
+        groups, block_tokens, splits = tokens * choices.used, 1, 1
+    else:
+        tokens, block_tokens = x_rows, min(x_rows, MATVEC_TOKENS)
+        groups = -(-tokens // block_tokens)
+        splits = target.tile.waves * target.processors // (groups * row_blocks)
+    columns = _Columns.plan(target, call, max(1, min(splits, MOST_SPLITS)))
+    if choices and summed:
+        total = SplitSum(tokens * row_blocks, choices.used, 1)
+    else:
+        total = SplitSum(groups * row_blocks, columns.splits, 2 if call.gate else 1)
+    factor = call.x.rounded_factor
+
+    def body(refs: Any, y: Ref, partial_sums: Ref, shared: Ref, sums: Ref) -> None:
+        call, grids, choices, counters = refs
+        group, split, block = map(lax.axis_index, ("group", "split", "rows"))
+        staged = SharedRows(t, shared, block_tokens, columns.share // 2)
+        token, x_row = group * block_tokens, group * block_tokens
+        expert: Any = 0
+        present: Any = True
+        routed = choices is not None and choices.routes is not None
+        if choices:
+            token, expert = lax.div(group, choices.used), lax.rem(group, choices.used)
+            choice, x_row = expert, lax.div(group, groups // x_rows)
+        if routed:
+            t.wait_for_inputs()
+            route, experts = choices.routes[token, choice], call.linears[0].matrix.shape[0]
+            present = (token < call.live[0]) & (route < experts)
+            expert = jnp.where(present, route, 0)
+
+        def compute(segment: Segment, tile: jax.Array) -> None:
+            stream = _Stream(target, segment, columns, tile, split * columns.share)
+            if not routed:
+                t.wait_for_inputs()
+            live = jnp.minimum(jnp.minimum(call.live[0], tokens) - token, block_tokens)
+            # A lone group is never padding, and a branch would hold up its first weights.
+            pl.when(groups == 1 or live > 0)(partial(multiply, segment, stream, live))
+
+        def multiply(segment: Segment, stream: _Stream, live: jax.Array) -> None:
+            own, row = t.index() >> 4, stream.tile * TILE_ROWS + (t.index() & 15)
+            finishers = [source.finisher(row, factor) for source in segment.sources]
+            y_row = group if choices and not summed else token + own
+            output = segment.locate(y_row, row, own < live)
+
+            @pl.loop(0, live)
+            def _(i: jax.Array) -> None:
+                source, first = Row(t, call.x, x_row + i, sums, i), stream.first_column >> 3
+                write = partial(staged.write, i)
+                copy_vectors(t, columns.share // 8, lambda v: source.pairs(first + v), write, 4)
+
+            t.sync()
+            rounds = jnp.where(present, columns.rounds, 0) if summed else columns.rounds
+            values = _sum_over_warps(t, stream.multiply(staged, rounds), sums)
+
+            def store(totals: Any) -> None:
+                segment.store(y, output, [f(v) for f, v in zip(finishers, totals, strict=True)])
+
+            add = partial(total.add, t, scratch=partial_sums, counters=counters)
+            if summed:
+                weight = as_float(t.load(choices.weights, group)[0])
+                values = [jnp.where(t.each(present, bool), finishers[0](values[0]) * weight, 0)]
+                store_sum = partial(segment.store, y, output)
+                add(values, store_sum, group=token * row_blocks + block, part=choice)
+            else:
+                add(values, store, group=group * row_blocks + block, part=split)
+
+        # An expert on another device is skipped, but a sum still has to count it.
+        @pl.when((token < call.live[0]) if summed else present)
         def _() -> None:
-            for_own_segment(t, weights, gate, expert, lax.axis_index("rows"), TILE_ROWS, compute)
+            for_own_segment(t, call, grids, compute, expert=expert, block=block, rows=TILE_ROWS)
 
-    x = x if norm else x.astype(jnp.float16)
-    return run_with(
+    lead = (tokens, choices.used) if choices and not summed else (tokens,)
+    return launch(
         t,
         body,
         "matvec",
-        (
-            x,
-            with_grids(linears),
-            live,
-            norm,
-            residual,
-            None if routes is None else routes.reshape(-1),
-        ),
-        out_type=jax.ShapeDtypeStruct((*lead, width), dtype),
-        scratch_types=[
-            plgpu.SMEM((Staged.words(tokens, padded),), jnp.int32),
-            plgpu.SMEM((_SUMS,), jnp.int32),
-        ],
-        grid=(1 if routes is None else routes.size, sum(block_counts(linears, gate, TILE_ROWS))),
-        grid_names=("pair", "rows"),
-    )
+        (call, call.grids(), choices, total.counters()),
+        out_type=[call.result_type(*lead), total.scratch_type()],
+        scratch_types=[shared_array(columns.shared_words(block_tokens)), shared_array(_SUMS)],
+        grid={"group": groups, "split": columns.splits, "rows": row_blocks},
+        body_waits=True,
+    )[0]
 
 
-def _stage(staged: Staged, x: Ref, first_row: jax.Array, norm: Norm | None, sums: Ref) -> None:
-    """Copies the block's rows of x to shared memory as float16, normed if there is a norm."""
-    t, columns = staged.t, x.shape[-1]
-    vectors = [t.index() + first for first in range(0, staged.columns // 8, THREADS)]
+class _Stream:
+    """A block's weights. Making it starts their first loads, which need no input of the kernel."""
 
-    def eight(ref: Ref, row: Any, vector: Word) -> list[Word]:
-        """The words of eight values, which are zeros past the row's end."""
-        size = 2 * ref.dtype.itemsize
-        at = (row * (columns // 8) + jnp.minimum(vector, columns // 8 - 1)) * size
-        words = [word for offset in range(0, size, 4) for word in t.load(ref, at, 4, offset=offset)]
-        return [jnp.where(vector < columns // 8, word, 0) for word in words]
+    def __init__(
+        self, target: Target, segment: Segment, columns: _Columns, tile: jax.Array, first: jax.Array
+    ) -> None:
+        self._t, self._sources, self._columns = target.threads, segment.sources, columns
+        self.tile, self.first_column = tile, first
+        self._few_registers = target.tile.few_registers
+        self._ahead, thread = min(target.prefetch, columns.rounds - 1), self._t.index()
+        self._starts = [((thread >> 5) + WARPS * i) * columns.unit for i in range(columns.depth)]
+        self._loaded = [
+            [source.load(tile, first + start, columns.unit) for source in self._sources]
+            for start in self._starts
+        ]
+        self._t.keep_early(jax.tree.leaves(self._loaded))
+        if self._ahead:
+            self._prefetch(thread + 1, thread < self._ahead)
 
-    @pl.loop(0, staged.tokens)
-    def _(token: jax.Array) -> None:
-        loaded = [eight(x, first_row + token, vector) for vector in vectors]
-        if norm:
-            squares = sum(as_float(word) * as_float(word) for words in loaded for word in words)
-            scale = lax.rsqrt(_sum_over_threads(t, squares, sums, token) / columns + norm.epsilon)
-        for vector, words in zip(vectors, loaded, strict=True):
-            if norm:
-                both = zip(words, eight(norm.weight, 0, vector), strict=True)
-                normed = [as_word(as_float(v) * scale * as_float(w)) for v, w in both]
-                words = float_pairs(t, normed, "float32")
-            staged.write(token, vector, words, vector < staged.columns // 8)
+    def multiply(self, staged: SharedRows, rounds: Any) -> list[list[jax.Array]]:
+        """This warp's sums for each matrix."""
+        t, columns = self._t, self._columns
 
-    t.sync()
+        def advance(round: jax.Array, carried: tuple[Any, list[list[Loaded]]]) -> Any:
+            sums, loaded = carried
+            if 0 < self._ahead < columns.rounds - 1:
+                later = t.each(round + self._ahead + 1)
+                self._prefetch(later, (t.index() == 0) & (later < columns.rounds))
+            for start, slot in zip(self._starts, loaded, strict=True):
+                column = start + round * columns.round
+                # The last round loads its own weights again, which are still in a cache.
+                following = start + jnp.minimum(round + 1, columns.rounds - 1) * columns.round
+                for chains, source, own in zip(sums, self._sources, slot, strict=True):
+                    steps = source.steps(own, self.tile, self.first_column + following)
+                    for i, (record, step) in enumerate(steps):
+                        if self._few_registers:
+                            t.limit_reordering()
+                        word = i * FLOAT16_WORDS
+                        b = staged.operands(0, column >> 1, [word, word + 16])
+                        a = record.operands(step)
+                        for j in range(STEP // 16):
+                            own_a, own_b = a[4 * j : 4 * j + 4], b[2 * j : 2 * j + 2]
+                            chains[j % 2] = t.mma(chains[j % 2], own_a, own_b)
+            return sums, loaded
 
+        # Two chains of sums for each matrix hide the latency of `mma`.
+        zeros = [[[t.each(0, jnp.float32)] * 4] * 2] * len(self._sources)
+        sums, _ = lax.fori_loop(0, rounds, advance, (zeros, self._loaded))
+        return [[p + q for p, q in zip(*chains, strict=True)] for chains in sums]
 
-def _sum_over_threads(t: Threads, value: Any, sums: Ref, token: jax.Array) -> Any:
-    value = t.over_lanes(value, jnp.add, 32)
-    t.store(sums, WARPS * token + (t.index() >> 5), [as_word(value)], where=t.index() & 31 == 0)
-    t.sync()
-    return sum(map(as_float, t.load(sums, WARPS * token, WARPS)))
-
-
-def _multiply(
-    sources: list[Source],
-    staged: Staged,
-    row_tile: jax.Array,
-    starts: list[Word],
-    first: list[list[Loaded]],
-) -> list[list[jax.Array]]:
-    """In each round, a warp takes a unit of each matrix at each of its `starts`."""
-    t, stride = staged.t, len(starts) * WARPS * len(first[0][0]) * sources[0].layout.unit
-
-    def advance(round: jax.Array, carried: Any) -> Any:
-        sums, loaded = carried
-        for start, slot in zip(starts, loaded, strict=True):
-            column = start + round * stride
-            streams = [
-                s.decode(own, row_tile, column + stride)
-                for s, own in zip(sources, slot, strict=True)
-            ]
-            for step, operands in enumerate(zip(*streams, strict=True)):
-                b = staged.operands(0, column, step * STEP)
-                for (chains, a), j in product(zip(sums, operands, strict=True), range(4)):
-                    chains[j % 2] = t.mma(chains[j % 2], a[4 * j : 4 * j + 4], b[2 * j : 2 * j + 2])
-        return sums, loaded
-
-    # Two chains of sums for each matrix hide the latency of `mma`.
-    zeros = [[[t.each(0, jnp.float32)] * 4] * 2] * len(sources)
-    sums, _ = lax.fori_loop(0, staged.columns // stride, advance, (zeros, first))
-    return [[p + q for p, q in zip(*chains, strict=True)] for chains in sums]
+    def _prefetch(self, round: Word, where: Any) -> None:
+        span = self._columns.round
+        for source in self._sources:
+            source.prefetch(self.tile, self.first_column + round * span, span, where)
 
 
 def _sum_over_warps(t: Threads, totals: list[list[jax.Array]], sums: Ref) -> list[Any]:

@@ -1,9 +1,10 @@
-"""Joins the parts of split attention, reading only those that held keys."""
+"""Joins partial results of attention: first those of a block's warps, then those of its splits."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import jax
@@ -11,95 +12,73 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.heads import Heads
-from pallas_kernels.mosaic.projection import run_with
-from pallas_kernels.mosaic.threads import Ref, Threads, as_float
-from pallas_kernels.operands import Positions
+from pallas_kernels.gpu_sizes import THREADS
+from pallas_kernels.mosaic.attention_shape import Shape
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 
 NEVER = -1e30
-_AT_ONCE = 4  # parts that a thread loads before it needs any
+_AT_ONCE = 8  # parts that a thread loads before it needs any
 
 
 @dataclass(frozen=True)
-class KeyBlocks:
-    """The blocks of keys that a tile of tokens can see."""
+class Merged:
+    """Four features of one query, for each thread. Sums are relative to the top score."""
 
-    first: jax.Array
-    count: jax.Array
+    row: Word
+    feature: Word
+    valid: jax.Array
+    top: jax.Array
+    total: jax.Array
+    outputs: list[jax.Array]
 
-    @classmethod
-    def of(cls, at: Positions, number: jax.Array, heads: Heads, keys: int) -> KeyBlocks:
-        position = at.tiles[number, 2]
-        first = lax.div(jnp.maximum(position - heads.window + 1, 0), keys) * bool(heads.window)
-        return cls(first, lax.div(last_seen(at, number), keys) + 1 - first)
-
-
-def last_seen(at: Positions, tile: jax.Array) -> jax.Array:
-    """The last position that any token of a tile attends to."""
-    own = at.tiles[tile, 2] + at.tiles[tile, 1] - 1
-    return own if at.horizons is None else jnp.maximum(own, at.horizons[at.tiles[tile, 3]])
-
-
-def with_sink(t: Threads, top: jax.Array, total: jax.Array, sinks: Ref, head: Any) -> jax.Array:
-    """The factor that normalizes outputs. A sink is a key that is always seen and has no value."""
-    if sinks is not None:
-        total += jnp.exp2(as_float(t.load(sinks, head)[0]) * math.log2(math.e) - top)
-    return 1 / total
+    def store_as_part(self, t: Threads, shape: Shape, memory: Ref, part: Any) -> None:
+        start = (part * shape.queries + self.row) * shape.result_words
+        t.store(memory, start + self.feature, list(map(as_word, self.outputs)), where=self.valid)
+        summary, leads = [as_word(self.top), as_word(self.total)], self.valid & (self.feature == 0)
+        t.store(memory, start + shape.heads.value_size, summary, where=leads)
 
 
 def merge(
     t: Threads,
-    outputs: jax.Array,
-    weights: jax.Array,
-    heads: Heads,
-    at: Positions,
-    keys: int,
-    sinks: jax.Array | None,
-) -> jax.Array:
-    """A block takes 64 features of one query; eight lanes share the parts of each four."""
-    tokens, _, splits, size = outputs.shape
+    shape: Shape,
+    memory: Ref,
+    emit: Callable[[Merged], None],
+    *,
+    first_part: Any,
+    parts: Any,
+    rows: jax.Array,
+) -> None:
+    """`memory` holds [part, a block's queries, `result_words`]."""
+    size, vectors = shape.heads.value_size, shape.heads.value_size // 4
+    at_once = parts if isinstance(parts, int) else _AT_ONCE
 
-    def body(refs: Any, y: Ref) -> None:
-        outputs, weights, at, sinks = refs
-        number, head, work = (lax.axis_index(name) for name in ("tile", "head", "work"))
-        offset = lax.div(work, size // 64)
-        feature = lax.rem(work, size // 64) * 64 + (t.index() >> 5) * 16 + (t.index() & 3) * 4
+    @pl.loop(0, lax.div(rows * vectors + THREADS - 1, THREADS))
+    def _(round: jax.Array) -> None:
+        item = round * THREADS + t.index()
+        row, feature = jnp.minimum(lax.div(item, vectors), rows - 1), lax.rem(item, vectors) * 4
 
-        @pl.when(offset < at.tiles[number, 1])
-        def _() -> None:
-            row = (at.tiles[number, 0] + offset) * heads.queries + head
-            used = jnp.minimum(KeyBlocks.of(at, number, heads, keys).count, splits)
+        def load(part: Any) -> list[jax.Array]:
+            own = first_part + jnp.minimum(part, parts - 1)
+            start = (own * shape.queries + row) * shape.result_words
+            words = t.load(memory, start + size, 2) + t.load(memory, start + feature, 4)
+            top, *sums = map(as_float, words)
+            return [jnp.where(t.each(part) < parts, top, 2 * NEVER), *sums]
 
-            def add_parts(i: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-                for j in range(_AT_ONCE):
-                    part = (i * _AT_ONCE + j) * 8 + (t.index() >> 2 & 7)
-                    place = row * splits + jnp.minimum(part, used - 1)
-                    four = t.load(outputs, place * size + feature, 4)
-                    top, *sums = map(as_float, t.load(weights, 2 * place, 2) + four)
-                    state = _join(state, [jnp.where(part < used, top, 2 * NEVER), *sums])
-                return state
+        def add_parts(i: Any, state: list[list[jax.Array]]) -> list[list[jax.Array]]:
+            return [_join(state + [load(i * at_once + j) for j in range(at_once)])]
 
-            state = [t.each(x, jnp.float32) for x in (NEVER, 0, 0, 0, 0, 0)]
-            state = lax.fori_loop(0, lax.div(used - 1, 8 * _AT_ONCE) + 1, add_parts, state)
-            for distance in (4, 8, 16):
-                state = _join(state, [t.exchange(value, distance) for value in state])
-            factor = with_sink(t, state[0], state[1], sinks, head)
-            pairs = [t.pair(state[j] * factor, state[j + 1] * factor) for j in (2, 4)]
-            t.store(y, (row * size + feature) >> 1, pairs, where=t.index() & 28 == 0)
-
-    return run_with(
-        t,
-        body,
-        "merge",
-        (outputs, weights, at, sinks),
-        out_type=jax.ShapeDtypeStruct((tokens, heads.queries * size), jnp.float16),
-        grid=(len(at.tiles), heads.queries, min(at.tile_tokens, tokens) * size // 64),
-        grid_names=("tile", "head", "work"),
-    )
+        state = add_parts(0, [])
+        if not isinstance(parts, int):
+            state = lax.fori_loop(1, lax.div(parts + at_once - 1, at_once), add_parts, state)
+        top, total, *outputs = state[0]
+        emit(Merged(row, feature, item < rows * vectors, top, total, outputs))
 
 
-def _join(a: list[jax.Array], b: list[jax.Array]) -> list[jax.Array]:
+def _join(parts: list[list[jax.Array]]) -> list[jax.Array]:
     """Each is a top score, then sums that are relative to it."""
-    top = jnp.maximum(a[0], b[0])
-    keep_a, keep_b = jnp.exp2(a[0] - top), jnp.exp2(b[0] - top)
-    return [top, *(x * keep_a + y * keep_b for x, y in zip(a[1:], b[1:], strict=True))]
+    if len(parts) == 1:
+        return parts[0]
+    top = reduce(jnp.maximum, [part[0] for part in parts])
+    fades = [jnp.exp2(part[0] - top) for part in parts]
+    faded = [[x * fade for x in part[1:]] for part, fade in zip(parts, fades, strict=True)]
+    return [top, *(reduce(jnp.add, column) for column in zip(*faded, strict=True))]

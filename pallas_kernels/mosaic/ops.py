@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import reference_delta
+from pallas_kernels.composed import ComposedOps, Mlp
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gate import Gate
+from pallas_kernels.gpu_sizes import DECODE_TOKENS, MATVEC_TOKENS, is_hopper_or_later
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.mosaic import attention, embedding, matvec
+from pallas_kernels.mosaic import dequantized, embedding, matvec
+from pallas_kernels.mosaic.activations import HEADROOM, Activations
+from pallas_kernels.mosaic.attention import attention
+from pallas_kernels.mosaic.attention_shape import Shape
 from pallas_kernels.mosaic.delta_rule import delta_rule
+from pallas_kernels.mosaic.launch import Target
 from pallas_kernels.mosaic.matmul import matmul
-from pallas_kernels.mosaic.rope import rotate_and_cache
+from pallas_kernels.mosaic.projection import Projection
+from pallas_kernels.mosaic.rope import NewTokens
+from pallas_kernels.mosaic.routing import route
 from pallas_kernels.mosaic.threads import Threads
-from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
-from pallas_kernels.tiles import BATCHES, MATVEC_TOKENS, Tile, key_for, look_up, shared_memory
+from pallas_kernels.mosaic.token_tiles import ByExpert, InOrder
+from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs, group_by_expert
+from pallas_kernels.routing import Routing, weighted_sum
+from pallas_kernels.tiles import BATCHES, Tile, has_int8_route, key_for, look_up
 
 _UNEVEN_ROUTING = 4  # a popular expert gets so many times its share of the tokens
+_SMALL_MATRIX_ROWS = 512  # such as a router's: reading it again costs less than another launch
 
 
 @dataclass(frozen=True)
-class MosaicOps:
+class MosaicOps(ComposedOps):
     architecture: str
     processors: int
     tuned: tuple[tuple[str, Tile], ...] = ()
@@ -35,8 +45,10 @@ class MosaicOps:
 
     # Sampling's conditionals join the kernels in one CUDA graph, however few those are.
     compiler_options: ClassVar[dict[str, Any]] = {
-        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CONDITIONAL,WHILE",
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,CONDITIONAL,WHILE",
         "xla_gpu_graph_min_graph_size": 1,
+        "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",  # the kernels share their counters
+        "xla_gpu_enable_triton_gemm": False,  # tuning it would take most of a start
         "xla_gpu_enable_dynamic_slice_fusion": False,  # such a fusion would cut the graph in two
         "xla_gpu_enable_cub_radix_sort": False,  # that cannot be compiled without the card
         "xla_disable_hlo_passes": "rematerialization",  # it takes a full card for a problem
@@ -49,31 +61,9 @@ class MosaicOps:
     def for_card(cls, architecture: str, processors: int, tuned: Mapping[str, Tile]) -> MosaicOps:
         return cls(architecture, processors, tuple(tuned.items()))
 
-    def project_key(self, tokens: int, linears: Sequence[Linear], used: int) -> str:
-        """Of several types, the one that needs the most registers decides."""
-
-        def appetite(matrix: Matrix) -> tuple[int, float]:
-            fmt = matrix.format
-            widest = look_up(key_for(self.architecture, fmt.name, BATCHES[-1]), {})
-            return -widest.tokens, fmt.nbytes / fmt.block
-
-        matrix = max((linear.matrix for linear in linears), key=appetite)
-        key = partial(key_for, self.architecture, matrix.format.name)
-        own = 1 if used else tokens
-        if tokens <= MATVEC_TOKENS:
-            needed = matvec.shared_bytes(self._tile(key(own)), own, matrix.columns)
-            if needed <= shared_memory(self.architecture):
-                return key(own)
-        each = tokens * used / matrix.shape[0] if used else tokens
-        # Each tile of tokens reads its weights again, so over the link an expert should fill one.
-        spare = _UNEVEN_ROUTING if used and matrix.pinned else 1
-        return key(max(2 * MATVEC_TOKENS, min(tokens, each * spare)))
-
-    def _tile(self, key: str) -> Tile:
+    def tile(self, key: str) -> Tile:
+        """Every setting that a kernel uses is read here."""
         return look_up(key, dict(self.tuned))
-
-    def attention_key(self, heads: Heads, tokens: int) -> str:
-        return key_for(self.architecture, f"attention-{heads.size}", tokens)
 
     def project(
         self,
@@ -86,15 +76,59 @@ class MosaicOps:
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
-        if missing := -x.shape[-1] % STEP:  # the weights are padded with zeros too
-            x = jnp.pad(norm(x) if norm else x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
-            norm = None
-        key = self.project_key(len(x), linears, 0 if routes is None else routes.shape[1])
-        tile = self._tile(key)
-        operands = (x, linears, live, norm, gate, residual, routes)
-        if int(key.rpartition("/")[2]) <= MATVEC_TOKENS:
-            return matvec.matvec(self.threads, tile, *operands)
-        return matmul(self.threads, tile, self.architecture, self.processors, *operands)
+        call = Projection(Activations.of(x, norm), linears, live, residual, gate)
+        if routes is None:
+            return self._dense(call)
+        tokens, used = routes.shape
+        if tokens <= MATVEC_TOKENS:
+            return matvec.matvec(self._for_weights(linears, 1), call, matvec.Choices(used, routes))
+        target = self._for_experts(linears, tokens, used)
+        tables = group_by_expert(routes, linears[0].matrix.shape[0], live[0], target.tile.tokens)
+        return matmul(target, call, ByExpert(*tables, total=routes.size)).reshape(tokens, used, -1)
+
+    def feed_forward(
+        self, x: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None = None
+    ) -> jax.Array:
+        hidden = self._dense(_first_half(x, mlp, live))
+        return self._dense(_second_half(hidden, mlp, live, residual))
+
+    def mix_experts(
+        self,
+        x: jax.Array,
+        experts: Mlp,
+        routing: Routing,
+        live: jax.Array,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        tokens, used, held = len(x), routing.router.used, experts.down.matrix.shape[0]
+        first = _first_half(x, experts, live)
+        if tokens <= MATVEC_TOKENS:
+            target = self._for_weights(first.linears, 1)
+            routes, weights, _ = route(target.threads, routing, live, held)
+            hidden = matvec.matvec(target, first, matvec.Choices(used, routes))
+            return matvec.matvec(
+                self._for_weights([experts.down], 1),
+                _second_half(hidden, experts, live, residual),
+                matvec.Choices(used, routes, weights),
+            )
+        # Both matmuls use the same tiles of tokens, and so one setting.
+        target = self._for_experts([*first.linears, experts.down], tokens, used)
+        routes, weights, order = route(target.threads, routing, live, held, target.tile.tokens)
+        assert order
+        hidden = matmul(target, first, replace(order, keep_sorted=True))
+        second = _second_half(hidden, experts, live, None)
+        outputs = matmul(target, second, replace(order, x_is_sorted=True))
+        return weighted_sum(outputs.reshape(tokens, used, -1), routes, weights, held, residual)
+
+    def project_heads(self, x: jax.Array, linear: Linear, live: jax.Array) -> jax.Array:
+        tokens, heads, columns = x.shape
+        if tokens <= MATVEC_TOKENS:
+            call = Projection(Activations.of(x), [linear], live)
+            return matvec.matvec(self._for_weights([linear], 1), call, matvec.Choices(heads))
+        side_by_side = jnp.pad(x, ((0, 0), (0, 0), (0, -columns % STEP))).reshape(tokens, -1)
+        call = Projection(Activations.of(side_by_side), [linear], live)
+        y = matmul(self._for_weights([linear], tokens), call, InOrder(tokens, heads))
+        return y.reshape(tokens, heads, -1)
 
     def attend(
         self,
@@ -105,11 +139,9 @@ class MosaicOps:
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, Cache]:
-        tile = self._tile(self.attention_key(heads, len(qkv)))
-        queries, cache = rotate_and_cache(self.threads, qkv, cache, heads, at, norms)
-        return attention.attention(
-            self.threads, tile, self.processors, queries, cache, heads, at, sinks
-        ), cache
+        held, target = jax.tree.map(jax.new_ref, cache), self._for_attention(heads, len(qkv))
+        mixed = attention(target, NewTokens(qkv, held, at, norms, heads), sinks)
+        return mixed, jax.tree.map(jax.freeze, held)
 
     def delta_rule(
         self,
@@ -123,4 +155,62 @@ class MosaicOps:
         return delta_rule(self.threads, qkv, log_decay, beta, states, heads, runs)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
-        return attention.tile_tokens(heads, self._tile(self.attention_key(heads, tokens)), tokens)
+        target = self._for_attention(heads, tokens)
+        shape = Shape.choose(heads, target.tile, tokens, target.shared_words)
+        return max(1, shape.queries // heads.group)
+
+    def _dense(self, call: Projection) -> jax.Array:
+        tokens = len(call.x.values)
+        is_small = sum(call.outputs) <= _SMALL_MATRIX_ROWS and not call.linears[0].matrix.pinned
+        if tokens <= (DECODE_TOKENS if is_small else MATVEC_TOKENS):
+            target = self._for_weights(call.linears, min(tokens, MATVEC_TOKENS))
+            if matvec.fits(target, call, min(tokens, MATVEC_TOKENS)):
+                return matvec.matvec(target, call)
+        target = self._for_weights(call.linears, max(tokens, 2 * MATVEC_TOKENS))
+        if target.tile.gemm and dequantized.fits(call):
+            return dequantized.gemm(target, call)
+        return matmul(target, call, InOrder(tokens))
+
+    def _for_experts(self, linears: Sequence[Linear], tokens: int, used: int) -> Target:
+        matrix = linears[0].matrix
+        each = tokens * used / matrix.shape[0]
+        if matrix.pinned:  # each tile reads its weights over the link, so an expert should fill one
+            each *= _UNEVEN_ROUTING
+        return self._for_weights(linears, max(2 * MATVEC_TOKENS, min(tokens, each)))
+
+    def _for_weights(self, linears: Sequence[Linear], tokens: float) -> Target:
+        """Of several types, the one that needs the most registers decides."""
+
+        def appetite(matrix: Matrix) -> tuple[int, float]:
+            fmt = matrix.format
+            widest = look_up(key_for(self.architecture, fmt.name, BATCHES[-1]), {})
+            return -widest.tokens, fmt.nbytes / fmt.block
+
+        matrices = [linear.matrix for linear in linears]
+        kind = max(matrices, key=appetite).format.name
+        tile = self.tile(key_for(self.architecture, kind, tokens))
+        if not all(has_int8_route(matrix.format) for matrix in matrices):
+            tile = replace(tile, int8=False)
+        if any(matrix.pinned for matrix in matrices):  # L2 does not keep host memory
+            tile = replace(tile, prefetch=0)
+        return self._target(tile)
+
+    def _for_attention(self, heads: Heads, tokens: int) -> Target:
+        kind = f"attention-{heads.size}"
+        return self._target(self.tile(key_for(self.architecture, kind, tokens)))
+
+    def _target(self, tile: Tile) -> Target:
+        early = tile.dependent_launch and is_hopper_or_later(self.architecture)
+        threads = replace(self.threads, dependent_launch=early)
+        return Target(threads, self.architecture, self.processors, tile)
+
+
+def _first_half(x: jax.Array, mlp: Mlp, live: jax.Array) -> Projection:
+    normed = Activations.of(x, mlp.norm)
+    return Projection(normed, [mlp.gate, mlp.up], live, gate=mlp.activation, as_hidden=True)
+
+
+def _second_half(
+    hidden: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None
+) -> Projection:
+    return Projection(Activations.of(hidden, factor=HEADROOM), [mlp.down], live, residual)

@@ -1,9 +1,9 @@
-"""What the two matmul kernels share: their operands, a block's matrices, and the epilogue."""
+"""What the matmul kernels share: their operands, a block's matrices, and the epilogue."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,46 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.fragments import TILE_ROWS, Fragments, fragments
 from pallas_kernels.gate import Gate
+from pallas_kernels.mosaic.activations import HEADROOM, Activations
 from pallas_kernels.mosaic.decoding import Record, grid_pairs, load_section
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.operands import Linear
 
 Loaded = list[list[list[Word]]]  # [record][section][word]
-Weights = list[tuple[Linear, Any]]  # each with the table of its grid, if it has one
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Projection:
+    """x times each matrix, side by side or joined by `gate`, plus `residual`."""
+
+    x: Activations
+    linears: Sequence[Linear]
+    live: jax.Array
+    residual: jax.Array | None = None
+    gate: Gate | None = field(default=None, metadata={"static": True})
+    # The result only feeds another matmul, so it is stored as float16, divided by HEADROOM.
+    as_hidden: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def outputs(self) -> list[int]:
+        """The width of each segment of the result."""
+        return [linear.matrix.rows for linear in self.linears[: 1 if self.gate else None]]
+
+    @property
+    def unit(self) -> int:
+        """The columns that make whole records of every matrix."""
+        return max(fragments(linear.matrix.format).unit for linear in self.linears)
+
+    def blocks(self, rows: int) -> int:
+        return sum(-(-width // rows) for width in self.outputs)
+
+    def result_type(self, *lead: int) -> jax.ShapeDtypeStruct:
+        dtype = jnp.float16 if self.as_hidden else jnp.float32
+        return jax.ShapeDtypeStruct((*lead, sum(self.outputs)), dtype)
+
+    def grids(self) -> list[jax.Array | None]:
+        return [grid_pairs(linear.matrix.format) for linear in self.linears]
 
 
 @dataclass(frozen=True)
@@ -36,122 +70,108 @@ class Source:
 
     def load(self, tile: Any, column: Any, span: int) -> Loaded:
         """The records of `span` columns."""
-        sections = range(len(self.layout.sections))
-        return [
-            [self._section(record, i) for i in sections]
-            for record in self._records(tile, column, span)
-        ]
+        first, sections = self._first_record(tile, column, span), range(len(self.layout.sections))
+        records = range(span // self.layout.unit)
+        return [[self._section(first + record, i) for i in sections] for record in records]
 
-    def decode(self, loaded: Loaded, tile: Any, next_column: Any) -> Iterator[list[Word]]:
-        """Yields the operands of each 64 columns in `loaded`.
+    def prefetch(self, tile: Any, column: Any, span: int, where: Any) -> None:
+        span = min(span, self.linear.matrix.words.shape[-2] * self.layout.unit)
+        words, size = self.linear.matrix.words, self.layout.record_words
+        first = self._first_record(tile, column, span)
+        wanted = where & (self.t.each(column) < self.linear.matrix.columns)
+        self.t.prefetch(words, first * size, span // self.layout.unit * size, wanted)
 
-        As soon as words are used up, it loads those from `next_column` on in their place.
-        """
-        following = self._records(tile, next_column, len(loaded) * self.layout.unit)
-        for sections, next_record in zip(loaded, following, strict=True):
-            record = Record(self.t, self.layout, sections, self.grid)
-            sections[0] = self._section(next_record, 0)
+    def record(self, sections: Sequence[list[Word]]) -> Record:
+        return Record(self.t, self.layout, sections, self.grid)
+
+    def steps(self, loaded: Loaded, tile: Any, next_column: Any) -> Iterator[tuple[Record, int]]:
+        """Yields each 64 columns in `loaded`, and replaces them with those from `next_column`."""
+        following = self._first_record(tile, next_column, len(loaded) * self.layout.unit)
+        for number, sections in enumerate(loaded):
+            record = self.record(sections)
+            sections[0] = self._section(following + number, 0)
             for step in range(len(sections) - 1):
-                operands = record.operands(step)
-                sections[step + 1] = self._section(next_record, step + 1)
-                yield operands
+                sections[step + 1] = self._section(following + number, step + 1)
+                yield record, step
 
-    def _records(self, tile: Any, column: Any, span: int) -> list[Word]:
+    def finisher(self, row: Word, factor: float) -> Callable[[jax.Array], jax.Array]:
+        """Loads what turns a row's sums into its products: the scale and the bias."""
+        t, linear, rows = self.t, self.linear, self.linear.matrix.rows
+        scale: Any = factor
+        if linear.scale is not None:
+            scale *= as_float(t.load(linear.scale, self.expert)[0])
+        if linear.bias is None:
+            return lambda total: total * scale
+        bias = as_float(t.load(linear.bias, self.expert * rows + jnp.minimum(row, rows - 1))[0])
+        return lambda total: total * scale + bias
+
+    def _first_record(self, tile: Any, column: Any, span: int) -> Word:
         """Past the matrix's end, its last tile or its last columns stand in."""
         tiles, units, _ = self.linear.matrix.words.shape[-3:]
-        count, unit = span // self.layout.unit, column >> self.layout.unit.bit_length() - 1
+        unit = column >> self.layout.unit.bit_length() - 1
         start = (self.expert * tiles + jnp.minimum(tile, tiles - 1)) * units
-        first = self.t.each(start + jnp.minimum(unit, units - count))
-        return [first + i for i in range(count)]
+        return self.t.each(start + jnp.minimum(unit, units - span // self.layout.unit))
 
     def _section(self, record: Word, section: int) -> list[Word]:
         return load_section(self.t, self.layout, self.linear.matrix.words, record, section)
 
-    def finisher(self, row: Word, with_bias: Any = 1) -> Callable[[jax.Array], jax.Array]:
-        """Loads what turns a row's sums into its products: the scale and the bias."""
-        t, linear, rows = self.t, self.linear, self.linear.matrix.rows
-        scale = 1.0 if linear.scale is None else as_float(t.load(linear.scale, self.expert)[0])
-        if linear.bias is None:
-            return lambda total: total * scale
-        bias = as_float(t.load(linear.bias, self.expert * rows + jnp.minimum(row, rows - 1))[0])
-        return lambda total: total * scale + bias * with_bias
+
+@dataclass(frozen=True)
+class Output:
+    """Where each thread's value goes, and the residual that is there."""
+
+    place: Word
+    valid: jax.Array
+    residual: jax.Array | None
 
 
 @dataclass(frozen=True)
 class Segment:
     """The matrices that give a range of the output's columns: one, or the two of a gate."""
 
+    t: Threads
+    call: Projection  # holding refs
     sources: list[Source]
-    gate: Gate | None
     first_column: int
 
-    @property
-    def rows(self) -> int:
-        return self.sources[0].linear.matrix.rows
+    def locate(self, y_row: Any, row: Word, valid: Any) -> Output:
+        """No load can pass an earlier store, so locate several outputs before storing any."""
+        valid &= row < self.sources[0].linear.matrix.rows
+        place = y_row * sum(self.call.outputs) + self.first_column + row
+        if self.call.residual is None:
+            return Output(place, valid, None)
+        (residual,) = self.t.load(self.call.residual, jnp.where(valid, place, 0))
+        return Output(place, valid, as_float(residual))
 
-    def finish(
-        self, sums: Sequence[jax.Array], y: Ref, residual: Ref, y_row: Any, row: Word, valid: Any
-    ) -> None:
-        """Stores one output for each thread, from the sums of each matrix with their biases."""
-        t = self.sources[0].t
-        value = sums[0]
-        if self.gate:
-            value = self.gate(value, sums[1], jnp.exp, jnp.maximum, jnp.minimum)
-        valid &= row < self.rows
-        place = y_row * y.shape[-1] + self.first_column + row
-        if residual is not None:
-            value += as_float(t.load(residual, jnp.where(valid, place, 0))[0])
-        if y.dtype == jnp.float16:
-            t.store(y, place, [t.pair(value, value)], where=valid, bits=16)
+    def store(self, y: Ref, output: Output, products: Sequence[jax.Array]) -> None:
+        value = products[0]
+        if self.call.gate:
+            value = self.call.gate(value, products[1], jnp.exp, jnp.maximum, jnp.minimum)
+        if output.residual is not None:
+            value += output.residual
+        if self.call.as_hidden:
+            value *= 1 / HEADROOM
+            self.t.store(y, output.place, [self.t.pair(value, value)], where=output.valid, bits=16)
         else:
-            t.store(y, place, [as_word(value)], where=valid)
-
-
-def with_grids(linears: Sequence[Linear]) -> Weights:
-    return [(linear, grid_pairs(linear.matrix.format)) for linear in linears]
-
-
-def output_type(linears: Sequence[Linear], gate: Gate | None) -> tuple[int, Any]:
-    """The output's width and dtype. A gate's goes into another matmul, which wants float16."""
-    if gate:
-        return linears[0].matrix.rows, jnp.float16
-    return sum(linear.matrix.rows for linear in linears), jnp.float32
-
-
-def largest_unit(linears: Sequence[Linear]) -> int:
-    return max(fragments(linear.matrix.format).unit for linear in linears)
-
-
-def block_counts(linears: Sequence[Linear], gate: Gate | None, rows: int) -> list[int]:
-    return [-(-linear.matrix.rows // rows) for linear in linears[: 1 if gate else None]]
+            self.t.store(y, output.place, [as_word(value)], where=output.valid)
 
 
 def for_own_segment(
     t: Threads,
-    weights: Weights,
-    gate: Gate | None,
+    call: Projection,
+    grids: Sequence[Ref],
+    compute: Callable[[Segment, jax.Array], None],
+    *,
     expert: Any,
     block: jax.Array,
     rows: int,
-    compute: Callable[[Segment, jax.Array], None],
 ) -> None:
     """Calls compute(segment, first 16-row tile) for the block, which covers `rows` rows."""
-    sources, linears = [Source(t, *each, expert) for each in weights], [each[0] for each in weights]
+    sources = [Source(t, *each, expert) for each in zip(call.linears, grids, strict=True)]
     first_block = first_column = 0
-    for i, blocks in enumerate(block_counts(linears, gate, rows)):
-        segment = Segment(sources if gate else [sources[i]], gate, first_column)
-        own = block - first_block
+    for i, width in enumerate(call.outputs):
+        segment = Segment(t, call, sources if call.gate else [sources[i]], first_column)
+        own, blocks = block - first_block, -(-width // rows)
         pl.when((own >= 0) & (own < blocks))(partial(compute, segment, own * (rows // TILE_ROWS)))
-        first_block, first_column = first_block + blocks, first_column + segment.rows
-
-
-def run_with(
-    t: Threads, body: Callable[..., None], name: str, operands: Any, **options: Any
-) -> Any:
-    """Launches body(operands as refs, *outputs, *scratch). `operands` may be any pytree."""
-    leaves, tree = jax.tree.flatten(operands)
-
-    def flat(*refs: Ref) -> None:
-        body(jax.tree.unflatten(tree, refs[: len(leaves)]), *refs[len(leaves) :])
-
-    return t.kernel(flat, name, **options)(*leaves)
+        first_block += blocks
+        first_column += width

@@ -11,7 +11,7 @@ collect_ignore_glob = ["test_*.py"] if jax.__version_info__ < (0, 11, 2) else []
 @pytest.fixture
 def mosaic():
     """Makes the operations for an architecture. On a real card, it skips what that cannot run."""
-    from pallas_kernels.mosaic.emulation import Emulated
+    from pallas_kernels.mosaic.emulator import Emulated
     from pallas_kernels.mosaic.ops import MosaicOps
 
     def make(architecture="sm_86", processors=2, **tuned):

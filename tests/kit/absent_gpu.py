@@ -16,7 +16,7 @@ from jax._src.lib import xla_client
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import utils
 
-from pallas_kernels.tiles import shared_memory
+from pallas_kernels.gpu_sizes import shared_memory
 
 _CARD = """
 gpu_device_info {{

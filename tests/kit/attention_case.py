@@ -59,7 +59,14 @@ def attention_error(
         rotation = np.float32(cos[p]), np.float32(sin[p])
         horizons = np.int32([done[0] + counts[0] - 1] + [0] * len(done[1:])) if ahead else None
         at = Positions(
-            live, np.int32(tiles), table, np.int32(slots), *rotation, tile_tokens, horizons
+            live,
+            np.int32(tiles),
+            table,
+            np.int32(slots),
+            *rotation,
+            tile_tokens,
+            horizons,
+            np.int32(done),
         )
         x = np.stack([qkv[a][b].reshape(-1) for a, b in zip(s, p, strict=True)])
         x[len(where) :] = np.nan
