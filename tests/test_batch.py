@@ -169,4 +169,6 @@ def test_an_endless_line_costs_only_itself(tmp_path):
     long, last = lines
     with pytest.raises(llmdeploy.InputError, match="longer than 16 MiB"):
         long.parse()
+    with pytest.raises(llmdeploy.InputError, match="one request a line"):
+        Line(1, "[").parse()
     assert (total, last.number, last.parse()) == (2, 3, {})

@@ -32,6 +32,8 @@ class Line:
             self.text.encode()
         except UnicodeEncodeError:
             raise InputError("not UTF-8 text") from None
+        if self.text.startswith("["):
+            raise InputError("expected one request a line; `jq -c '.[]'` makes that of an array")
         return parse_json(self.text)
 
 

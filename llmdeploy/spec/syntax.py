@@ -84,9 +84,11 @@ def read_toml(path: Path) -> Document:
     try:
         data = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
-        line = redacted(text.split("\n")[error.lineno - 1].strip())
+        whole_line = text.split("\n")[error.lineno - 1]
+        line = redacted(whole_line.strip())
+        hint = "; this line has a no-break space" if "\xa0" in whole_line else ""
         raise InputError(
-            f"{path}:{error.lineno}: not valid TOML: {error.msg}: {line:.60}"
+            f"{path}:{error.lineno}: not valid TOML: {error.msg}: {line:.60}{hint}"
         ) from None
     except RecursionError:
         raise InputError(f"{path}: nested too deeply") from None
