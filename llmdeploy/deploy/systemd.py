@@ -23,12 +23,10 @@ _INHERITED = (
     "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
     "LLMDEPLOY_CACHE",
-    "LLMDEPLOY_STATE",
     "HF_HOME",
     "HF_HUB_CACHE",
     "HF_HUB_OFFLINE",
     "XDG_CACHE_HOME",
-    "XDG_STATE_HOME",
 )
 
 
@@ -68,11 +66,13 @@ def unit(plan: Plan, arguments: Sequence[str], rank: int) -> str:
     label = label_of(plan.name)
     needs_key = plan.serving.api_key_env and not rank
     inherited = [f"{name}={os.environ[name]}" for name in _INHERITED if name in os.environ]
+    # Otherwise this user's deployments would be taken off the unit's own memory limit.
+    own_state = f"LLMDEPLOY_STATE=%t/llmdeploy-{label}-{rank}"
     service = {
         "Type": "notify",
         "User": getpass.getuser(),
         "WorkingDirectory": folder.replace("%", "%%"),
-        "Environment": " ".join(map(_word, inherited)),
+        "Environment": " ".join([own_state, *map(_word, inherited)]),
         "EnvironmentFile": needs_key and f"/etc/llmdeploy/{label}.env",
         "ExecStart": " ".join(_word(word).replace("$", "$$") for word in command),
         "TimeoutStartSec": "infinity",  # the first start downloads
