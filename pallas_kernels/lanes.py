@@ -7,6 +7,7 @@ and of grid indices' high bits; then for each span of 32 columns its codes and i
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import takewhile
@@ -16,7 +17,7 @@ import numpy as np
 from pallas_kernels.bit_moves import BitMoves, extended, sign_bits
 from pallas_kernels.format_limits import require_support
 from pallas_kernels.formats import Format, Number
-from pallas_kernels.planes import Packing
+from pallas_kernels.planes import UNUSED, Packing
 
 TILE_ROWS = 32
 SPAN = 32
@@ -76,31 +77,41 @@ class Lanes:
         return columns // self.format.block, self.record_bytes // 4
 
     @cached_property
-    def _moves(self) -> BitMoves:
+    def _row_sources(self) -> list[np.ndarray]:
+        """The bits of a block that make each of its numbers and words, in a record's order."""
+
         def arranged(name: str, parts: int) -> np.ndarray:
             packing = self._packings[name]
             return packing.arrange(
                 self._addresses[name].reshape(parts, packing.bundles, 4, packing.bits)
             )
 
+        numbers = [8 * n.offset + np.arange(8 * n.nbytes) for n in self.format.numbers]
+        if not self.format.codes:
+            return numbers
         spans = np.concatenate([arranged(name, self.spans) for name in ("codes", "lows")], 1)
-        sources = np.vstack([*arranged("groups", 1), *arranged("highs", 1), *spans])
-        return BitMoves(sources, sign_bits(self.format), self.format.extended_bytes)
+        return [*numbers, *np.vstack([*arranged("groups", 1), *arranged("highs", 1), *spans])]
 
     def pack(self, raw: np.ndarray, out: np.ndarray) -> None:
-        blocks = raw.reshape(len(raw), TILE_ROWS, -1, self.format.nbytes).swapaxes(1, 2)
-        blocks = extended(self.format, blocks)
-        if self.format.codes:
-            place = out[..., self.packing("groups")[1] // 4 :].reshape(
-                *out.shape[:2], -1, TILE_ROWS
-            )
-            place[...] = np.moveaxis(self._moves(blocks).view(np.int32), 0, 2)
-        for number in self.format.numbers:
-            if number.nbytes:
-                start, kind = self.number_offset(number), f"u{number.nbytes}"
-                place = out.view(np.uint8)[..., start : start + TILE_ROWS * number.nbytes]
-                source = blocks[..., number.offset : number.offset + number.nbytes]
-                place.view(kind)[...] = source.view(kind)[..., 0]
+        fmt = self.format
+        blocks = extended(fmt, raw.reshape(len(raw), TILE_ROWS, -1, fmt.nbytes))
+        # A float is a block of its own, too short to be read alone.
+        together = 1 if fmt.codes else math.gcd(blocks.shape[2], 64 // fmt.nbytes)
+        _moves(self, together).repack(blocks.reshape(len(raw), TILE_ROWS, -1), out)
+
+
+@cache
+def _moves(layout: Lanes, blocks: int) -> BitMoves:
+    """Repacks so many neighbouring blocks of a tile's rows."""
+    block_bytes = layout.format.extended_bytes
+    starts = 8 * block_bytes * np.arange(TILE_ROWS * blocks).reshape(TILE_ROWS, blocks).T
+
+    def in_every_row(bits: np.ndarray) -> np.ndarray:
+        return np.where(bits == UNUSED, UNUSED, starts[..., None] + bits).reshape(blocks, -1)
+
+    sources = np.hstack([in_every_row(bits) for bits in layout._row_sources]).reshape(-1, 32)
+    inverted = in_every_row(sign_bits(layout.format))
+    return BitMoves(sources, inverted, blocks * block_bytes, rows=TILE_ROWS)
 
 
 @cache
