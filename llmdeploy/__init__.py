@@ -29,12 +29,14 @@ def load(recipe: RecipeLike | Plan, settings: Sequence[str] = ()) -> LLM:
     from llmdeploy.deploy.saved import check_pins, read_plan
     from llmdeploy.engine.cluster_access import check_cluster_access
     from llmdeploy.llm import LLM
+    from llmdeploy.planner.occupancy import plan_here
     from llmdeploy.planner.plan import Plan
+    from llmdeploy.spec.loading import load_recipe
 
     if saved := read_plan(recipe):
         recipe = check_pins(saved)
     if not isinstance(recipe, Plan):
-        recipe = plan(recipe, settings)
+        recipe = plan_here(load_recipe(recipe, settings))
     elif settings:
         raise InputError("settings apply to a recipe, not to a finished plan")
     check_cluster_access(recipe)

@@ -16,8 +16,8 @@ import tomli
 from llmdeploy.engine.request import Request
 from llmdeploy.errors import InputError
 from llmdeploy.options import Options
+from llmdeploy.planner.occupancy import plan_here
 from llmdeploy.planner.plan import Plan
-from llmdeploy.planner.planner import make_plan
 from llmdeploy.planner.speed import Work
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.recipe import MAX_PARALLEL
@@ -72,7 +72,7 @@ def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
     )
     sizes = {"context": context, "parallel": parallel, "cache_tokens": cache_tokens}
     recipe = loaded.recipe.model_copy(update={"serving": serving.model_copy(update=sizes)})
-    plan = make_plan(replace(loaded, recipe=recipe))
+    plan = plan_here(replace(loaded, recipe=recipe))
     for case, needed in zip(cases, pages, strict=True):
         if case.context > context or case.streams > parallel or needed > plan.capacity.pool_pages:
             raise InputError(

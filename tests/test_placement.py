@@ -157,7 +157,11 @@ def test_a_profile_in_git_follows_its_branch_and_works_offline(tiny, tmp_path):
     def planned(revision):
         address = f"git+file://{repository}@{revision}#cards/a.toml"
         plan = llmdeploy.plan({"model": {"source": tiny}, "profile": address})
-        return plan.memory["gpu:0"].capacity >> 30, plan.profile_commits[address], len(plan.notices)
+        return (
+            int(plan.profile.gpu.memory.value) >> 30,
+            plan.profile_commits[address],
+            len(plan.notices),
+        )
 
     first = commit(10)
     assert planned("main") == (10, first, 0)

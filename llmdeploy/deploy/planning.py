@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,9 @@ from llmdeploy.deploy.records import Record, every_record
 from llmdeploy.deploy.saved import check_pins, local_files, read_plan
 from llmdeploy.engine.fitness import local_pools
 from llmdeploy.errors import InputError
-from llmdeploy.planner.plan import CPU, HOST, Plan, format_bytes, host_pool
+from llmdeploy.planner.occupancy import Neighbour, beside_others
+from llmdeploy.planner.plan import CPU, HOST, Plan, host_pool
 from llmdeploy.planner.planner import make_plan
-from llmdeploy.spec import machine
 from llmdeploy.spec.loading import load_recipe
 
 _COMPARED = {
@@ -61,21 +61,17 @@ def wanted_from(name: str, settings: list[str], *, replacing: bool = True) -> Wa
         alone = make_plan(loaded := load_recipe(name, settings))
         origin = loaded.origin
     live = (r for r in every_record() if r.pid != os.getpid() and r.process())
-    others = [record for record in live if record.name != alone.name or not replacing]
-    if not others or alone.profile.cluster or not _is_this_machine(alone):
-        return Wanted(alone, alone, origin)
-    held = sum((Counter(record.memory) for record in others), Counter[str]())
-    taken = {pool: held[_physical(pool)] for pool in alone.memory if held[_physical(pool)]}
-    plan = make_plan(loaded, taken) if loaded else _within(alone, taken)
-    amounts = ", ".join(f"{format_bytes(nbytes)} of {pool}" for pool, nbytes in taken.items())
-    notice = f"Other deployments ({', '.join(record.name for record in others)}) hold {amounts}."
-    return Wanted(alone, plan.model_copy(update={"notices": (*plan.notices, notice)}), origin)
-
-
-def _is_this_machine(plan: Plan) -> bool:
-    if plan.kernels.on_gpu:
-        return any(card.architecture == plan.kernels.target for card in machine.cards())
-    return plan.profile.host.name == machine.processor_name()
+    neighbours = [
+        Neighbour(
+            name=record.name,
+            pid=record.pid,
+            memory={pool: record.memory.get(_physical(pool), 0) for pool in alone.memory},
+            ready=record.ready_file.exists(),
+            replaced=replacing and record.name == alone.name,
+        )
+        for record in live
+    ]
+    return Wanted(alone, beside_others(alone, loaded, neighbours), origin)
 
 
 def _physical(pool: str) -> str:
@@ -89,16 +85,6 @@ def memory_of(plan: Plan, rank: int) -> dict[str, int]:
     pools = [] if plan.kernels.backend == CPU else local_pools(plan, rank)
     gpus = {_physical(f"gpu:{n}"): pool.total for n, pool in enumerate(pools)}
     return gpus | {HOST: plan.memory[host_pool(rank)].total}
-
-
-def _within(plan: Plan, taken: Mapping[str, int]) -> Plan:
-    memory = {
-        name: pool.model_copy(update={"capacity": max(0, pool.capacity - taken.get(name, 0))})
-        for name, pool in plan.memory.items()
-    }
-    return plan.model_copy(
-        update={"memory": memory, "fits": all(p.total <= p.capacity for p in memory.values())}
-    )
 
 
 def name_clash(record: Record, wanted: Wanted) -> str | None:

@@ -11,16 +11,13 @@ from logging.handlers import BufferingHandler
 import jax
 
 from llmdeploy.engine.cluster import join_cluster
-from llmdeploy.engine.fitness import check_machine, local_pools, mismatch, not_installed
+from llmdeploy.engine.fitness import allocator_settings, check_machine, mismatch, not_installed
 from llmdeploy.engine.sites import Devices
 from llmdeploy.errors import MachineError
-from llmdeploy.planner.memory import pinned_pool_bytes
 from llmdeploy.planner.plan import CPU, Kernels, Plan, cards_of
-from llmdeploy.spec import machine
 from llmdeploy.storage import cache_dir
 
 _OLDEST_JAX_FOR_GPUS = (0, 11, 2)
-_PINNED_FOR_TRANSFERS = 1 << 30
 
 
 def open_devices(plan: Plan, rank: int = 0) -> Devices:
@@ -73,14 +70,9 @@ def configure_jax() -> None:
 
 
 def _size_pools(plan: Plan, rank: int) -> None:
-    """Left alone, JAX takes three quarters of each card and pins at most 64 GiB."""
     if jax.__version_info__ < _OLDEST_JAX_FOR_GPUS:
         raise not_installed(plan)
-    pairs = zip(local_pools(plan, rank), machine.cards(), strict=False)
-    share = max((pool.total - pool.reserve // 2) / card.bytes for pool, card in pairs)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4f}")
-    pinned = pinned_pool_bytes(plan) + _PINNED_FOR_TRANSFERS
-    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(-(-pinned // 2**30)))
+    os.environ.update(allocator_settings(plan, rank, os.environ))
 
 
 def start_platform(platform: str, rank: int) -> list[jax.Device]:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+
 from llmdeploy.errors import MachineError
+from llmdeploy.planner.memory import gpu_pool_bytes, pinned_pool_bytes
 from llmdeploy.planner.plan import CPU, Memory, Plan, format_bytes, host_pool
 from llmdeploy.spec import machine
 
@@ -42,13 +46,42 @@ def _check_cards(plan: Plan, rank: int) -> None:
         found = ", ".join(f"{card.name} ({card.architecture})" for card in cards) or "no GPU"
         raise mismatch(plan, f"it has {found}, not {wanted}. `--set profile=auto` plans for it")
     for card, pool in zip(cards, pools, strict=False):
-        if pool.total > card.bytes:
-            raise mismatch(
-                plan,
-                f"its {card.name} has {format_bytes(card.bytes)} for {format_bytes(pool.total)}",
-            )
+        if pool.total > card.allocatable:
+            sizes = f"{format_bytes(card.allocatable)} for {format_bytes(pool.total)}"
+            raise mismatch(plan, f"its {card.name} has {sizes}")
     if not machine.has_plugin(kernels.backend):
         raise not_installed(plan)
+
+
+def allocator_settings(plan: Plan, rank: int, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that size XLA's pools for the plan, except those that the user has set.
+
+    Left alone, JAX takes three quarters of each card and pins at most 64 GiB.
+    """
+    pairs = zip(local_pools(plan, rank), machine.cards(), strict=False)
+    used = [(pool, card) for pool, card in pairs if pool.total]
+    for pool, card in used:
+        if pool.total > card.free:
+            raise MachineError(
+                f"the {card.name} has {format_bytes(card.free)} free for "
+                f"{format_bytes(pool.total)}: other programs hold {format_bytes(card.used)}"
+            )
+    pinned = math.ceil(pinned_pool_bytes(plan) / 2**30)
+    settings = {"XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": str(pinned)}
+    # JAX refuses to start if the fraction is set under its older name as well.
+    if used and not environment.get("XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        fraction = max(gpu_pool_bytes(pool) / card.allocatable for pool, card in used)
+        settings["XLA_CLIENT_MEM_FRACTION"] = f"{fraction:.6f}"
+        # XLA takes the same fraction of every card. If one lacks that, allocate as needed.
+        crowded = any(
+            int(fraction * card.allocatable) - gpu_pool_bytes(pool)
+            > min(card.free, pool.capacity) - pool.total
+            for pool, card in used
+        )
+        if crowded and plan.kernels.backend == "cuda":
+            settings["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
+            settings["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return {name: value for name, value in settings.items() if not environment.get(name)}
 
 
 def not_installed(plan: Plan) -> MachineError:

@@ -8,14 +8,21 @@ from dataclasses import dataclass, field
 
 from llmdeploy.planner.plan import CPU, GPU, HOST, Memory, Network, host_pool, pools_of
 from llmdeploy.planner.scratch import scratch_bytes
+from llmdeploy.spec.profile import Gpu, Profile
 
 # Python, JAX and its compiler, the tokenizer and the loader's buffers.
 _HOST_RESERVE = {"cpu": 560 << 20, "xla": 900 << 20}
 _RESERVE_FOR_EACH_LAYER = {"cpu": 3 << 20, "xla": 40 << 20}  # compiling costs memory for each
 _RESERVE_FOR_EACH_TOKEN = 1000  # of the vocabulary
 _HOST_RESERVE_WITH_GPU = 4 << 30
-_GPU_RESERVE = 768 << 20  # the driver's context, loaded code and graphs
+LOWERING_WORKERS = 4  # processes at once, of about 600 MiB each, within that reserve
+# A process takes about 520 MiB of a card for its context, and more for loaded code and graphs.
+_OUTSIDE_GPU_POOL = 768 << 20
+_FOR_COLLECTIVES = 512 << 20  # NCCL's buffers are outside the pool too
+_GPU_POOL_SLACK = 256 << 20  # gaps between arrays, and the small ones that no plan lists
 _PINNED_REGIONS = 8  # XLA pins in regions that double, and each may end in a tensor-sized gap
+# XLA stages each copy under 1 GiB through the pinned pool, and keeps every region that it made.
+_LARGEST_STAGED_COPY = 1 << 30
 
 Usage = defaultdict[str, Counter[str]]  # bytes, by pool and by field of `Memory`
 
@@ -25,7 +32,7 @@ class Limits:
     """What a plan may not use of the profile's memory."""
 
     gpu_memory: float | None = None
-    taken: Mapping[str, int] = field(default_factory=dict)  # by other deployments
+    taken: Mapping[str, int] = field(default_factory=dict)  # by other processes
 
 
 def usage(network: Network) -> Usage:
@@ -47,10 +54,26 @@ def usage(network: Network) -> Usage:
     return used
 
 
+def usable_bytes(profile: Profile, gpu: Gpu) -> int:
+    """A card's memory less the driver's own part, which is at most this on the cards we know.
+
+    CUDA has 81,090 of an H100's 81,559 MiB, 7,780 of 8,192 and 96,768 of a GH200's 97,871.
+    """
+    memory = int(gpu.memory.value)
+    if gpu.backend == "emulated" or profile.link.kind == "shared":
+        return memory
+    return max(0, memory - (384 << 20) - memory // 128)
+
+
+def gpu_pool_bytes(pool: Memory) -> int:
+    """What XLA's allocator needs of a card. The rest of the reserve lies outside it."""
+    return pool.total - pool.reserve + _GPU_POOL_SLACK if pool.total else 0
+
+
 def pinned_pool_bytes(network: Network) -> int:
-    """The most that XLA may pin on one host for the weights that GPUs read there."""
+    """The most that XLA may pin on one host: weights that GPUs read there, and staged copies."""
     sizes = [max(t.bytes.values()) for t in network.tensors.values() if t.pinned]
-    return sum(sizes) + _pinned_gaps(sizes)
+    return sum(sizes) + _pinned_gaps(sizes) + 2 * _LARGEST_STAGED_COPY
 
 
 def _pinned_gaps(sizes: Sequence[int]) -> int:
@@ -62,30 +85,47 @@ def count_memory(network: Network, guests: Sequence[Usage], limits: Limits) -> d
     profile, used = network.profile, usage(network)
     for pool, amounts in (item for guest in guests for item in guest.items()):
         used[pool].update(amounts)
-    capacities = {}
-    for n, card in enumerate(profile.cards if network.kernels.backend != CPU else ()):
-        capacities[f"gpu:{n}"] = card.memory.value
-        if used[f"gpu:{n}"] and network.kernels.on_gpu:
-            used[f"gpu:{n}"]["reserve"] += _GPU_RESERVE
-    for pool in map(host_pool, range(profile.hosts if capacities else 1)):
-        capacities[pool] = profile.host.memory.value
+    collectives = network.split in ("tensor", "expert") or profile.cluster
+    for n in range(len(profile.cards) if network.kernels.on_gpu else 0):
+        if own := used[f"gpu:{n}"]:
+            own["reserve"] += _OUTSIDE_GPU_POOL + _GPU_POOL_SLACK
+            own["reserve"] += _FOR_COLLECTIVES if collectives else 0
+    for pool in _host_pools(network):
         used[pool]["reserve"] += _host_reserve(network)
-    capacities = {pool: size - limits.taken.get(pool, 0) for pool, size in capacities.items()}
+    totals = {pool: amounts.total() for pool, amounts in used.items()}
+    sizes = capacities(network, limits, totals)
+    return {pool: Memory(capacity=size, **used[pool]) for pool, size in sizes.items()}
+
+
+def capacities(network: Network, limits: Limits, totals: Mapping[str, int]) -> dict[str, int]:
+    """What a plan may use of each pool. `totals` is what it needs of them."""
+    profile = network.profile
+    cards = profile.cards if network.kernels.backend != CPU else []
+    sizes: dict[str, float] = {f"gpu:{n}": usable_bytes(profile, g) for n, g in enumerate(cards)}
+    sizes |= dict.fromkeys(_host_pools(network), profile.host.memory.value)
+    sizes = {pool: size - limits.taken.get(pool, 0) for pool, size in sizes.items()}
     if limits.gpu_memory:
-        capacities |= {p: min(n, limits.gpu_memory) for p, n in capacities.items() if "gpu" in p}
-    if profile.link.kind == "shared" and GPU in capacities:  # the host's own needs come first
+        sizes |= {p: min(n, limits.gpu_memory) for p, n in sizes.items() if "gpu" in p}
+    if profile.link.kind == "shared" and GPU in sizes:  # the host's own needs come first
         for rank in range(profile.hosts):
             gpu, host = f"gpu:{rank}", host_pool(rank)
-            whole = capacities[host] - limits.taken.get(gpu, 0)
-            capacities[gpu] = max(0, min(capacities[gpu], whole - used[host].total()))
-            capacities[host] = whole - capacities[gpu]
-    return {pool: Memory(capacity=max(0, int(n)), **used[pool]) for pool, n in capacities.items()}
+            whole = sizes[host] - limits.taken.get(gpu, 0)
+            sizes[gpu] = max(0, min(sizes[gpu], whole - totals[host]))
+            sizes[host] = whole - sizes[gpu]
+    return {pool: max(0, int(size)) for pool, size in sizes.items()}
+
+
+def _host_pools(network: Network) -> list[str]:
+    hosts = network.profile.hosts if network.kernels.backend != CPU else 1
+    return [host_pool(rank) for rank in range(hosts)]
 
 
 def _host_reserve(network: Network) -> int:
     if network.kernels.on_gpu:
         pinned = [max(t.bytes.values()) for t in network.tensors.values() if t.pinned]
-        return _HOST_RESERVE_WITH_GPU + _pinned_gaps(pinned)
+        largest = max((n for t in network.tensors.values() for n in t.bytes.values()), default=0)
+        staged = min(2 * _LARGEST_STAGED_COPY, 4 * largest)
+        return _HOST_RESERVE_WITH_GPU + _pinned_gaps(pinned) + staged
     vocabulary = _RESERVE_FOR_EACH_TOKEN * network.model.vocabulary
     return _HOST_RESERVE[network.kernels.family] + vocabulary
 

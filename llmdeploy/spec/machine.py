@@ -12,7 +12,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
@@ -29,6 +29,7 @@ from llmdeploy.storage import builtin_dir, cache_dir, replacing
 
 _CGROUP = Path("/sys/fs/cgroup")
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_DRM = Path("/sys/class/drm")
 _NEEDS: dict[InstructionSetName, tuple[str, ...]] = {
     "avx512-vnni": ("AVX512VNNI", "AVX512BW", "AVX512VL"),
     "avx2": ("AVX2", "FMA3", "F16C"),
@@ -44,10 +45,22 @@ class Card:
     backend: Backend
     architecture: str
     memory: int | None  # None: it shares the host's
+    reserved: int = 0  # of that, by the driver for itself
+    used: int = 0  # by other processes, at this moment
+    id: str = ""  # as nvidia-smi knows it
 
     @property
     def bytes(self) -> int:
         return self.memory or memory_bytes()
+
+    @property
+    def allocatable(self) -> int:
+        """The total that CUDA reports, and that XLA takes its fraction of."""
+        return self.bytes - self.reserved
+
+    @property
+    def free(self) -> int:
+        return self.allocatable - self.used
 
 
 def instruction_sets() -> list[InstructionSetName]:
@@ -84,7 +97,11 @@ def _read(path: Path) -> str:
 
 def cards() -> list[Card]:
     """The visible GPUs, in the order in which JAX numbers them."""
-    return _nvidia_cards() or _amd_cards()
+    found = _nvidia_cards() or _amd_cards()
+    if re.search(r" /dev/(nvidia|kfd)", _read(Path("/proc/self/maps"))):
+        # This process has opened them, and its own pool cannot be told from others' memory.
+        return [replace(card, used=0) for card in found]
+    return found
 
 
 def _nvidia_cards() -> list[Card]:
@@ -92,27 +109,41 @@ def _nvidia_cards() -> list[Card]:
     if not shutil.which("nvidia-smi") or visible is not None and visible.strip() in ("", "-1"):
         return []
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order of nvidia-smi
-    chosen = [[f"--id={n.strip()}"] for n in visible.split(",")] if visible else [[]]
-    answer = "\n".join(map(_ask_nvidia, chosen))
-    if not (rows := re.findall(r"^(.+), (\d+)\.(\d), (?:(\d+)|\[.*\])$", answer, re.MULTILINE)):
+    ids = [each.strip() for each in visible.split(",")] if visible else []
+    query = "--query-gpu=name,compute_cap,memory.total,memory.used,memory.free"
+    answers = [_ask_nvidia(query, f"--id={each}") for each in ids] or [_ask_nvidia(query)]
+    answer = "\n".join(answers)
+    if not (rows := re.findall(r"^(.+), (\d+)\.(\d), (.+)$", answer, re.MULTILINE)):
         if not has_plugin("cuda"):
             return []
         raise MachineError(
             f"CUDA support is installed, but nvidia-smi finds no working GPU: {answer:.200}\n"
             "Repair the driver, or run on the CPU with --set profile=cpu"
         )
-    return [
-        Card(name, "cuda", f"sm_{a}{b}", int(size) << 20 if size else None)
-        for name, a, b, size in rows
-    ]
+    found = []
+    for number, (name, major, minor, figures) in enumerate(rows):
+        sizes = [int(size) << 20 for size in re.findall(r"\d+", figures)]  # or "[N/A]"
+        card = Card(name, "cuda", f"sm_{major}{minor}", sizes[0] if sizes else None)
+        if len(sizes) == 3:
+            total, used, free = sizes
+            card = replace(card, reserved=max(0, total - used - free), used=used)
+        found.append(replace(card, id=ids[number] if len(ids) == len(rows) else str(number)))
+    return found
 
 
-def _ask_nvidia(selection: list[str]) -> str:
-    query = ["--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits"]
+def memory_by_process(card: Card) -> dict[int, int]:
+    """The bytes that each pid holds, as far as the driver tells."""
+    if card.backend != "cuda":
+        return {}
+    answer = _ask_nvidia("--query-compute-apps=pid,used_memory", f"--id={card.id}")
+    rows = re.findall(r"^(\d+), (\d+)$", answer, re.MULTILINE)
+    return {int(pid): int(size) << 20 for pid, size in rows}
+
+
+def _ask_nvidia(*arguments: str) -> str:
+    command = ["nvidia-smi", *arguments, "--format=csv,noheader,nounits"]
     try:
-        run = subprocess.run(
-            ["nvidia-smi", *query, *selection], capture_output=True, text=True, timeout=30
-        )
+        run = subprocess.run(command, capture_output=True, text=True, timeout=30)
     except subprocess.TimeoutExpired:
         return "no answer in 30 s"
     return run.stdout.strip() or run.stderr.strip()
@@ -125,7 +156,10 @@ def _amd_cards() -> list[Card]:
         size = re.search(r"size_in_bytes (\d+)", _read(node / "mem_banks/0/properties"))
         if version and size:
             architecture = f"gfx{version[1]}{int(version[2]):x}{int(version[3]):x}"
-            found.append(Card(f"AMD {architecture}", "rocm", architecture, int(size[1])))
+            minor = re.search(r"drm_render_minor (\d+)", _read(node / "properties"))
+            used = _read(_DRM / f"renderD{minor[1]}/device/mem_info_vram_used") if minor else ""
+            name = f"AMD {architecture}"
+            found.append(Card(name, "rocm", architecture, int(size[1]), used=int(used or 0)))
     return found
 
 

@@ -1,0 +1,105 @@
+"""Plans around the memory that this machine's GPUs have already given to other processes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from llmdeploy.errors import MachineError
+from llmdeploy.planner.memory import Limits, capacities, usable_bytes
+from llmdeploy.planner.plan import Plan, format_bytes
+from llmdeploy.planner.planner import make_plan
+from llmdeploy.spec import machine
+from llmdeploy.spec.loading import Loaded
+
+# A desktop's use of its card wavers. A new plan leaves it one or two such steps to grow by, and
+# so mostly stays the same from one start to the next.
+_STEP = 128 << 20
+_SAME_CARD = 0.95  # a card with less of the profile's memory is another model
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A live deployment on this machine."""
+
+    name: str
+    pid: int
+    memory: Mapping[str, int]  # what it has planned, by the names of the new plan's pools
+    ready: bool
+    replaced: bool  # it will give its memory back
+
+
+def plan_here(loaded: Loaded) -> Plan:
+    """A plan for this process to run now."""
+    return beside_others(make_plan(loaded), loaded)
+
+
+def beside_others(alone: Plan, loaded: Loaded | None, neighbours: Sequence[Neighbour] = ()) -> Plan:
+    """`alone` is for an empty machine. Without its recipe, only whether it fits can change."""
+    cards = _cards_of(alone)
+    if alone.profile.cluster or not _is_this_machine(alone, cards):
+        return alone
+    staying = [each for each in neighbours if not each.replaced]
+    taken = {pool: sum(each.memory.get(pool, 0) for each in staying) for pool in alone.memory}
+    notices = []
+    if any(taken.values()):
+        names = ", ".join(each.name for each in staying)
+        notices.append(f"Other deployments ({names}) hold {_amounts(taken)}.")
+    foreign = {}
+    for n, (card, gpu) in enumerate(zip(cards, alone.profile.cards, strict=False)):
+        if card.memory is None or card.memory < _SAME_CARD * gpu.memory.value:
+            continue
+        pool = f"gpu:{n}"
+        held = _held_by_other_programs(card, pool, neighbours)
+        # The driver's part may be smaller than the planner allows, and the card larger.
+        spare = card.allocatable - usable_bytes(alone.profile, gpu)
+        if held > spare:
+            foreign[pool] = held
+            taken[pool] += ((held - spare) // _STEP + 2) * _STEP if loaded else held - spare
+    if any(foreign.values()):
+        notices.append(f"Other programs hold {_amounts(foreign)}.")
+    if not any(taken.values()):
+        return alone
+    plan = make_plan(loaded, taken) if loaded else _within(alone, taken)
+    return plan.model_copy(update={"notices": tuple(dict.fromkeys([*plan.notices, *notices]))})
+
+
+def _cards_of(plan: Plan) -> list[machine.Card]:
+    try:
+        return machine.cards() if plan.kernels.on_gpu else []
+    except MachineError:  # a broken driver must not stop planning for another machine
+        return []
+
+
+def _is_this_machine(plan: Plan, cards: Sequence[machine.Card]) -> bool:
+    if plan.kernels.on_gpu:
+        return any(card.architecture == plan.kernels.target for card in cards)
+    return plan.profile.host.name == machine.processor_name()
+
+
+def _held_by_other_programs(card: machine.Card, pool: str, neighbours: Sequence[Neighbour]) -> int:
+    """All that is in use beyond the plans of deployments that stay, and what others give back."""
+    listed = machine.memory_by_process(card) if neighbours and card.used else {}
+    held = card.used
+    for each in neighbours:
+        planned = each.memory.get(pool, 0)
+        # In a container, the driver lists no process or gives it another pid.
+        actual = listed.get(each.pid, planned if each.ready else 0)
+        held -= actual if each.replaced else min(actual, planned)
+    return max(0, held)
+
+
+def _within(plan: Plan, taken: Mapping[str, int]) -> Plan:
+    """A saved plan may have made room for the same neighbours already."""
+    totals = {name: pool.total for name, pool in plan.memory.items()}
+    now = capacities(plan, Limits(taken=taken), totals)
+    memory = {
+        name: pool.model_copy(update={"capacity": min(pool.capacity, now[name])})
+        for name, pool in plan.memory.items()
+    }
+    fits = all(pool.total <= pool.capacity for pool in memory.values())
+    return plan.model_copy(update={"memory": memory, "fits": fits})
+
+
+def _amounts(held: Mapping[str, int]) -> str:
+    return ", ".join(f"{format_bytes(nbytes)} of {pool}" for pool, nbytes in held.items() if nbytes)
