@@ -44,3 +44,15 @@ def test_bit_moves_equal_moving_each_bit_alone(record_bytes, words, seed):
     )
     expected = ((bits * (sources != UNUSED)).astype(np.int64) << np.arange(32)).sum(-1).T
     np.testing.assert_array_equal(BitMoves(sources, inverted, record_bytes)(records), expected)
+
+
+@given(st.integers(1, 150), st.integers(1, 4), st.integers(1, 20), st.integers(0, 2**32))
+def test_records_are_gathered_from_rows_and_nothing_else_is_written(size, rows, count, seed):
+    rng, words = np.random.default_rng(seed), 1 + seed % 40
+    sources = rng.integers(0, 8 * size * rows, (words, 32))
+    tiles = rng.integers(0, 256, (2, rows, count, size), np.uint8)
+    bits = np.unpackbits(tiles.swapaxes(1, 2).reshape(2 * count, -1), axis=1, bitorder="little")
+    expected = (bits[:, sources].astype(np.int64) << np.arange(32)).sum(-1)
+    out = np.zeros((2 * count + 20, words), np.uint32)
+    BitMoves(sources, [], size, rows).repack(tiles.reshape(2, rows, -1), out[:-20])
+    np.testing.assert_array_equal(out, np.pad(expected, ((0, 20), (0, 0))))
