@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -24,6 +26,15 @@ def builtin_dir(kind: str) -> Path:
     """`recipes` or `profiles`: inside the package in a wheel, beside it in a checkout."""
     installed = _PACKAGE / "builtin" / kind
     return installed if installed.is_dir() else _PACKAGE.parent / kind
+
+
+@cache
+def source_digest() -> str:
+    """Of the code and the tile tables of both packages, for the keys of what they generate."""
+    folders = (_PACKAGE, _PACKAGE.with_name("pallas_kernels"))
+    files = (path for folder in folders for path in sorted(folder.rglob("*")))
+    sources = (path.read_bytes() for path in files if path.suffix in (".py", ".toml"))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
 @contextmanager

@@ -17,12 +17,13 @@ from jax.sharding import Sharding
 from llmdeploy.engine import batch
 from llmdeploy.engine.cluster import COPY, Peers
 from llmdeploy.engine.copying import copy_state
+from llmdeploy.engine.lowering import lowered_step
 from llmdeploy.engine.pages import Copy
+from llmdeploy.engine.schedule import Schedule, Staged
 from llmdeploy.engine.sites import Sites
-from llmdeploy.engine.staging import Staged
 from llmdeploy.engine.step import State, held_parts, part_spec, state_specs, step
 from llmdeploy.models.description import EMBEDDING
-from llmdeploy.planner.plan import StepShape
+from llmdeploy.planner.plan import Network, StepShape
 
 _LOGIT_ROWS = 64
 
@@ -43,35 +44,59 @@ def placed_state(sites: Sites) -> State:
     return list(map(sites.placed, state_specs(sites.network), sites.network.layer_sites))
 
 
-def stage_step(sites: Sites, shape: StepShape) -> Staged:
+def trace_step(sites: Sites, shape: StepShape) -> Schedule:
     """Needs only shapes, so the devices may be ones that this machine lacks."""
     network, capacity = sites.network, sites.network.capacity
     sizes = batch.packed_size(shape, capacity.pages_per_sequence), capacity.steps[-1].rows
     inputs = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes]
     function, start = partial(step, network, sites.ops, shape), network.tensors[EMBEDDING].site
-    return sites.stage(function, placed_weights(sites), placed_state(sites), *inputs, start=start)
+    return sites.trace(function, placed_weights(sites), placed_state(sites), *inputs, start=start)
+
+
+def stage_step(sites: Sites, shape: StepShape) -> Staged:
+    return sites.staged(trace_step(sites, shape))
+
+
+def lowers_in_workers(network: Network) -> bool:
+    """CPU steps are quick to lower, and there a worker's memory would come out of the model's."""
+    return network.kernels.on_gpu
 
 
 class Program:
-    def __init__(self, sites: Sites, weights: dict[str, Any], pool: Executor, peers: Peers) -> None:
-        """It can run once `pool` has compiled it."""
+    def __init__(self, sites: Sites, pool: Executor, peers: Peers) -> None:
+        """Starts compiling in `pool`. It can run once its `jobs` are done and it has weights."""
         self.sites, self.network, self.peers = sites, sites.network, peers
-        self.weights = jax.tree.leaves(weights, lambda leaf: leaf is None)
+        self.weights: list[Any] = []
         self._nothing_drawn = np.zeros(self.network.capacity.steps[-1].rows, np.int32)
         shapes = list(self.network.capacity.steps)
         if self.network.model.layers[-1].drafts_from:
             sizes = sorted({shape.sequences for shape in shapes})
             shapes += [StepShape(tokens=n, sequences=n, rows=n, drafting=True) for n in sizes]
-        self.shapes, self.steps = [*shapes, self.logit_shape], {}
-        for shape in shapes:
-            self.steps[shape] = stage_step(sites, shape)
-            self.steps[shape].compile(pool)
+        self.shapes = [*shapes, self.logit_shape]
+        self._staging: dict[StepShape, Future[Staged]] = {}
+        for shape in reversed(shapes):  # the largest takes longest
+            if lowers_in_workers(self.network):
+                self._staging[shape] = pool.submit(self._from_worker, shape, pool)
+            else:
+                self._staging[shape] = Future()
+                self._staging[shape].set_result(_compiling(stage_step(sites, shape), pool))
         copy = jax.ShapeDtypeStruct((len(Copy()),), jnp.int32)
         arguments = (), placed_state(sites), copy
-        self._copy = sites.stage(
+        copying = sites.trace(
             partial(copy_state, self.network), *arguments, start=self.network.layer_sites[0]
         )
-        self._copy.compile(pool)
+        self._copy = _compiling(sites.staged(copying), pool)
+
+    def _from_worker(self, shape: StepShape, pool: Executor) -> Staged:
+        return _compiling(self.sites.staged(lowered_step(self.sites, shape)), pool)
+
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        self.weights = jax.tree.leaves(weights, lambda leaf: leaf is None)
+
+    @cached_property
+    def steps(self) -> dict[StepShape, Staged]:
+        """From the smallest up. It waits until all are lowered."""
+        return {shape: self._staging[shape].result() for shape in self.shapes[:-1]}
 
     @property
     def jobs(self) -> list[Future[jax.stages.Compiled]]:
@@ -139,7 +164,10 @@ class Program:
 
     @cached_property
     def _logit_step(self) -> Staged:
-        staged = stage_step(self.sites, self.logit_shape)
         with ThreadPoolExecutor(1) as pool:
-            staged.compile(pool)
-        return staged
+            return _compiling(stage_step(self.sites, self.logit_shape), pool)
+
+
+def _compiling(staged: Staged, pool: Executor) -> Staged:
+    staged.compile(pool)
+    return staged

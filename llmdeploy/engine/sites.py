@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from llmdeploy.engine.staging import Staged
+from llmdeploy.engine.schedule import Schedule, Staged
+from llmdeploy.engine.staging import cut_into_stages
 from llmdeploy.models.scope import AXIS
 from llmdeploy.ops.interface import Ops, select
 from llmdeploy.planner.plan import ALL_GPUS, CPU, Network, cards_of
+
+_ARRAYS = (jax.Array, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -27,41 +31,74 @@ class Devices:
 
 @dataclass(frozen=True)
 class SiteOps:
-    """Each operation is one equation of the trace, so that staging never cuts through one."""
+    """Makes each operation one equation of the trace.
+
+    Staging then never cuts through one, and equal calls in different kinds of layer are traced
+    and lowered once.
+    """
 
     site: str
     ops: Ops
 
     def __getattr__(self, name: str) -> Any:
-        statics = {
-            "take_rows": (),
-            "project": ("gate",),
-            "project_heads": (),
-            "feed_forward": (),
-            "mix_experts": (),
-            "attend": ("heads",),
-            "convolve": ("heads", "epsilon"),
-            "delta_rule": ("heads",),
-        }
-        method = getattr(self.ops, name)
-        return _jitted(method, statics[name]) if name in statics else method
+        member = getattr(self.ops, name)
+        return partial(_call_jitted, self.ops, name) if inspect.isroutine(member) else member
 
 
-_jitted = cache(lambda method, statics: jax.jit(method, static_argnames=statics))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Packed:
+    """Any pytree, such that `jit` traces its arrays and takes every other leaf as static."""
+
+    arrays: list[Any]
+    tree: Any = field(metadata={"static": True})
+    others: tuple[Any, ...] = field(metadata={"static": True})  # None in each array's place
+
+    @classmethod
+    def of(cls, value: Any) -> _Packed:
+        leaves, tree = jax.tree.flatten(value)
+        arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
+        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
+        return cls(arrays, tree, others)
+
+    def unpacked(self) -> Any:
+        arrays = iter(self.arrays)
+        return self.tree.unflatten([next(arrays) if x is None else x for x in self.others])
+
+
+def _call_jitted(ops: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    packed = _Packed.of((args, kwargs))
+    if not packed.arrays:
+        return getattr(ops, name)(*args, **kwargs)
+    return _jitted(ops, name)(packed).unpacked()
+
+
+@cache
+def _jitted(ops: Ops, name: str) -> Callable[[_Packed], _Packed]:
+    """Equal `ops` share it, which their bound methods would not."""
+
+    def call(packed: _Packed) -> _Packed:
+        args, kwargs = packed.unpacked()
+        return _Packed.of(getattr(ops, name)(*args, **kwargs))
+
+    call.__name__ = name
+    return jax.jit(call)
 
 
 class Sites:
     def __init__(self, network: Network, devices: Devices) -> None:
-        self.network, self._devices = network, devices
+        self.network, self.all_devices = network, devices
 
     def ops(self, site: str) -> Ops:
         ops = select(self.network.kernels_at(site))
-        return cast(Ops, SiteOps(site, ops)) if len(self.network.sites) > 1 else ops
+        if self.network.kernels.on_gpu or len(self.network.sites) > 1:
+            return cast(Ops, SiteOps(site, ops))
+        return ops
 
     def devices(self, site: str) -> list[jax.Device]:
         if site == CPU:
-            return [self._devices.cpu]
-        return [self._devices.gpus[n] for n in cards_of(site, self.network.profile)]
+            return [self.all_devices.cpu]
+        return [self.all_devices.gpus[n] for n in cards_of(site, self.network.profile)]
 
     def sharding(self, site: str, pinned: bool = False) -> Sharding:
         devices, kind = self.devices(site), "pinned_host" if pinned else "device"
@@ -97,10 +134,9 @@ class Sites:
             return shares[0] if shares else None
         return jax.make_array_from_single_device_arrays(spec.shape, whole, shares)
 
-    def stage(self, function: Callable[..., Any], *arguments: Any, start: str) -> Staged:
-        """See `Staged`. On all GPUs together, each runs `function` on its own share."""
-        sites = dict.fromkeys([start, *self.network.sites])
-        if ALL_GPUS in sites:
+    def trace(self, function: Callable[..., Any], *arguments: Any, start: str) -> Schedule:
+        """See `cut_into_stages`. On all GPUs together, each runs `function` on its own share."""
+        if ALL_GPUS in (start, *self.network.sites):
             shared, whole = jax.P(AXIS), jax.P()
             function = jax.shard_map(
                 function,
@@ -109,6 +145,8 @@ class Sites:
                 out_specs=(whole, shared),
                 check_vma=False,
             )
-        return Staged(
-            function, arguments, {self.sharding(s): self.ops(s).compiler_options for s in sites}
-        )
+        return cut_into_stages(function, arguments, self.sharding(start))
+
+    def staged(self, schedule: Schedule) -> Staged:
+        sites = {*self.network.sites, *self.network.layer_sites}
+        return Staged(schedule, {self.sharding(s): self.ops(s).compiler_options for s in sites})

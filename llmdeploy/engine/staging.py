@@ -1,4 +1,4 @@
-"""Runs one traced function on several devices, as a stage for each stretch that stays on one.
+"""Cuts one traced function for several devices, into a stage for each stretch that stays on one.
 
 XLA compiles a program for one kind of device, so the trace is cut by where its weights are: an
 operation runs where the largest array that it reads is held, and any other follows the operation
@@ -7,11 +7,7 @@ before it. A function whose arrays are all in one place is a single stage.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import Executor, Future
-from dataclasses import dataclass
-from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -20,16 +16,19 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import Sharding
 
-from llmdeploy.engine.transfer import is_local, move
+from llmdeploy.engine.schedule import Instruction, Move, Schedule, Stage
 
 Spec = jax.ShapeDtypeStruct
 
 
-@dataclass(frozen=True)
-class _Instruction:
-    work: Hashable  # the key of a stage, or the two ends of a move
-    inputs: tuple[int, ...]  # registers
-    outputs: tuple[int, ...]
+def cut_into_stages(
+    function: Callable[..., Any], arguments: Sequence[Any], start: Sharding
+) -> Schedule:
+    """Traces function(weights, state, *inputs) -> (result, state), which begins at `start`.
+
+    Weights and state carry their sharding. Inputs may, or else they come from the host.
+    """
+    return _Cutter(function, arguments, start).schedule()
 
 
 def _place(spec: Spec) -> Sharding | None:
@@ -40,18 +39,9 @@ def _reads(equation: Any) -> list[Any]:
     return [atom for atom in equation.invars if isinstance(atom, core.Var)]
 
 
-class Staged:
-    """function(weights, state, *inputs) -> (result, state), whose state is updated in place.
-
-    Weights and state carry their sharding. Inputs may, or else they come from the host. `places`
-    gives each place's compiler options, and the first is where the function starts.
-    """
-
+class _Cutter:
     def __init__(
-        self,
-        function: Callable[..., Any],
-        arguments: Sequence[Any],
-        places: Mapping[Sharding, Mapping[str, Any]],
+        self, function: Callable[..., Any], arguments: Sequence[Any], start: Sharding
     ) -> None:
         specs, tree = jax.tree.flatten(tuple(arguments))
         weights, state = (len(jax.tree.leaves(part)) for part in arguments[:2])
@@ -59,22 +49,28 @@ class Staged:
         def flat(*leaves: Any) -> list[Any]:
             return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
 
-        self._trace, self._options = jax.make_jaxpr(flat)(*specs), places
+        self._trace = jax.make_jaxpr(flat)(*specs)
+        self._start = start
         variables = self._trace.jaxpr.invars
         self._specs = dict(zip(variables, specs, strict=True))
         self._state = set(variables[weights : weights + state])
         self._constants = dict(zip(self._trace.jaxpr.constvars, self._trace.consts, strict=True))
         self._homes = {v: _place(spec) for v, spec in self._specs.items()}
         self._registers = {(v, home): i for i, (v, home) in enumerate(self._homes.items())}
-        self._instructions: list[_Instruction] = []
-        self._callables: dict[Hashable, Any] = {}
-        self.traced: dict[Hashable, tuple[Sharding, Any]] = {}  # stages that look alike are one
-        self.compiled: dict[Hashable, Future[jax.stages.Compiled]] = {}
-        self.moved: list[Spec] = []  # what goes from one place to another
+        self._instructions: list[Instruction] = []
+        self._stages: list[Stage] = []
+        self._stage_numbers: dict[Hashable, int] = {}  # stages that look alike are one
+
+    def schedule(self) -> Schedule:
         self._cut()
-        self._results = [self._registers[v, self._homes[v]] for v in self._trace.jaxpr.outvars]
-        self._state_leaves, self._spent = state, self._last_uses()
-        del self._trace, self._specs, self._homes
+        return Schedule(
+            stages=self._stages,
+            instructions=self._instructions,
+            arguments=len(self._specs),
+            registers=len(self._registers),
+            results=[self._registers[v, self._homes[v]] for v in self._trace.jaxpr.outvars],
+            state_arrays=len(self._state),
+        )
 
     def _cut(self) -> None:
         placed = self._in_running_order()
@@ -88,7 +84,7 @@ class Staged:
 
     def _in_running_order(self) -> list[tuple[Sharding, Any]]:
         """What follows from the host's inputs alone runs only where it is first needed."""
-        placed, place = [], next(iter(self._options))
+        placed, place = [], self._start
         free = {*self._constants, *(v for v, home in self._homes.items() if not home)}
         put_off: dict[Any, Any] = {}
 
@@ -130,7 +126,7 @@ class Staged:
         specs = [self._spec_at(v, place) for v in inputs]
         values = [self._constants[v] for v in constants]
         key = (place, donated, tuple(specs), _outline(equations, inputs, outputs, self._constants))
-        if is_local(place) and key not in self.traced:
+        if key not in self._stage_numbers:
             piece = self._trace.jaxpr.replace(
                 constvars=[], invars=[*constants, *inputs], outvars=outputs, eqns=equations
             )
@@ -138,17 +134,14 @@ class Staged:
             def stage(*arrays: Any) -> Any:
                 return jax.core.eval_jaxpr(piece, [], *values, *arrays)
 
-            jitted = jax.jit(
-                stage, donate_argnums=donated, compiler_options=dict(self._options[place])
+            self._stage_numbers[key] = len(self._stages)
+            self._stages.append(
+                Stage(stage, place=place, inputs=specs, donated=donated, outputs=len(outputs))
             )
-            self.traced[key] = place, jitted.trace(*specs)
-        elif not is_local(place):
-            self._callables[key] = lambda *_: [None] * len(outputs)
         sources = tuple(self._register_at(v, place) for v in inputs)
         self._homes |= dict.fromkeys(outputs, place)
-        self._instructions.append(
-            _Instruction(key, sources, tuple(self._new(v, place) for v in outputs))
-        )
+        targets = tuple(self._new(v, place) for v in outputs)
+        self._instructions.append(Instruction(self._stage_numbers[key], sources, targets))
 
     def _spec_at(self, variable: Any, place: Sharding) -> Spec:
         if variable in self._specs and self._homes[variable] == place:
@@ -162,57 +155,12 @@ class Staged:
             return self._registers[variable, None]
         if (variable, place) not in self._registers:
             spec = self._spec_at(variable, place)
-            self.moved.append(spec)
-            self._callables[home, spec] = partial(move, home, spec)
             source, target = self._registers[variable, home], self._new(variable, place)
-            self._instructions.append(_Instruction((home, spec), (source,), (target,)))
+            self._instructions.append(Instruction(Move(home, spec), (source,), (target,)))
         return self._registers[variable, place]
 
     def _new(self, variable: Any, place: Sharding) -> int:
         return self._registers.setdefault((variable, place), len(self._registers))
-
-    def _last_uses(self) -> list[list[int]]:
-        """For each instruction, the temporaries that can be freed after it."""
-        last = {
-            r: i for i, instruction in enumerate(self._instructions) for r in instruction.inputs
-        }
-        spent: list[list[int]] = [[] for _ in self._instructions]
-        for register in last.keys() - {*range(len(self._specs)), *self._results}:
-            spent[last[register]].append(register)
-        return spent
-
-    def compile(self, pool: Executor) -> None:
-        """Starts compiling. The first call waits for it."""
-        self.compiled = {key: pool.submit(t.lower().compile) for key, (_, t) in self.traced.items()}
-
-    def scratch(self) -> Counter[Sharding]:
-        """XLA's own count of a stage's temporaries and new outputs, at most, in each place."""
-        most: Counter[Sharding] = Counter()
-        for key, (place, _) in self.traced.items():
-            sizes: Any = self.compiled[key].result().memory_analysis()
-            fresh = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-            most[place] = max(most[place], sizes.temp_size_in_bytes + fresh)
-        return most
-
-    @cached_property
-    def _code(self) -> list[tuple[Any, tuple[int, ...], tuple[int, ...], list[int]]]:
-        works = self._callables | {key: job.result() for key, job in self.compiled.items()}
-        pairs = zip(self._instructions, self._spent, strict=True)
-        return [(works[each.work], each.inputs, each.outputs, spent) for each, spent in pairs]
-
-    def __call__(self, weights: list[Any], state: list[Any], *inputs: Any) -> list[Any]:
-        """Takes and returns leaves. `state` is updated; a result held by another host is None."""
-        held = [*weights, *state, *inputs]
-        held += [None] * (len(self._registers) - len(held))
-        for work, sources, targets, spent in self._code:
-            for register, value in zip(targets, work(*[held[r] for r in sources]), strict=True):
-                held[register] = value
-            for register in spent:
-                held[register] = None
-        results = [held[register] for register in self._results]
-        count = len(results) - self._state_leaves
-        state[:] = results[count:]
-        return results[:count]
 
 
 def _outline(

@@ -24,6 +24,7 @@ from llmdeploy.errors import LlmdeployError
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log, stage
 from llmdeploy.serve.listening import announce_ready
+from llmdeploy.spec.machine import usable_threads
 from llmdeploy.speculation.networks import OwnLayer, SmallModel
 from llmdeploy.speculation.ngram import Ngram
 from llmdeploy.speculation.speculator import Speculator
@@ -33,29 +34,24 @@ from llmdeploy.vision.encoder import Encoder
 def start_engine(plan: Plan, devices: Devices, stored: Stored) -> Engine:
     peers = ClusterPeers(plan, 0) if plan.profile.cluster else Peers()
     with _starting(plan, devices) as pool:
-        sites = Sites(plan, devices)
-        weights = load_weights(sites, stored)
+        # The steps compile while the weights load.
+        program = Program(Sites(plan, devices), pool, peers)
+        programs = [program]
+        if plan.draft:
+            programs.append(Program(Sites(plan.draft, devices), pool, Peers()))
+        drawing = Drawing(program.sites, pool)
         encoder = Encoder(plan.projector, devices, pool) if plan.projector else None
         if plan.draft:
-            draft_sites = Sites(plan.draft, devices)
-            draft_weights = load_weights(draft_sites, runnable(plan.draft))
+            programs[1].set_weights(load_weights(programs[1].sites, runnable(plan.draft)))
+        program.set_weights(load_weights(program.sites, stored))
         with stage("Compiling", 1) as advance:
-            program, drawing = Program(sites, weights, pool, peers), Drawing(sites, pool)
-            programs = [program]
-            if plan.draft:
-                programs.append(Program(draft_sites, draft_weights, pool, Peers()))
             drafter = _drafter(plan, programs[-1], pool)
-            helpers: list[Any] = (
-                [drawing, drafter] if isinstance(drafter, OwnLayer | SmallModel) else [drawing]
-            )
-            _wait(
-                [
-                    job
-                    for each in (*programs, *helpers, *filter(None, [encoder]))
-                    for job in each.jobs
-                ],
-                advance,
-            )
+            compiling: list[Any] = [*programs, drawing]
+            if isinstance(drafter, OwnLayer | SmallModel):
+                compiling.append(drafter)
+            if encoder:
+                compiling.append(encoder)
+            _wait([job for each in compiling for job in each.jobs], advance)
         for shape in plan.capacity.steps:  # a first run loads code and builds graphs
             drawing(program.forward(shape, []), [], None).block_until_ready()
         program.copy(Copy())
@@ -79,10 +75,9 @@ def follow(plan: Plan, rank: int) -> None:
     devices = backend.open_devices(plan, rank)
     stored, peers = runnable(plan), ClusterPeers(plan, rank)
     with _starting(plan, devices) as pool:
-        sites = Sites(plan, devices)
-        weights = load_weights(sites, stored)
+        program = Program(Sites(plan, devices), pool, Peers())
+        program.set_weights(load_weights(program.sites, stored))
         with stage("Compiling", 1) as advance:
-            program = Program(sites, weights, pool, Peers())
             _wait(program.jobs, advance)
     log.info("Following rank 0 as rank %d, on %s", rank, backend.describe(plan, devices))
     announce_ready("")
@@ -92,9 +87,8 @@ def follow(plan: Plan, rank: int) -> None:
 @contextmanager
 def _starting(plan: Plan, devices: Devices) -> Iterator[Executor]:
     """GPU steps are slow to compile. On the CPU, the memory of several at once matters more."""
-    pool = ThreadPoolExecutor(
-        plan.kernels.threads if plan.kernels.on_gpu else 1, "llmdeploy-compiler"
-    )
+    threads = usable_threads() if plan.kernels.on_gpu else 1
+    pool = ThreadPoolExecutor(threads, "llmdeploy-compiler")
     try:
         yield pool
     except JaxRuntimeError as error:  # above all, a card that something else has filled

@@ -28,12 +28,13 @@ from llmdeploy.models.description import EMBEDDING, is_matrix
 from llmdeploy.models.parts import Part
 from llmdeploy.planner.plan import Network
 from llmdeploy.progress import stage
+from llmdeploy.spec.machine import usable_threads
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.layout import pack_rows
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.random_blocks import random_blocks
 
-_PIECE_BYTES = 1 << 19  # stays in a core's cache while it is repacked
+_PIECE_BYTES = 1 << 21  # enough that the threads seldom wait for the GIL
 _DISTINCT_RANDOM_BYTES = 1 << 23
 _ALIGNMENT = 64  # what XLA needs to use host memory in place
 ReadRows = Callable[[int, int], np.ndarray]  # (first, count) to GGUF bytes [count, row bytes]
@@ -47,6 +48,7 @@ def load_weights(sites: Sites, stored: tuple[Folder, Header] | None) -> dict[str
         sizes[n] for n, t in network.tensors.items() if not network.kernels_at(t.site).on_gpu
     ]
     arena = Arena(sum(in_place), 2 * len(in_place) * network.model.devices + 1)
+    copying: list[jax.Array] = []
 
     def load(source: str, name: str, part: Part, device: int, place: Sharding) -> jax.Array:
         tensor, spec = network.tensors[source], part_spec(network, source, part)
@@ -63,8 +65,10 @@ def load_weights(sites: Sites, stored: tuple[Folder, Header] | None) -> dict[str
         else:
             values = to_floats(read(0, math.prod(spec.shape[:-1])), tensor.type).reshape(spec.shape)
             values = np.zeros_like(values) if part.once and device else values
-        # Waiting for the copy to a GPU keeps one tensor at a time on the host.
-        held = jax.device_put(values, place, may_alias=True).block_until_ready()
+        # One copy to a GPU runs while the next tensor is repacked, so the host holds two at most.
+        jax.block_until_ready(copying)
+        held = jax.device_put(values, place, may_alias=True)
+        copying[:] = [held]
         advance(values.nbytes)
         return held
 
@@ -75,14 +79,18 @@ def load_weights(sites: Sites, stored: tuple[Folder, Header] | None) -> dict[str
             )
             check_unchanged(planned, found, stored[1])
             reader = stack.enter_context(TensorReader(*stored))
-        pool = stack.enter_context(ThreadPoolExecutor(network.kernels.threads))
+        threads = min(network.kernels.threads, usable_threads())
+        pool = stack.enter_context(ThreadPoolExecutor(threads))
         advance = stack.enter_context(
             stage("Loading weights", sum(sizes.values()) / network.profile.hosts)
         )
         specs = placed_weights(sites)
-        for name, (source, part) in held_parts(network).items():
+        # Pinned weights come last, to fill the pinned regions that staged the other copies.
+        parts = sorted(held_parts(network).items(), key=lambda p: network.tensors[p[1][0]].pinned)
+        for name, (source, part) in parts:
             share = partial(load, source, name, part)
             weights[name] = jax.tree.map(partial(sites.assembled, share=share), specs[name])
+        jax.block_until_ready(copying)
     return weights
 
 

@@ -1,0 +1,52 @@
+"""Compiles a step for an absent card twice: as a worker lowers it, and as this process does.
+
+python -m tests.kit.lowered_for_card PROFILE MODEL.gguf CARDS [KEY=VALUE ...]
+
+It prints what the two optimized programs consist of, as JSON.
+"""
+
+import json
+import re
+import sys
+from collections import Counter
+
+import jax
+
+import llmdeploy
+from llmdeploy.engine.lowering import lowered_step
+from llmdeploy.engine.program import trace_step
+from llmdeploy.engine.sites import Devices, Sites
+from llmdeploy.spec.machine import instruction_sets
+from tests.kit.absent_gpu import AbsentGpu
+
+
+def summary(card, sites, schedule):
+    """Each instruction by its shape, memory space and kind, and each executable's memory."""
+    instructions, memory = Counter(), []
+    stand_ins = sites.all_devices.gpus != card.devices
+    for place, traced in sites.staged(schedule).traced.values():
+        if sites.all_devices.cpu not in place.device_set:
+            lowered = traced.lower(lowering_platforms=("cuda",))
+            if stand_ins:
+                lowered = card.retargeted(lowered, sites.ops("gpu:0").compiler_options)
+            compiled, _ = card.compile(lowered)
+            instructions.update(re.findall(r"= (\S+ [\w-]+)\(", compiled.as_text()))
+            memory.append(str(compiled.memory_analysis()))
+    return {"instructions": instructions, "memory": memory}
+
+
+def main(profile, model, cards, *settings):
+    own = [f"profile.gpus.0.count={cards}", f"profile.host.instruction_set={instruction_sets()[0]}"]
+    plan = llmdeploy.plan({"model": {"source": model}, "profile": profile}, [*own, *settings])
+    card, shape = AbsentGpu(plan.kernels.target, int(cards)), plan.capacity.steps[0]
+    # An absent card forgets that memory is pinned, so CPU devices stand in until the lowering.
+    pinned = any(tensor.pinned for tensor in plan.tensors.values())
+    sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:] if pinned else card.devices))
+    ways = {"worker": lowered_step, "here": trace_step}
+    print(json.dumps({name: summary(card, sites, way(sites, shape)) for name, way in ways.items()}))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    main(*sys.argv[1:])
