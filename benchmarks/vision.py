@@ -50,7 +50,7 @@ def main(args, folder):
             pixels = np.random.default_rng(0).integers(0, 256, (32 * side, 32 * side, 3), np.uint8)
             np.save(image := folder / "image.npy", pixels)
             command = [args.peer_python, PEER, model, projector, "", image]
-            picture = Picture(pixels, side, side)
+            picture = Picture(pixels.copy, side, side)
             rounds = [
                 (peer(command), *(ours(model, projector, q, picture) for q in QUANTIZATIONS))
                 for _ in range(args.rounds)

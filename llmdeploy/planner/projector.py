@@ -20,11 +20,11 @@ from llmdeploy.vision.description import (
     is_vision_matrix,
     vision_shapes,
 )
+from llmdeploy.vision.image_memory import RESERVED_BYTES
 from pallas_kernels.layout import packed_shape
 
 _KEY = ("model", "projector")
 _CHUNKS = {False: 576, True: 2304}  # patches, by whether on a GPU: whole pages and whole tokens
-_DECODING_IMAGES = 512 << 20  # a few of the largest at once
 
 
 class Choices:
@@ -114,5 +114,5 @@ def projector_usage(projector: Projector, width: int, parallel: int) -> Usage:
         cache=math.prod(shape) * projector.cache_type.bits // 8,
         scratch=4 * (patches * (vision.width + qkv) + working),
     )
-    used[HOST]["reserve"] += 4 * vision.most_tokens * width * (parallel + 1) + _DECODING_IMAGES
+    used[HOST]["reserve"] += 4 * vision.most_tokens * width * (parallel + 1) + RESERVED_BYTES
     return used

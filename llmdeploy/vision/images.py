@@ -8,7 +8,7 @@ import http.client
 import io
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,19 +18,30 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from llmdeploy.errors import InputError
+from llmdeploy.vision import image_memory
 from llmdeploy.vision.description import Vision
+from llmdeploy.vision.image_memory import MAX_PIXELS
 
-MAX_IMAGE_BYTES, MAX_PIXELS, MAX_IMAGES = 12 << 20, 64_000_000, 64
+MAX_IMAGE_BYTES, MAX_IMAGES = 12 << 20, 64
 _FETCH_SECONDS = 20
 _FIRST_ID = -(1 << 32)  # far from any id that stands for something else
+
+# In one block, a large image is mapped on its own and goes back to the system when it is freed.
+Image.core.set_block_size(512 << 20)
 
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    pixels: np.ndarray  # uint8 [height, width, 3], in whole tokens
+    load_pixels: Callable[[], np.ndarray]
     columns: int
     rows: int
+    digest: bytes = b""  # of its pixels
     start: int = 0  # in its prompt
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """uint8 [height, width, 3], in whole tokens."""
+        return self.load_pixels()
 
     @property
     def end(self) -> int:
@@ -38,40 +49,58 @@ class Picture:
 
     def ids(self) -> list[int]:
         """Stand-ins for its tokens, by which the prefix cache tells it from any other picture."""
-        digest = hashlib.sha256(b"%d " % self.columns + self.pixels.tobytes()).digest()
-        words = [_FIRST_ID - int.from_bytes(digest[at : at + 7]) for at in range(0, 28, 7)]
+        words = [_FIRST_ID - int.from_bytes(self.digest[at : at + 7]) for at in range(0, 28, 7)]
         return [words[i % 4] for i in range(self.columns * self.rows)]
 
 
 def read_picture(address: str, vision: Vision, allowed: Sequence[str]) -> Picture:
     if len(data := _bytes_at(address, allowed)) > MAX_IMAGE_BYTES:
         raise InputError(f"an image is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
-    image = _decoded(data)
-    columns, rows = vision.grid_for(*image.size)
-    resized = image.resize((columns * vision.side, rows * vision.side), Image.Resampling.BICUBIC)
-    return Picture(np.asarray(resized), columns, rows)
+    pixels = _resized(data, vision)
+    rows, columns = (size // vision.side for size in pixels.shape[:2])
+    digest = hashlib.sha256(b"%d " % columns + pixels.tobytes()).digest()
+    if image_memory.kept.admits(pixels):
+        return Picture(lambda: pixels, columns, rows, digest)
+    # Too many images wait already, so this one is decoded again when its turn comes.
+    return Picture(lambda: _resized(data, vision), columns, rows, digest)
 
 
-def _decoded(data: bytes) -> Image.Image:
-    """Upright, in RGB, and on white where it is transparent."""
+def _resized(data: bytes, vision: Vision) -> np.ndarray:
+    return image_memory.decoder.submit(_decode_and_resize, data, vision).result()
+
+
+def _decode_and_resize(data: bytes, vision: Vision) -> np.ndarray:
     too_large = InputError(f"an image has more than the limit of {MAX_PIXELS:,} pixels")
     try:
         with warnings.catch_warnings(action="ignore"):
-            image: Image.Image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
+            image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return image.convert("RGB")
+            with closing(image):
+                return _in_whole_tokens(_upright_rgb(image), vision)
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception:  # Pillow's decoders raise many kinds
         raise InputError("an image is damaged, or is not PNG, JPEG or WebP") from None
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """On white where it is transparent."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    overlay = image if image.mode == "RGBA" else image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(overlay, mask=overlay)
+    return white
+
+
+def _in_whole_tokens(image: Image.Image, vision: Vision) -> np.ndarray:
+    columns, rows = vision.grid_for(*image.size)
+    size = (columns * vision.side, rows * vision.side)
+    return np.asarray(image.resize(size, Image.Resampling.BICUBIC))
 
 
 def _bytes_at(address: str, allowed: Sequence[str]) -> bytes:
