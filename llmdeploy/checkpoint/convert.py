@@ -35,6 +35,9 @@ from pallas_kernels.formats import FORMATS
 Stored = tuple[Folder, Header] | None
 _RECIPE_VERSION = 1  # raise it when the same inputs should give another file
 _WEIGHTS_AT_ONCE = 1 << 18
+# Block scales are float16. Rows whose largest value is outside this range are read back to check.
+_SAFE_PEAKS = (1e-3, 3e4)
+_LOST_ERROR = 0.5
 _REWRITTEN = re.compile(
     r"split\.|general\.(architecture|alignment|file_type|quantization_version)$"
 )
@@ -116,8 +119,8 @@ def _write_tensors(
             turned = config.head_size if config and interleaved else 0
             step = max(1, _WEIGHTS_AT_ONCE // info.shape[-1] // (turned or 1)) * (turned or 1)
             convert = partial(_convert_rows, reader, name, info, made, turned, step, file.fileno())
-            for _ in pool.map(convert, range(0, info.rows, step)):
-                pass
+            if all(list(pool.map(convert, range(0, info.rows, step)))):
+                raise _out_of_range(name, "small", made.type)
             advance(info.nbytes)
         file.truncate(GGUFWriter.ggml_pad(file.seek(0, 2), gguf.GGUF_DEFAULT_ALIGNMENT))
 
@@ -131,11 +134,13 @@ def _convert_rows(
     count: int,
     descriptor: int,
     first: int,
-) -> None:
-    data = reader.rows(info, first, count)
+) -> bool:
+    """Returns whether the rows were so small that they are mostly lost."""
+    data, is_lost = reader.rows(info, first, count), False
     if made.type != info.type or head_size:
         values = to_floats(data, info.type)
-        if not np.isfinite(values).all():
+        peak = max(values.max(), -values.min())
+        if not np.isfinite(peak):
             raise InputError(f"the tensor {name} holds NaN or infinite values")
         if head_size:  # the hub's RoPE turns the halves of a head; GGUF's llama turns neighbours
             columns = values.shape[-1] if len(info.shape) > 1 else 1
@@ -144,11 +149,32 @@ def _convert_rows(
         if FORMATS[made.type].codes:
             data = quantize(values, FORMATS[made.type])
         else:
-            data = gguf.quantize(values, GGMLQuantizationType[made.type])
+            with np.errstate(over="ignore"):
+                data = gguf.quantize(values, GGMLQuantizationType[made.type])
+        if peak and not _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1]:
+            error = _relative_error(values, data, made.type)
+            if not np.isfinite(error):
+                raise _out_of_range(name, "large", made.type)
+            is_lost = error > _LOST_ERROR
     rest, at = memoryview(data.tobytes()), made.offset + first * made.row_bytes
     while rest:  # a full disk first shows as a short write
         written = os.pwrite(descriptor, rest, at)
         rest, at = rest[written:], at + written
+    return is_lost
+
+
+def _relative_error(values: np.ndarray, data: np.ndarray, type_name: str) -> float:
+    exact = values.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        error = to_floats(data.view(np.uint8), type_name) - exact
+    return float(np.linalg.norm(error) / np.linalg.norm(exact))
+
+
+def _out_of_range(name: str, size: str, type_name: str) -> InputError:
+    return InputError(
+        f"the values of {name} are too {size} for {type_name}; keep them with "
+        f"quantization.overrides: [{{match: {name}, type: BF16}}]"
+    )
 
 
 def _add_setting(writer: GGUFWriter, key: str, value: Any) -> None:

@@ -12,6 +12,9 @@ from llmdeploy.checkpoint.safetensors_header import read_json
 from llmdeploy.errors import InputError
 from llmdeploy.text.pre_tokenizers import GPT2, PRE_TOKENIZERS
 
+# SentencePiece's two steps for spaces, and Qwen's NFC, which GGUF files leave out too.
+_KNOWN_NORMALIZERS = ("Prepend", "Replace", "NFC", "Sequence")
+
 
 def add_vocabulary(writer: GGUFWriter, folder: Folder, size: int) -> None:
     """The tokenizer's other files must have been fetched."""
@@ -19,6 +22,9 @@ def add_vocabulary(writer: GGUFWriter, folder: Folder, size: int) -> None:
     model = spec.get("model") or {}
     if model.get("type") != "BPE":
         raise InputError(f"{name}: only BPE tokenizers are supported")
+    for step in _steps(spec.get("normalizer")):
+        if step["type"] not in _KNOWN_NORMALIZERS:
+            raise InputError(f"{name}: its normalizer {step['type']} is not supported")
     tokens, types = [f"[PAD{i}]" for i in range(size)], [TokenType.UNUSED] * size
     by_bytes = model.get("byte_fallback", False)
     entries = [

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, TypeAdapter, 
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.errors import InputError
-from llmdeploy.models.description import ROPE_DIVISORS
+from llmdeploy.models.description import HEAD, ROPE_DIVISORS
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -48,6 +48,7 @@ class Config(BaseModel):
     model_type: str
     sliding_window: int | None = None
     use_sliding_window: bool = True
+    tie_word_embeddings: bool | None = None
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: int = Field(gt=0, le=1024)
@@ -124,7 +125,8 @@ def read_config(folder: Folder) -> Config:
 
 def read_safetensors(folder: Folder) -> Header:
     config, files = read_config(folder), ["model.safetensors"]
-    if "model.safetensors.index.json" in folder.names():
+    # As for transformers, a single file wins over an index, which may be left from an older save.
+    if files[0] not in folder.names() and "model.safetensors.index.json" in folder.names():
         files = sorted(
             set(read_json(folder, "model.safetensors.index.json").get("weight_map", {}).values())
         )
@@ -138,6 +140,8 @@ def read_safetensors(folder: Folder) -> Header:
         for name, info in _entries(folder, file).items():
             if not name.endswith("rotary_emb.inv_freq"):
                 tensors[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = info
+    if config.tie_word_embeddings is False and HEAD not in tensors:
+        raise InputError(f"{folder.location} lacks lm_head.weight, and its embeddings are not tied")
     if config.rope.rope_type == "llama3":
         tensors[ROPE_DIVISORS] = TensorInfo((config.head_size // 2,), "F32", "config.json", 0)
     files += [name for name in folder.names() if _SETTINGS.fullmatch(name)]

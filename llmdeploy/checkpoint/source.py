@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -92,8 +93,15 @@ def _holds(folder: Folder, file: str | None, weights: str | None) -> bool:
 
 def _choose_file(folder: Folder, file: str | None, weights: str | None) -> str | None:
     """None for safetensors."""
+    if file and file.endswith(".safetensors"):
+        if not re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", file):
+            raise InputError(
+                f"{folder.describe(file)}: a checkpoint is read as model.safetensors or its "
+                "shards, at the top of a folder or a repository"
+            )
+        return None
     if file:
-        return None if file.endswith(".safetensors") else file
+        return file
     safetensors = _safetensors_in(folder)
     models = model_files(folder.names())
     # A GGUF repository may also hold an adapter or a projector in safetensors.

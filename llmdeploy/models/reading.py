@@ -41,6 +41,10 @@ class Reading:
         return InputError(f"{header.name}: cannot run this {header.architecture} model: {reason}")
 
     def finish(self) -> None:
+        self.require("attention.causal", True)
+        # These lie outside the architecture's own settings, and change what the weights mean.
+        if any(key.startswith("prism.hadamard.") for key in self.header.metadata):
+            raise self.refusal("Hadamard-rotated weights (prism.hadamard) are not supported")
         for key in sorted(self._unread):
             if not isinstance(value := self._settings[key], int | float) or value != 0:
                 raise self.refusal(f"the setting {key} is not supported")
@@ -88,7 +92,6 @@ class Reading:
         keys = self.count("attention.head_count_kv", queries, layer)
         size = self.count(f"attention.key_length{suffix}", self.width // queries)
         self.require(f"attention.value_length{suffix}", size)
-        self.require("attention.causal", True)
         rotary = self.count(f"rope.dimension_count{suffix}", size)
         if queries % keys or rotary % 2 or not 0 < rotary <= size <= MAX_HEAD_SIZE:
             raise self.refusal(f"{queries} query and {keys} key heads that turn {rotary} of {size}")

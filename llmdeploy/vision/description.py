@@ -88,6 +88,9 @@ def describe_vision(header: Header, model: Description, most_tokens: int | None)
         raise InputError(
             f"{header.name} is for {family.architectures[0]} models, not {model.architecture}"
         )
+    for key in ("clip.vision.spatial_merge_size", "clip.vision.projector.scale_factor"):
+        if not np.array_equal(meta.get(key, family.merge), family.merge):
+            raise InputError(f"{header.name}: {key} must be {family.merge}, not {meta[key]!r:.60}")
     try:
         vision = _read(header, kind, most_tokens or family.tokens[1])
     except (KeyError, TypeError, ValueError, IndexError) as error:
