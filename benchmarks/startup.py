@@ -12,6 +12,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -55,19 +56,28 @@ def time_steps(recipe, profile, settings):
     jax.config.update("jax_platforms", "cpu")
     plan = llmdeploy.plan(recipe | {"profile": profile}, settings)
     card = AbsentGpu(plan.kernels.target, len(plan.profile.cards))
+    del os.environ["MOSAIC_GPU_DUMP_PTXAS"]
     sites = Sites(plan, Devices(jax.devices()[0], card.devices))
 
     def reload(shape):
         staged = sites.staged(lowered_step(sites, shape))
         return [traced.lower() for _, traced in staged.traced.values()]
 
-    print("\n| Step, tokens | Worker, s | Reading its result, s | XLA and ptxas, s |")
-    print("|---|---|---|---|")
+    def lower(shape):
+        """Returns a job for each kernel. A start runs those side by side."""
+        jobs = []
+        lowered_step(sites, shape, SimpleNamespace(submit=lambda *job: jobs.append(job)))
+        return jobs
+
+    print("\n| Step, tokens | Worker, s | Reading it, s | Kernels, s | The slowest, s | XLA, s |")
+    print("|---|---|---|---|---|---|")
     for shape in plan.capacity.steps:
-        _, lowering = cpu_seconds(lowered_step, sites, shape)
+        jobs, lowering = cpu_seconds(lower, shape)
+        each = [cpu_seconds(*job)[1] for job in jobs]
         stages, reading = cpu_seconds(reload, shape)
-        compiling = sum(cpu_seconds(card.compile, stage)[1] for stage in stages)
-        print(f"| {shape.tokens} | {lowering:.1f} | {reading:.2f} | {compiling:.1f} |", flush=True)
+        rest = sum(cpu_seconds(stage.compile)[1] for stage in stages)
+        figures = (lowering, reading, sum(each), max(each, default=0), rest)
+        print(f"| {shape.tokens} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
 
 
 def time_starts(recipe, settings, folder):

@@ -119,3 +119,13 @@ def test_equal_operations_are_traced_once():
         return x
 
     assert jax.jit(function)(np.float32(1)) == 12 and traced == [2, 3]
+
+
+def test_a_worker_lowers_for_rocm(tiny):
+    plan = llmdeploy.plan({"model": {"source": tiny}, "profile": "mi300x"})
+    sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:2]))
+    staged = sites.staged(lowering.lowered_step(sites, plan.capacity.steps[0]))
+    ((_, traced),) = staged.traced.values()
+    assert "call_exported" in traced.lower(lowering_platforms=("rocm",)).as_text()
+    with pytest.raises(ValueError, match="exported for platforms"):
+        traced.lower(lowering_platforms=("cpu",))

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
@@ -23,6 +24,7 @@ from typing import IO, Any
 
 import jax
 
+from llmdeploy.engine.kernel_compiling import compile_kernels
 from llmdeploy.engine.schedule import Schedule
 from llmdeploy.engine.sites import Devices, Sites
 from llmdeploy.errors import LlmdeployError
@@ -61,8 +63,11 @@ def _versions() -> list[str]:
     return sorted({f"{m['Name']} {m['Version']}" for m in installed if _PACKAGES.match(m["Name"])})
 
 
-def lowered_step(sites: Sites, shape: StepShape) -> Schedule:
-    """Waits for a worker, unless an earlier start has left the result."""
+def lowered_step(sites: Sites, shape: StepShape, pool: Executor | None = None) -> Schedule:
+    """Waits for a worker, unless an earlier start has left the result.
+
+    If the step is new, XLA's cache lacks it too, and `pool` starts compiling its kernels.
+    """
     devices = sites.all_devices
     job = Job(
         network=Network(**{name: getattr(sites.network, name) for name in Network.model_fields}),
@@ -79,7 +84,8 @@ def lowered_step(sites: Sites, shape: StepShape) -> Schedule:
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     path = job.path(environment)
-    if not path.exists():
+    is_new = not path.exists()
+    if is_new:
         with _workers:
             _run_worker(job, environment)
         if not path.exists():  # the worker's key is not ours
@@ -91,6 +97,9 @@ def lowered_step(sites: Sites, shape: StepShape) -> Schedule:
     with _registering:
         for kernel in cpu_kernels:
             handler._register(kernel)
+    if is_new and pool and job.network.kernels.family == "pallas":
+        exported = [stage.function for stage in schedule.stages if stage.function]
+        compile_kernels(exported, devices.gpus[job.local_cards[0]], pool)
     stages = [replace(s, function=s.function and _calling(s.function)) for s in schedule.stages]
     return replace(schedule, stages=stages)
 

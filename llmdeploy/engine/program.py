@@ -88,7 +88,7 @@ class Program:
         self._copy = _compiling(sites.staged(copying), pool)
 
     def _from_worker(self, shape: StepShape, pool: Executor) -> Staged:
-        return _compiling(self.sites.staged(lowered_step(self.sites, shape)), pool)
+        return _compiling(self.sites.staged(lowered_step(self.sites, shape, pool)), pool)
 
     def set_weights(self, weights: dict[str, Any]) -> None:
         self.weights = jax.tree.leaves(weights, lambda leaf: leaf is None)

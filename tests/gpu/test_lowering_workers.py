@@ -23,6 +23,9 @@ def test_a_worker_gives_the_same_program(model_file, profile, model, cards, sett
     command = [sys.executable, "-m", "tests.kit.lowered_for_card", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment())
     assert done.returncode == 0, done.stderr[-3000:]
-    report = json.loads(done.stdout)
+    report = json.loads(done.stdout.splitlines()[-1])
     assert any(name.endswith("custom-call") for name in report["worker"]["instructions"])
-    assert report["worker"] == report["here"]
+    for key in ("instructions", "memory"):
+        assert report["worker"][key] == report["here"][key]
+    # With CPU devices standing in, the kernels cannot be compiled ahead of their step.
+    assert bool(report["worker"]["new_kernels"]) == (setting == PLACED)

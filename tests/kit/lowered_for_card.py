@@ -2,13 +2,14 @@
 
 python -m tests.kit.lowered_for_card PROFILE MODEL.gguf CARDS [KEY=VALUE ...]
 
-It prints what the two optimized programs consist of, as JSON.
+It prints what the two optimized programs consist of, as a last line of JSON.
 """
 
 import json
 import re
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
@@ -22,17 +23,18 @@ from tests.kit.absent_gpu import AbsentGpu
 
 def summary(card, sites, schedule):
     """Each instruction by its shape, memory space and kind, and each executable's memory."""
-    instructions, memory = Counter(), []
+    instructions, memory, new_kernels = Counter(), [], 0
     stand_ins = sites.all_devices.gpus != card.devices
     for place, traced in sites.staged(schedule).traced.values():
         if sites.all_devices.cpu not in place.device_set:
             lowered = traced.lower(lowering_platforms=("cuda",))
             if stand_ins:
                 lowered = card.retargeted(lowered, sites.ops("gpu:0").compiler_options)
-            compiled, _ = card.compile(lowered)
-            instructions.update(re.findall(r"= (\S+ [\w-]+)\(", compiled.as_text()))
+            compiled, report = card.compile(lowered)
+            new_kernels += len(report["cubins"])
+            instructions.update(re.findall(r" = (.+? [a-z][\w-]+)\(", compiled.as_text()))
             memory.append(str(compiled.memory_analysis()))
-    return {"instructions": instructions, "memory": memory}
+    return {"instructions": instructions, "memory": memory, "new_kernels": new_kernels}
 
 
 def main(profile, model, cards, *settings):
@@ -42,8 +44,10 @@ def main(profile, model, cards, *settings):
     # An absent card forgets that memory is pinned, so CPU devices stand in until the lowering.
     pinned = any(tensor.pinned for tensor in plan.tensors.values())
     sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:] if pinned else card.devices))
-    ways = {"worker": lowered_step, "here": trace_step}
-    print(json.dumps({name: summary(card, sites, way(sites, shape)) for name, way in ways.items()}))
+    with ThreadPoolExecutor(2) as pool:
+        schedules = {"worker": lowered_step(sites, shape, None if pinned else pool)}
+    schedules["here"] = trace_step(sites, shape)
+    print(json.dumps({name: summary(card, sites, each) for name, each in schedules.items()}))
 
 
 if __name__ == "__main__":
