@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import queue
 import random
+import weakref
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,16 +19,19 @@ from llmdeploy.engine.engine import Engine
 from llmdeploy.engine.measuring import beside_plan, held_memory
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.starting import start_engine
+from llmdeploy.engine.thinking_budget import ThinkingBudget
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.options import Options
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.serve.messages import read_chat
 from llmdeploy.spec.recipe import Sampling
+from llmdeploy.text.grammar import Matcher
 from llmdeploy.text.prompting import Prompt, Prompter
 from llmdeploy.text.reply import Odds, Piece
 
 Listener = Callable[[Piece | Exception], object]
+_LEAST_LOGPROB = -9999.0  # as OpenAI reports an impossible token; JSON has no infinity
 
 
 class LLM:
@@ -106,10 +111,24 @@ class LLM:
 
     def request(self, prompt: Prompt, options: Options, listener: Listener) -> Request:
         """For `engine.submit`. Set its `ended` to cancel."""
+        grammar = self.prompter.matcher(prompt, options.format)
+        return self.request_with(grammar, prompt, options, listener)
+
+    def request_with(
+        self, grammar: Matcher | None, prompt: Prompt, options: Options, listener: Listener
+    ) -> Request:
+        """With the options' grammar compiled already, so that several answers can share it."""
         room = self.plan.capacity.context - len(prompt.ids)
         limit, rows = min(options.max_tokens or room, room), list[np.ndarray]()
         reply = self.prompter.reply(prompt, limit, options.stops, options.ignore_eos)
+        reply.stop_token_ids = set(self.prompter.known(options.stop_token_ids))
+        reply.include_stop = options.include_stop_str_in_output
+        reply.show_control = not options.skip_special_tokens
         self.prompter.known(options.logit_bias)
+        budget: ThinkingBudget | None = None
+        if options.thinking_budget is not None:
+            ending, drafts = self.prompter.thought_ending(), self.plan.capacity.draft_tokens
+            budget = ThinkingBudget(options.thinking_budget, ending, drafts)
 
         def deliver(event: int | Exception) -> bool:
             if isinstance(event, Exception):
@@ -118,22 +137,28 @@ class LLM:
             piece = reply.add(
                 event, _odds(rows.pop(), event, options.logprobs or 0) if rows else None
             )
+            if budget and (own := itself()):
+                budget.before_token(own, reply.reader.thinking)
             listener(piece)
             return not piece.finish
 
-        return Request(
+        request = Request(
             prompt.ids,
             limit,
             options.sampling(self.plan.serving.sampling),
-            random.Random(options.seed),
+            random.Random(None if options.seed is None else options.seed % 2**64),
             deliver,
             observe=None if options.logprobs is None else rows.append,
-            grammar=self.prompter.matcher(prompt, options.format),
+            grammar=grammar.fork() if grammar else None,
             logit_bias=dict(options.logit_bias),
             pictures=prompt.pictures,
             reuse=options.cache_prompt,
             cache_scope=hashlib.sha256(options.cache_salt.encode(errors="surrogatepass")).digest(),
         )
+        itself = weakref.ref(request)  # a cycle would keep its prompt until a full collection
+        if budget:
+            budget.before_token(request, reply.reader.thinking)
+        return request
 
     def pieces(self, prompt: Prompt, options: Options) -> Iterator[Piece]:
         """One piece for each token, the last with its `finish`."""
@@ -152,6 +177,7 @@ class LLM:
 def _odds(logits: np.ndarray, token: int, count: int) -> Odds:
     shifted = logits - logits.max()
     total = float(np.log(np.exp(shifted).sum()))
-    best = np.argpartition(shifted, -count)[-count:].tolist() if count else []
-    top = sorted(((i, float(shifted[i]) - total) for i in best), key=lambda pair: -pair[1])
-    return Odds(float(shifted[token]) - total, top)
+    best = np.argpartition(shifted, -count)[-count:] if count else np.zeros(0, int)
+    best = best[np.argsort(-shifted[best], kind="stable")]
+    logprobs = np.maximum(shifted[[token, *best]].astype(np.float64) - total, _LEAST_LOGPROB)
+    return Odds(float(logprobs[0]), array("i", best.tolist()), array("d", logprobs[1:].tolist()))

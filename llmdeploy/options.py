@@ -25,6 +25,10 @@ class Options:
     stop: str | Sequence[str] | None = None
     seed: int | None = None
     ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    thinking_budget: int | None = None  # the most tokens of reasoning
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -50,6 +54,8 @@ class Options:
             )
         if len(self.logit_bias) > MAX_LOGIT_BIASES:
             raise InputError(f"logit_bias is limited to {MAX_LOGIT_BIASES} tokens")
+        if len(self.stop_token_ids) > MAX_LOGIT_BIASES:
+            raise InputError(f"stop_token_ids is limited to {MAX_LOGIT_BIASES} tokens")
         if not all(-math.inf <= bias <= 1e6 for bias in self.logit_bias.values()):
             raise InputError("a logit_bias must be a number, at most 1e6")
         if not 0 <= (self.logprobs or 0) <= MAX_LOGPROBS:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmdeploy import InputError
-from llmdeploy.text import template
+from llmdeploy.text import worker
 from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
 from llmdeploy.text.reader import Reader
 from llmdeploy.text.reply import Reply
@@ -166,13 +166,19 @@ def test_a_message_cannot_spell_a_control_token(toy, parts):
         "{{ messages.extend(messages) }}",
         "{{ 'a' * 10000000000 }}",
         "{{ 9 ** 999999999 }}",
+        "{{ 'a'.ljust(10**9) | length }}",
+        "{{ '{:1000000000}'.format(1) | length }}",
+        "{{ 'a' | center(10**9) | length }}",
+        "{{ ('a' * 40000).replace('a', 'b' * 40000) | length }}",
+        "{% set n = namespace(s='a') %}{% for _ in range(31) %}{% set n.s = n.s ~ n.s %}"
+        "{% endfor %}",
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{{ raise_exception('no') }}",
         "{% if %}",
     ],
 )
 def test_a_bad_template_is_an_input_error(toy, source, monkeypatch):
-    monkeypatch.setattr(template, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(worker, "MAX_SECONDS", 0.2)
     monkeypatch.setattr(toy, "template", source)
     with pytest.raises(InputError, match="template failed"):
         ChatTemplate(toy).render([{"role": "user", "content": "hi"}], [], {})

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from llmdeploy.engine.draws import mask_words
 from llmdeploy.text.chat import Chat, Tool, Turn
 from llmdeploy.text.dialects import DIALECTS, HARMONY, LLAMA, PLAIN, Call
+from llmdeploy.text.marks import TEXT_MARK
 from llmdeploy.text.prompting import Prompt, Prompter
 from llmdeploy.text.reader import reader_for
 from llmdeploy.text.shapes import Format
-from llmdeploy.text.tokenizer import TEXT_MARK
 from tests.kit.editing import header_of
 
 _, DEEPSEEK, KIMI, GEMMA, XML, *_ = DIALECTS

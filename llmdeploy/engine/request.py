@@ -11,7 +11,7 @@ import numpy as np
 
 from llmdeploy.engine.pages import Page
 from llmdeploy.spec.recipe import Sampling
-from llmdeploy.text.grammar import Matcher
+from llmdeploy.text.grammar import Constraint
 from llmdeploy.vision.images import Picture
 
 
@@ -25,7 +25,7 @@ class Request:
     deliver: Callable[[int | Exception], bool]
     logits: list[np.ndarray] | None = None  # if a list, it receives the prompt's logits instead
     observe: Callable[[np.ndarray], None] | None = None  # gets the logits before each token
-    grammar: Matcher | None = None
+    grammar: Constraint | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
     pictures: Sequence[Picture] = ()
     reuse: bool = True  # whether it may use the prefix cache, and add to it

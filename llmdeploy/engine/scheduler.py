@@ -52,6 +52,7 @@ class Scheduler:
             self.running.remove(request)
             self.free_slots.append(request.slot)
             self.pages.release(request.pages)
+            request.grammar = None  # it can be large, and its caller may keep the request
         self.waiting = [request for request in self.waiting if not request.ended]
         for request in list(self.waiting):
             if not self.free_slots:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.text.dialects import Json, well_formed
+from llmdeploy.text.exact_json import parse_float
 from llmdeploy.text.prompting import PromptTooLong
 
 MAX_BODY_BYTES, MAX_NESTING = 16 << 20, 64
@@ -40,7 +41,7 @@ class Body(BaseModel):
 
 def parse_json(data: bytes | bytearray | str) -> Json:
     try:
-        parsed = json.loads(data)
+        parsed = json.loads(data, parse_float=parse_float)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:

@@ -48,6 +48,7 @@ class Turn:
     reasoning: str = ""
     calls: Sequence[tuple[str, Call]] = ()  # each with its id
     call_id: str = ""  # which a tool's turn answers
+    name: str = ""  # of the speaker
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,15 @@ class Chat:
     named_tool: str | None = None  # the one that is required
     one_call: bool = False
     template_values: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool | None = None  # None: if it is the assistant's, without calls
 
     def __post_init__(self) -> None:
         if not self.turns:
             raise InputError("the conversation has no messages")
         if sum(1 + len(turn.calls) for turn in self.turns) > MAX_TURNS:
             raise InputError(f"a conversation is limited to {MAX_TURNS:,} messages and tool calls")
+        if self.continue_final_message and not self._can_continue:
+            raise InputError("continue_final_message needs the assistant's words as a last message")
         if self.tool_choice == "required" and not self.offered:
             which = (
                 f"'{self.named_tool}', which is not among the tools"
@@ -71,6 +75,15 @@ class Chat:
                 else "a tool, and there are none"
             )
             raise InputError(f"tool_choice asks for {which}")
+
+    @property
+    def _can_continue(self) -> bool:
+        last = self.turns[-1]
+        return last.role == "assistant" and not last.calls and len(self.turns) > 1
+
+    @property
+    def is_continued(self) -> bool:
+        return self._can_continue and self.continue_final_message is not False
 
     @property
     def offered(self) -> list[Tool]:
@@ -120,7 +133,7 @@ def _one_system_turn(turns: list[Turn], gather: bool = False) -> list[Turn]:
     """Templates drop or refuse a later system turn, so that becomes the user's."""
     leading = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
     own = [i for i, turn in enumerate(turns) if i < leading or gather and turn.role == "system"]
-    rest = (turn for i, turn in enumerate(turns) if i not in own)
+    rest = (turn for turn in turns[leading:] if not gather or turn.role != "system")
     first = [Turn("system", "\n\n".join(turns[i].content for i in own))] * bool(own)
     return first + [replace(turn, role="user") if turn.role == "system" else turn for turn in rest]
 
@@ -169,6 +182,8 @@ def _call_by_call(turns: list[Turn]) -> list[Turn]:
 
 def _message(turn: Turn, dialect: Dialect) -> Json:
     message: Json = {"role": turn.role, "content": turn.content}
+    if turn.name:
+        message["name"] = turn.name
     if turn.reasoning:
         message |= dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning)
     if turn.calls:

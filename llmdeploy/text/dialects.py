@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llmdeploy.text.exact_json import dump_exactly, parse_float
+
 Json = dict[str, Any]
 Schemas = Mapping[str, Json]  # each tool's parameters, by its name
 QUOTE = '<|"|>'  # Gemma's
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -50,27 +52,22 @@ class Dialect:
             else:
                 return None
             if isinstance(name, str) and isinstance(arguments, dict):
-                return Call(
-                    name, well_formed(json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-                )
+                return Call(name, well_formed(dump_exactly(arguments)))
         except (ValueError, LookupError, TypeError, RecursionError):
             pass
         return None
 
 
 def _loads(text: str) -> Any:
-    """Models write raw line breaks in strings, and numbers past a float's range."""
-    most = sys.float_info.max
-    return json.loads(text, strict=False, parse_float=lambda n: max(-most, min(float(n), most)))
+    """Models write raw line breaks in strings, and numbers that a float would change."""
+    return json.loads(text, strict=False, parse_float=parse_float)
 
 
 def well_formed(text: str) -> str:
     """JSON can carry half a surrogate pair, which UTF-8 cannot."""
-    return (
-        text
-        if text.isascii()
-        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _json_arguments(text: str, schema: Json) -> Any:
@@ -113,7 +110,7 @@ def _type_name(value: Any) -> str:
         list: "array",
         dict: "object",
     }
-    return names.get(type(value), "null")
+    return next((name for kind, name in names.items() if isinstance(value, kind)), "null")
 
 
 def _typed(text: str, types: set[str]) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
-from llmdeploy.text.chat import IMAGE, Chat, for_template
+from llmdeploy.text.chat import IMAGE, Chat
 from llmdeploy.text.dialects import HARMONY, HARMONY_ANSWER, dialect_of
 from llmdeploy.text.grammar import Grammars, Matcher
 from llmdeploy.text.reader import Reader, Start, reader_for
@@ -20,6 +20,8 @@ from llmdeploy.text.template import ChatTemplate
 from llmdeploy.text.tokenizer import Tokenizer
 from llmdeploy.vision.description import Vision
 from llmdeploy.vision.images import MAX_IMAGES, Picture, read_picture
+
+_TOKENIZED_BYTES, _TOKENIZED_BYTES_FOR_EACH_TOKEN = 2 << 20, 16
 
 
 class PromptTooLong(InputError):
@@ -54,15 +56,17 @@ class Prompter:
     def render(self, chat: Chat) -> tuple[str, Start]:
         """A conversation that ends with the assistant's words is continued from them."""
         dialect, source, last = self._dialect, self.tokenizer.template, chat.turns[-1]
-        continued = last.role == "assistant" and not last.calls and len(chat.turns) > 1
-        if continued:
+        if continued := chat.is_continued:
             values = {**chat.template_values, "enable_thinking": False}
-            chat = replace(chat, turns=chat.turns[:-1], template_values=values)
-        text = self.template.render(*for_template(chat, dialect, source), chat.template_values)
+            values["add_generation_prompt"] = True
+            chat = replace(
+                chat, turns=chat.turns[:-1], template_values=values, continue_final_message=False
+            )
+        text = self.template.render_chat(chat)
         (opening, closing), end = dialect.thought, text[-100:].rstrip()
         if continued:
             lead = HARMONY_ANSWER if dialect is HARMONY else closing * end.endswith(opening)
-            return text + lead + self.tokenizer.as_text(last.content), "answer"
+            return text + lead + self.tokenizer.as_text(self.tokenizable(last.content)), "answer"
         if dialect is HARMONY or end.endswith(opening):
             return text, "open" if dialect is HARMONY else "thought"
         return text, "open" if closing in source and not end.endswith(closing) else "answer"
@@ -81,13 +85,16 @@ class Prompter:
         if len(addresses) > MAX_IMAGES:
             raise InputError(f"a conversation is limited to {MAX_IMAGES} images")
         text, start = self.render(replace(chat, turns=turns))
-        first, *rest = re.split(rf"{mark}(\d+);", self._bounded(text) if limited else text)
+        text = self._bounded(text) if limited else self.tokenizable(text)
+        first, *rest = re.split(rf"{mark}(\d+);", text)
         before, after = self._vision.family.markers if self._vision and rest else ("", "")
         ids, pictures = self.tokenizer.encode_prompt(first + before), []
         for i, (number, following) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
             assert self._vision
             picture = read_picture(addresses[int(number)], self._vision, self._image_sources)
-            pictures.append(replace(picture, start=len(ids)))
+            if limited:  # only the pixels of a prompt that can run are kept
+                self._fitting(ids + picture.ids(), 1)
+                pictures.append(replace(picture, start=len(ids)))
             ids += picture.ids() + self.tokenizer.encode(
                 after + following + before * (2 * i < len(rest))
             )
@@ -104,6 +111,16 @@ class Prompter:
             raise PromptTooLong(
                 f"the prompt has {len(text)} characters, far more than the context of "
                 f"{self._context} tokens can hold"
+            )
+        return self.tokenizable(text)
+
+    def tokenizable(self, text: str) -> str:
+        """Tokenizing takes tens of bytes of memory for each byte of text."""
+        most = max(_TOKENIZED_BYTES, _TOKENIZED_BYTES_FOR_EACH_TOKEN * self._context)
+        if len(text) > most or len(text.encode(errors="replace")) > most:
+            raise PromptTooLong(
+                f"the text is longer than {most:,} bytes, the limit for a context of "
+                f"{self._context} tokens"
             )
         return text
 
@@ -125,16 +142,19 @@ class Prompter:
             raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}")
         return ids
 
-    def matcher(self, prompt: Prompt, wanted: Format) -> Matcher | None:
+    def matcher(self, prompt: Prompt, wanted: Format, at_once: int = 1) -> Matcher | None:
         shape = Shape(self._dialect, self._reserved)
         try:
             if prompt.chat:
                 grammars = shape.of_reply(prompt.chat, wanted, prompt.start)
             else:
                 grammars = shape.of_text(wanted) if wanted else None
-        except (TypeError, AttributeError):
+        except (TypeError, AttributeError, RecursionError):
             raise InputError("the grammar cannot be enforced: a schema is malformed") from None
-        return self._grammars.matcher(grammars) if grammars else None
+        return self._grammars.matcher(grammars, at_once) if grammars else None
+
+    def thought_ending(self) -> list[int]:
+        return self.tokenizer.encode(self._dialect.thought[1])
 
     def reply(
         self, prompt: Prompt, max_tokens: int, stops: Sequence[str], ignore_eos: bool

@@ -37,6 +37,7 @@ class Reader:
     def __init__(self) -> None:
         self._unsure, self._parts = "", Parts()
         self._space, self._trimming = "", False
+        self._state = "answer"
 
     def feed(self, text: str, final: bool = False) -> Parts:
         text, self._parts = self._unsure + text, Parts()
@@ -58,6 +59,10 @@ class Reader:
         if final:
             self._end()
         return self._parts
+
+    @property
+    def thinking(self) -> bool:
+        return self._state == "thought"
 
     def _markers(self) -> tuple[str, ...]:
         return ()
@@ -87,7 +92,7 @@ class _Tagged(Reader):
     def __init__(self, dialect: Dialect, tools: Schemas, start: Start) -> None:
         super().__init__()
         self._dialect, self._tools, self._call = dialect, tools, ""
-        self._state: str = start
+        self._state = start
         self._trimming, self._answered = start == "thought", False
 
     def _markers(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,15 +15,23 @@ from llmdeploy.text.tokenizer import Tokenizer
 Finish = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Odds:
-    """Natural logarithms of the model's own probabilities, before penalties and filters."""
+    """Natural logarithms of the model's own probabilities, before penalties and filters.
+
+    A long answer holds many, so the likeliest tokens are kept in arrays, likeliest first.
+    """
 
     logprob: float
-    top: list[tuple[int, float]]
+    top_tokens: array[int]
+    top_logprobs: array[float]
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(zip(self.top_tokens, self.top_logprobs, strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Piece:
     """What one token adds."""
 
@@ -46,6 +55,9 @@ class Reply:
     ignore_eos: bool = False
     markers: Collection[int] = ()  # control tokens that the reader must see
     one_call: bool = False
+    stop_token_ids: Collection[int] = ()
+    include_stop: bool = False  # whether the text ends with the stop string
+    show_control: bool = False
 
     def __post_init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -54,8 +66,10 @@ class Reply:
     def add(self, token: int, odds: Odds | None = None) -> Piece:
         self._count += 1
         ended = token in self.tokenizer.turn_ends and not self.ignore_eos
+        ended = ended or token in self.stop_token_ids
         last = ended or self._count >= self.max_tokens
-        data = b"" if ended else self.tokenizer.token_bytes(token, token in self.markers)
+        shown = self.show_control or token in self.markers
+        data = b"" if ended else self.tokenizer.token_bytes(token, shown)
         parts = self.reader.feed(self._decoder.decode(data, final=last), last)
         text, stops = self._held + parts.text, [stop for stop in self.stops if stop]
         self._called |= bool(parts.calls)
@@ -65,6 +79,7 @@ class Reply:
         cut, stop = len(text) if finish or parts.calls else unsure_from(text, stops), None
         # The first to be complete, so that the result does not depend on where tokens end.
         if found := [(at + len(s), at, s) for s in stops if (at := text.find(s)) >= 0]:
-            (_, cut, stop), finish = min(found), "stop"
+            (end, start, stop), finish = min(found), "stop"
+            cut = end if self.include_stop else start
         self._held = text[cut:]
-        return Piece(token, text[:cut], parts.reasoning, parts.calls, finish, stop, odds)
+        return Piece(token, text[:cut], parts.reasoning, tuple(parts.calls), finish, stop, odds)

@@ -9,17 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from llmdeploy.errors import InputError
 from llmdeploy.text.chat import Chat, Tool
 from llmdeploy.text.dialects import HARMONY, HARMONY_ANSWER, LLAMA, QUOTE, Dialect, Json, types_of
+from llmdeploy.text.exact_json import parse_float
+from llmdeploy.text.grammar_trial import as_lark
 from llmdeploy.text.reader import Start
+from llmdeploy.text.schemas import exact_schema
 
 # Bounded, or a weak model can fill its whole answer with white space.
 _JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,24}"}
 _REMARKS = {"description", "title", "default", "examples", "$schema", "$defs", "definitions"}
 _ANY_TEXT = r"/(?s:.)*/"
+_LARK_SCHEMA = re.compile(r"%json\s*(?=\{)")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Format:
     """What the answer's text must be. At most one is set."""
 
     json_schema: Json | None = None
-    grammar: str | None = None  # GBNF
+    grammar: str | None = None  # GBNF or Lark
     regex: str | None = None
 
     def __post_init__(self) -> None:
@@ -85,7 +88,7 @@ class Shape:
 
     def _json(self, schema: Any) -> str:
         return self._other(
-            json_schema=({} if schema is True else schema) | {"x-guidance": _JSON_STYLE}
+            json_schema=exact_schema({} if schema is True else schema) | {"x-guidance": _JSON_STYLE}
         )
 
     def _split(self, text: str) -> list[str]:
@@ -114,10 +117,7 @@ class Shape:
             return f"/{regex_to_lark(wanted.regex.removeprefix('^'), 'dw')}/"
         if wanted.grammar is None:
             return r"/(\s*[^{\s](?s:.)*)?/" if self._dialect is LLAMA else _ANY_TEXT
-        try:
-            return self._other(lark_grammar=gbnf_to_lark(wanted.grammar))
-        except Exception as error:  # the converter raises plain exceptions
-            raise InputError(f"the grammar is not valid GBNF: {str(error):.500}") from None
+        return self._other(lark_grammar=_with_exact_schemas(as_lark(wanted.grammar)))
 
     def _calls(self, chat: Chat) -> tuple[str, str]:
         """The marker that starts the calls, and the grammar of all that follows it."""
@@ -154,6 +154,9 @@ class Shape:
                 return self._gemma(schema)
         except _Untranslatable:
             pass
+        except InputError:
+            if held:
+                raise
         return self._json(schema if held else {"type": "object"})
 
     def _xml(self, whole: Json, name: str, schema: Json) -> str:
@@ -193,6 +196,20 @@ class Shape:
             first = self._rule(f"{member} {later}" + f" | {first}" * optional)
             later = self._rule(f'("," {member}){"?" * optional} {later}')
         return f'"{{" {first} "}}"'
+
+
+def _with_exact_schemas(lark: str) -> str:
+    """A Lark grammar can hold JSON schemas, each after `%json`."""
+    decoder, parts, done = json.JSONDecoder(parse_float=parse_float), [], 0
+    for match in _LARK_SCHEMA.finditer(lark):
+        if match.start() >= done:
+            try:
+                schema, end = decoder.raw_decode(lark, match.end())
+            except (ValueError, RecursionError):
+                raise InputError("the grammar has a %json that no JSON follows") from None
+            parts += [lark[done : match.end()], json.dumps(exact_schema(schema))]
+            done = end
+    return "".join(parts) + lark[done:]
 
 
 def _keys(schema: Json) -> set[str]:

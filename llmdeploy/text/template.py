@@ -1,30 +1,107 @@
-"""Renders a model's chat template. It comes with the model, so it is not trusted."""
+"""Renders a model's chat template. It comes with the model, so it is not trusted.
+
+Jinja's sandbox decides what it may reach, and a worker process how much time and memory it gets.
+"""
 
 from __future__ import annotations
 
 import json
-import sys
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from llmdeploy.errors import InputError
-from llmdeploy.text.tokenizer import TEXT_MARK, Tokenizer
+from llmdeploy.text.chat import Chat, for_template
+from llmdeploy.text.dialects import dialect_of
+from llmdeploy.text.marks import TEXT_MARK, mark_as_text
+from llmdeploy.text.worker import Worker, WorkFailed
 
-MAX_SECONDS = 5.0
+if TYPE_CHECKING:  # the worker imports this module, and needs no tokenizer
+    from llmdeploy.text.tokenizer import Tokenizer
+
 MAX_CHARACTERS = 1 << 25
+_WORKER = Worker()
+
+
+class ChatTemplate:
+    """Gives the prompt for the assistant's next turn, for `Tokenizer.encode_prompt`."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        bos, eos = (
+            "" if token is None else tokenizer.decode([token], show_control=True)
+            for token in (tokenizer.bos, tokenizer.eos)
+        )
+        self._renderer = _Renderer(tokenizer.template, bos, eos, tokenizer.control)
+
+    def render(
+        self, messages: Sequence[Any], tools: Sequence[Any], values: Mapping[str, Any]
+    ) -> str:
+        return self._in_worker(self._renderer.render, messages, tools, values)
+
+    def render_chat(self, chat: Chat) -> str:
+        return self._in_worker(self._renderer.render_chat, chat)
+
+    def _in_worker(self, function: Callable[..., str], *arguments: Any) -> str:
+        if not self._renderer.source:
+            raise InputError("this model has no chat template; give it a plain prompt instead")
+        try:
+            return _WORKER.run(function, *arguments)
+        except WorkFailed as error:
+            raise InputError(f"the model's chat template failed: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Renderer:
+    """The part that runs in the worker."""
+
+    source: str
+    bos: str
+    eos: str
+    control: re.Pattern[str]
+
+    def render_chat(self, chat: Chat) -> str:
+        messages, tools = for_template(chat, dialect_of(self.source), self.source)
+        return self.render(messages, tools, chat.template_values)
+
+    def render(
+        self, messages: Sequence[Any], tools: Sequence[Any], values: Mapping[str, Any]
+    ) -> str:
+        given = {"add_generation_prompt": True, **values, "messages": messages}
+        safe = self._as_text(given | ({"tools": tools} if tools else {}))
+        names = {"bos_token": self.bos, "eos_token": self.eos} | safe
+        text = _compiled(self.source).render(names)
+        if len(text) > MAX_CHARACTERS:
+            raise SecurityError("it writes too much")
+        return text
+
+    def _as_text(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._as_text, value))
+        return mark_as_text(self.control, value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=4)
+def _compiled(source: str) -> jinja2.Template:
+    extensions = ["jinja2.ext.loopcontrols", _GenerationTag]
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox.filters["tojson"] = _to_json
+    names = {
+        "raise_exception": _refuse,
+        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+    }
+    return sandbox.from_string(source, names)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(("*", "**"))
-
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Kimi's template keeps a queue. All that a template is given is a copy."""
         return (
@@ -32,12 +109,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             and attr in ("append", "pop")
             or super().is_safe_attribute(obj, attr, value)
         )
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(x) if isinstance(x, Sequence) else abs(x) for x in (left, right)]
-        if max(sizes) > 64 if operator == "**" else sizes[0] * sizes[1] > MAX_CHARACTERS:
-            raise SecurityError("it builds too large a value")
-        return super().call_binop(context, operator, left, right)
 
 
 class _GenerationTag(Extension):
@@ -57,65 +128,3 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
     return text.replace(json.dumps(TEXT_MARK)[1:-1], TEXT_MARK) if ensure_ascii else text
-
-
-class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._source, self._tokenizer = tokenizer.template, tokenizer
-
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        extensions = ["jinja2.ext.loopcontrols", _GenerationTag]
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        sandbox.filters["tojson"] = _to_json
-        spellings: dict[int | None, str] = dict(enumerate(self._tokenizer.spellings))
-        names = {
-            "raise_exception": _refuse,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-            "bos_token": spellings.get(self._tokenizer.bos, ""),
-            "eos_token": spellings.get(self._tokenizer.eos, ""),
-        }
-        return sandbox.from_string(self._source, names)
-
-    def render(
-        self, messages: Sequence[Any], tools: Sequence[Any], values: Mapping[str, Any]
-    ) -> str:
-        """The prompt for the assistant's next turn, for `Tokenizer.encode_prompt`."""
-        if not self._source:
-            raise InputError("this model has no chat template; give it a plain prompt instead")
-        given = {"add_generation_prompt": True, **values, "messages": messages}
-        safe = self._as_text(given | ({"tools": tools} if tools else {}))
-        pieces, size = [], 0
-        try:
-            template = self._template
-            with _deadline(MAX_SECONDS):
-                for piece in template.generate(safe):
-                    pieces.append(piece)
-                    if (size := size + len(piece)) > MAX_CHARACTERS:
-                        raise SecurityError("it writes too much")
-        except Exception as error:
-            raise InputError(f"the model's chat template failed: {error}") from None
-        return "".join(pieces)
-
-    def _as_text(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self._as_text, value))
-        return self._tokenizer.as_text(value) if isinstance(value, str) else value
-
-
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    end, previous = time.monotonic() + seconds, sys.gettrace()
-
-    def check(frame: Any, event: str, argument: Any) -> Any:
-        if time.monotonic() > end:
-            raise SecurityError(f"it ran for more than {seconds:g} s")
-        return check
-
-    sys.settrace(check)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)

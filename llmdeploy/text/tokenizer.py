@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import tokenizers
@@ -14,11 +15,9 @@ from tokenizers import Regex, models, pre_tokenizers
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
 from llmdeploy.text.dialects import well_formed
+from llmdeploy.text.marks import TEXT_MARK, mark_as_text
 from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
 
-# Put inside a control token's spelling, it keeps that spelling text. Unicode reserves it for such
-# private use, and `encode` removes it.
-TEXT_MARK = "\ufdd0"
 _SPACE = "▁"
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _TURN_ENDS = {
@@ -77,7 +76,7 @@ class Tokenizer:
         markup = {s for s in added if s[0] + s[-1] in ("<>", "[]") and s in self.template}
         reserved = control | ends | markup | harmony & self._ids.keys()
         self.reserved = {self._ids[spelling] for spelling in reserved}
-        self._control, self._special = _any_of(reserved), _any_of(added | reserved)
+        self.control, self._special = _any_of(reserved), _any_of(added | reserved)
         self.longest_spelling = max(map(len, self.spellings))
 
     def _spelled(self, *kinds: TokenType) -> set[str]:
@@ -158,10 +157,13 @@ class Tokenizer:
 
     def as_text(self, text: str) -> str:
         """Marks the spellings of control tokens, so that a message cannot end its own turn."""
-        return self._control.sub(lambda match: TEXT_MARK.join(match[0]), text)
+        return mark_as_text(self.control, text)
 
     def decode(self, ids: Iterable[int], show_control: bool = False) -> str:
-        return b"".join(self.token_bytes(i, show_control) for i in ids).decode(errors="replace")
+        spell, data = cache(self.token_bytes), bytearray()
+        for token in ids:
+            data += spell(token, show_control)
+        return data.decode(errors="replace")
 
     def token_bytes(self, token: int, show_control: bool = False) -> bytes:
         if (

@@ -14,8 +14,8 @@ from llmdeploy.serve.protocols.generation import logprob_entries
 from llmdeploy.serve.protocols.openai import ChatCompletion, RawPrompts
 from llmdeploy.text.chat import IMAGE
 from llmdeploy.text.dialects import Json
+from llmdeploy.text.marks import TEXT_MARK
 from llmdeploy.text.reply import Piece
-from llmdeploy.text.tokenizer import TEXT_MARK
 
 
 class NativeCompletion(RawPrompts):
