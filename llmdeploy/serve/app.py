@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +15,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.llm import LLM
+from llmdeploy.serve.admission import Admission, Ticket
 from llmdeploy.serve.bodies import Refusal, parse_json
-from llmdeploy.serve.generating import Endpoint, Queue, failure_response, read_body
+from llmdeploy.serve.generating import Endpoint, failure_response
 from llmdeploy.serve.guard import Guard
 from llmdeploy.serve.metrics import Metrics
 from llmdeploy.serve.protocols import llama_server
@@ -28,6 +29,8 @@ from llmdeploy.serve.protocols.anthropic import Messages
 from llmdeploy.serve.protocols.generation import Generation
 from llmdeploy.serve.protocols.openai import ChatCompletion, Completion
 from llmdeploy.serve.protocols.responses import Responses
+from llmdeploy.serve.uploads import Uploads
+from llmdeploy.serve.writing import Writer
 from llmdeploy.text.dialects import Json
 
 ENDPOINTS: dict[str, type[Generation]] = {
@@ -47,12 +50,13 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _HEALTH = ("/health", "/v1/health")
+_ANSWER_BYTES_FOR_EACH_BYTE = 4  # of a question, such as the ids of its text
 Handler = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(llm: LLM, keys: Sequence[str]) -> ASGIApp:
+def create_app(llm: LLM, keys: Sequence[str] | None) -> ASGIApp:
     plan, metrics = llm.plan, Metrics(llm)
-    queue = Queue(plan.capacity.parallel + plan.serving.queue)
+    uploads, admission = Uploads(), Admission(plan)
     card = {
         "id": plan.name,
         "object": "model",
@@ -96,12 +100,12 @@ def create_app(llm: LLM, keys: Sequence[str]) -> ASGIApp:
     }
     routes = [
         *(
-            Route(path, Endpoint(llm, kind, queue, metrics), methods=["POST"])
+            Route(path, Endpoint(llm, kind, uploads, admission, metrics), methods=["POST"])
             for path, kind in ENDPOINTS.items()
         ),
         *(Route(path, partial(_tell, fact)) for path, fact in facts.items()),
         *(
-            Route(path, partial(_answer, llm, answer), methods=["POST"])
+            Route(path, _Question(partial(answer, llm), uploads, admission), methods=["POST"])
             for path, answer in questions.items()
         ),
         *(Route(path, page) for path in _PAGE_FILES),
@@ -113,7 +117,7 @@ def create_app(llm: LLM, keys: Sequence[str]) -> ASGIApp:
     return Guard(
         Starlette(routes=routes, exception_handlers=failures),
         plan.serving,
-        keys,
+        keys or (),
         {*_HEALTH, *_PAGE_FILES},
     )
 
@@ -122,9 +126,23 @@ async def _tell(fact: Callable[[Request], Json], request: Request) -> Response:
     return JSONResponse(fact(request))
 
 
-async def _answer(llm: LLM, answer: Callable[[LLM, Json], Json], request: Request) -> Response:
-    data = await read_body(request)
-    return await asyncio.to_thread(lambda: JSONResponse(answer(llm, parse_json(data))))
+@dataclass(frozen=True)
+class _Question:
+    """An endpoint that needs no place in the queue."""
+
+    answer: Callable[[Json], Json]
+    uploads: Uploads
+    admission: Admission
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with Ticket(self.admission) as ticket:
+
+            def work(data: bytearray) -> Json:
+                ticket.hold_prompt(_ANSWER_BYTES_FOR_EACH_BYTE * len(data))
+                return self.answer(parse_json(data))
+
+            answer = await self.uploads.process(Request(scope, receive), work)
+            await Writer(send).send_whole(answer)
 
 
 def _count_tokens(llm: LLM, data: Json) -> Json:

@@ -7,17 +7,26 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from llmdeploy.engine.request import Request
+from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm import LLM
 from llmdeploy.options import Options
+from llmdeploy.serve.admission import Ticket
 from llmdeploy.text.dialects import Call, Json
 from llmdeploy.text.prompting import Prompt
 from llmdeploy.text.reply import Piece
 
+MAX_PROMPT_TOKENS = 1 << 22  # of one request, counted for each answer
 _TICK_SECONDS = 0.03
+# About what Python takes to hold these.
+_BYTES_FOR_EACH_ID, _BYTES_FOR_EACH_COPY = 40, 8
+_PIECE_BYTES, _ODDS_BYTES, _BYTES_FOR_EACH_TOP_TOKEN = 250, 250, 12
+_SHARE_OF_A_FORK = 0.02  # of the compiled grammar
+_COUNTED_AT_ONCE = 64 << 10
 
 
 def new_id(prefix: str) -> str:
@@ -32,6 +41,7 @@ class Choice:
     request: Request
     pieces: list[Piece] = field(default_factory=list)
     calls: list[tuple[str, Call]] = field(default_factory=list)  # each with its id
+    length: int = 0  # of its text
 
     @property
     def text(self) -> str:
@@ -93,28 +103,79 @@ class Job:
         self._arrived, self._impatient = asyncio.Event(), False
         self.before_waiting: Callable[[], Awaitable[None]] | None = None
         self._send: Callable[..., object]
+        self._ticket: Ticket | None = None
+        self._uncounted = 0  # bytes of pieces that the ticket has not been told of
+        self._piece_size = _PIECE_BYTES
+        if options.logprobs is not None:
+            self._piece_size += _ODDS_BYTES + _BYTES_FOR_EACH_TOP_TOKEN * options.logprobs
+        self.cancelled = False
+        # More would only make other clients wait behind them, so the rest follow as these end.
+        self._at_once = min(len(prompts) * each, llm.plan.capacity.parallel)
+        # Several prompts are raw text, which the grammar does not depend on.
+        grammar = llm.prompter.matcher(prompts[0], options.format, self._at_once)
+        self.size = 0  # bytes that it holds from the start
+        if grammar:
+            self.size += int(grammar.size * (1 + _SHARE_OF_A_FORK * self._at_once))
+        for prompt in prompts:
+            self.size += len(prompt.ids) * (_BYTES_FOR_EACH_ID + _BYTES_FOR_EACH_COPY * each)
+        if sum(len(prompt.ids) for prompt in prompts) * each > MAX_PROMPT_TOKENS:
+            raise InputError(f"n times the prompts' tokens is limited to {MAX_PROMPT_TOKENS:,}")
         self.choices = []
         for i, prompt in enumerate(p for p in prompts for _ in range(each)):
             own = (
                 options if options.seed is None else replace(options, seed=options.seed + i % each)
             )
-            self.choices.append(Choice(i, llm.request(prompt, own, partial(self._listen, i))))
+            request = llm.request_with(grammar, prompt, own, partial(self._listen, i))
+            self.choices.append(Choice(i, request))
+        self._later = deque(choice.request for choice in self.choices[self._at_once :])
 
     def _listen(self, index: int, event: Piece | Exception) -> None:
+        """On the engine's thread."""
+        if not isinstance(event, Exception):
+            self._uncounted += self._piece_size
+            if event.finish or self._uncounted > _COUNTED_AT_ONCE:
+                try:
+                    self._account(finished=bool(event.finish))
+                except LlmdeployError as error:
+                    event = error
         self._events.append((index, event))
         if self._impatient or isinstance(event, Exception) or event.finish:
             self._send(self._arrived.set)
 
-    def start(self) -> None:
-        self._send = asyncio.get_running_loop().call_soon_threadsafe
-        for choice in self.choices:
+    def _account(self, finished: bool) -> None:
+        size, self._uncounted = self._uncounted, 0
+        if self._ticket:
+            if finished:
+                self._ticket.free_place()
+            try:
+                self._ticket.hold_answer(size)
+            except LlmdeployError:
+                self._end_requests()
+                raise
+        if finished and self._later:
+            with suppress(IndexError):  # `release` may have emptied it just now
+                self.llm.engine.submit(self._later.popleft())
+
+    def start(self, ticket: Ticket | None = None) -> None:
+        self._send, self._ticket = asyncio.get_running_loop().call_soon_threadsafe, ticket
+        for choice in self.choices[: self._at_once]:
             self.llm.engine.submit(choice.request)
 
-    def cancel(self) -> None:
+    def _end_requests(self) -> None:
         for choice in self.choices:
             choice.request.ended = True
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._end_requests()
         self._events.append((0, ConnectionAbortedError("the client has gone")))
         self._arrived.set()
+
+    def release(self) -> None:
+        """Its requests refer back to it, which would keep their memory until a full collection."""
+        self.choices, self.before_waiting = [], None
+        self._later.clear()
+        self._events.clear()
 
     async def _wait(self) -> None:
         """Waking this thread takes a core from the kernels, so quick tokens come in ticks."""
@@ -143,6 +204,7 @@ class Job:
                 raise piece
             choice = self.choices[index]
             choice.pieces.append(piece)
+            choice.length += len(piece.text)
             choice.calls += [(new_id("call_"), call) for call in piece.calls]
             unfinished -= bool(piece.finish)
             yield choice, piece

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import gc
 import signal
 import socket
 from types import FrameType
@@ -12,9 +14,12 @@ from llmdeploy.llm import LLM
 from llmdeploy.planner.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.serve.app import create_app
+from llmdeploy.serve.connections import Connection
 from llmdeploy.serve.listening import DRAIN, announce_ready, api_keys, bind, tell_systemd
+from llmdeploy.serve.trimming import Trimmer
 
 _SHUTDOWN_SECONDS, _TICKS_BETWEEN_REPORTS = 3, 100
+_TICKS_BETWEEN_TRIMS = 10  # a tick is 0.1 s
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients keep one, so that they close first
 
 
@@ -24,6 +29,7 @@ def serve(plan: Plan) -> None:
     with bind(plan.serving) as listener, LLM(plan) as llm:
         config = uvicorn.Config(
             create_app(llm, keys),
+            http=Connection,
             log_level="error",
             lifespan="off",
             ws="none",
@@ -31,6 +37,8 @@ def serve(plan: Plan) -> None:
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         config.load()
+        gc.collect()
+        gc.freeze()  # a full collection of JAX's objects would hold up every client
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
@@ -45,6 +53,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, llm: LLM) -> None:
         super().__init__(config)
         self._engine = llm.engine
+        self._trimmer = Trimmer()
 
     def drain(self, *_: object) -> None:
         self.should_exit, self.config.timeout_graceful_shutdown = True, None
@@ -57,6 +66,10 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_BETWEEN_REPORTS == 0:
             tell_systemd("WATCHDOG=1")
+        if counter % _TICKS_BETWEEN_TRIMS == 0 and self._trimmer.is_due(
+            bool(self.server_state.tasks)
+        ):
+            asyncio.get_running_loop().run_in_executor(None, self._trimmer.trim)
         return bool(self._engine.failure) or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 
 import psutil
@@ -18,7 +18,9 @@ from llmdeploy.errors import InputError
 from llmdeploy.text.worker import Worker, WorkFailed
 
 Specials = tuple[tuple[int, bytes], ...]  # the tokens that a grammar may name
-_WORKER = Worker()
+# Little is kept, since freed memory that the next grammar reuses would hide its size.
+_WORKER = Worker(kept_bytes=4 << 20)
+_LEAST_BYTES_FOR_EACH_CHARACTER = 16
 
 
 class Vocabulary(SimpleNamespace):
@@ -36,8 +38,9 @@ def unenforceable(reason: str) -> InputError:
 
 def compiled_size(grammar: str, vocabulary: int, specials: Specials) -> int:
     """The bytes that the compiled grammar holds."""
+    stand_in = partial(_stand_in, vocabulary, specials)
     try:
-        return _WORKER.run(_compile, grammar, vocabulary, specials)
+        return _WORKER.run(_compile, grammar, stand_in, warm_up=stand_in)
     except WorkFailed as error:
         raise unenforceable(str(error)) from None
 
@@ -51,13 +54,13 @@ def as_lark(grammar: str) -> str:
         raise InputError(f"the grammar is not valid GBNF: {error}") from None
 
 
-def _compile(grammar: str, vocabulary: int, specials: Specials) -> int:
-    tokenizer, process = _stand_in(vocabulary, specials), psutil.Process()
+def _compile(grammar: str, stand_in: Callable[[], LLTokenizer]) -> int:
+    tokenizer, process = stand_in(), psutil.Process()
     before = process.memory_info().rss
     matcher = LLMatcher(tokenizer, grammar, log_level=0)
     if not matcher.is_error():  # the real compilation reports errors
         matcher.compute_bitmask()
-    return max(0, process.memory_info().rss - before)
+    return max(process.memory_info().rss - before, _LEAST_BYTES_FOR_EACH_CHARACTER * len(grammar))
 
 
 @lru_cache(maxsize=1)

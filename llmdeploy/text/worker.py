@@ -22,7 +22,6 @@ import psutil
 
 MAX_SECONDS = 5.0  # of CPU time, so that a busy machine refuses nothing more
 MAX_BYTES = 128 << 20
-_KEPT_BYTES = 16 << 20  # a worker that has grown by more is replaced, to give the memory back
 Result = TypeVar("Result")
 
 
@@ -33,14 +32,24 @@ class WorkFailed(Exception):
 class Worker:
     """Calls from several threads take turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept_bytes: int) -> None:
+        """A process that has grown by more than `kept_bytes` is replaced, to free them."""
+        self._kept_bytes = kept_bytes
         self._process: subprocess.Popen[bytes] | None = None
         self._turn = threading.Lock()
         atexit.register(self._stop)
 
-    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """`function` is imported by name, so its module should be quick to import."""
-        call = pickle.dumps((function, arguments, MAX_SECONDS))
+    def run(
+        self,
+        function: Callable[..., Result],
+        *arguments: Any,
+        warm_up: Callable[[], object] | None = None,
+    ) -> Result:
+        """`function` is imported by name, so its module should be quick to import.
+
+        `warm_up` fills a cache, whose memory is not held against the work.
+        """
+        call = pickle.dumps((function, arguments, warm_up, MAX_SECONDS))
         with self._turn:
             process = self._running()
             assert process.stdin and process.stdout
@@ -48,10 +57,10 @@ class Worker:
             try:
                 pickle.dump(call, process.stdin)
                 process.stdin.flush()
-                result, problem, keep = pickle.load(process.stdout)
+                result, problem, grown = pickle.load(process.stdout)
+                keep = grown <= self._kept_bytes
             except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-                timed_out = process.wait() == -signal.SIGPROF
-                problem = f"it ran for more than {MAX_SECONDS:g} s" if timed_out else _too_large()
+                problem = _why_it_ended(process.wait())
             finally:
                 if not keep:
                     self._stop()
@@ -79,6 +88,14 @@ class Worker:
                 process.kill()
 
 
+def _why_it_ended(status: int) -> str:
+    if status == -signal.SIGPROF:
+        return f"it ran for more than {MAX_SECONDS:g} s"
+    if status == -signal.SIGABRT:  # how native code fails to allocate
+        return _too_large()
+    return f"its worker process ended with status {status}"
+
+
 def _too_large() -> str:
     return f"it needs more than {MAX_BYTES >> 20} MiB of memory"
 
@@ -88,8 +105,10 @@ def _serve() -> None:
     this, start = psutil.Process(), None
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
-        function, arguments, seconds = pickle.loads(pickle.load(sys.stdin.buffer))
+        function, arguments, warm_up, seconds = pickle.loads(pickle.load(sys.stdin.buffer))
         if start is None:  # now that the function's module is loaded
+            if warm_up:
+                warm_up()
             start = this.memory_info()
             resource.setrlimit(resource.RLIMIT_AS, (start.vms + MAX_BYTES,) * 2)
         result, problem = None, None
@@ -101,12 +120,16 @@ def _serve() -> None:
         except Exception as error:
             problem = str(error)[:500]
         signal.setitimer(signal.ITIMER_PROF, 0)
-        keep = this.memory_info().rss - start.rss < _KEPT_BYTES
-        pickle.dump((result, problem, keep), replies)
+        grown = this.memory_info().rss - start.rss
+        pickle.dump((result, problem, grown), replies)
         replies.flush()
         del arguments, result  # a client's text is not kept while it waits
 
 
 if __name__ == "__main__":
-    with suppress(EOFError):
+    try:
         _serve()
+    except EOFError:
+        pass
+    except MemoryError:  # in the arguments or the result
+        os.abort()

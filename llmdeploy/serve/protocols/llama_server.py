@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from array import array
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from pydantic import StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 
+from llmdeploy.errors import InputError
 from llmdeploy.llm import LLM
-from llmdeploy.serve.bodies import Body
+from llmdeploy.serve.bodies import MAX_BODY_BYTES, Body, Many, names
 from llmdeploy.serve.job import Choice, Job
 from llmdeploy.serve.protocols.generation import logprob_entries
 from llmdeploy.serve.protocols.openai import ChatCompletion, RawPrompts
+from llmdeploy.serve.writing import LazyList, RawJson
 from llmdeploy.text.chat import IMAGE
 from llmdeploy.text.dialects import Json
 from llmdeploy.text.marks import TEXT_MARK
 from llmdeploy.text.reply import Piece
 
+_IDS_AT_ONCE = 1 << 14
+
 
 class NativeCompletion(RawPrompts):
-    n_probs: int = 0
+    ignored = RawPrompts.ignored | names("stream_options")  # the last event always has the counts
+
+    n_probs: int = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
     return_tokens: bool = False
+    timings_per_token: bool = False
 
     def odds_wanted(self) -> int | None:
         return self.n_probs or None
 
-    async def whole(self, job: Job) -> Any:
+    async def answer(self, job: Job) -> Any:
         await job.finish()
-        results = [self._result(job, c, c.pieces) | self._ending(job, c) for c in job.choices]
-        return results if len(results) > 1 else results[0]
+
+        def result(choice: Choice) -> Json:
+            return self._result(job, choice, choice.pieces) | self._ending(job, choice)
+
+        if len(job.choices) == 1:
+            return result(job.choices[0])
+        return LazyList(lambda: map(result, job.choices))
 
     async def events(self, job: Job) -> AsyncIterator[Json]:
         async for choice, piece in job.pieces():
-            yield self._result(job, choice, [piece])
+            event = self._result(job, choice, [piece])
+            if self.timings_per_token:
+                event["timings"] = job.usage(choice).timings()
+            yield event
             if piece.finish:
                 yield self._result(job, choice, []) | self._ending(job, choice)
 
@@ -66,6 +82,8 @@ class NativeCompletion(RawPrompts):
 
 
 class _Tokenize(Body):
+    ignored = names("model")
+
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -73,23 +91,36 @@ class _Tokenize(Body):
 
 
 class _Detokenize(Body):
-    tokens: list[StrictInt] = []
+    ignored = names("model")
+
+    tokens: Many[StrictInt] = []
 
 
 def tokenize(llm: LLM, data: Json) -> Json:
     body, tokenizer = _Tokenize.model_validate(data), llm.tokenizer
-    text = body.content if body.parse_special else tokenizer.as_text(body.content)
-    ids = tokenizer.encode_prompt(text) if body.add_special else tokenizer.encode(text)
+    text = llm.prompter.tokenizable(body.content)
+    text = text if body.parse_special else tokenizer.as_text(text)
+    ids = array("i", tokenizer.encode_prompt(text) if body.add_special else tokenizer.encode(text))
 
     def piece(token: int) -> str | list[int]:
         data = tokenizer.token_bytes(token, True)
         return text if (text := data.decode(errors="replace")).encode() == data else list(data)
 
-    return {"tokens": [{"id": i, "piece": piece(i)} for i in ids] if body.with_pieces else ids}
+    if body.with_pieces:
+        return {"tokens": LazyList(lambda: ({"id": i, "piece": piece(i)} for i in ids))}
+    return {"tokens": RawJson(f"[{','.join(_written(ids))}]")}
+
+
+def _written(ids: array[int]) -> Iterator[str]:
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        yield ",".join(map(str, ids[start : start + _IDS_AT_ONCE]))
 
 
 def detokenize(llm: LLM, data: Json) -> Json:
     ids = llm.prompter.known(_Detokenize.model_validate(data).tokens)
+    spellings = llm.tokenizer.spellings
+    if sum(len(spellings[i]) for i in ids if i < len(spellings)) > MAX_BODY_BYTES:
+        raise InputError(f"the text would be larger than {MAX_BODY_BYTES >> 20} MiB")
     return {"content": llm.tokenizer.decode(ids, True)}
 
 

@@ -10,23 +10,34 @@ from pydantic import Field, StrictInt, field_validator
 
 from llmdeploy.errors import InputError
 from llmdeploy.llm import LLM
-from llmdeploy.serve.bodies import Body
-from llmdeploy.serve.job import Choice, Job
-from llmdeploy.serve.messages import Function, Message, effort_values
-from llmdeploy.serve.protocols.generation import MAX_CHOICES, Generation, logprob_entries
+from llmdeploy.serve.bodies import Body, Many, names
+from llmdeploy.serve.job import MAX_PROMPT_TOKENS, Choice, Job
+from llmdeploy.serve.messages import CACHE_MARKS, Conversation, Function, Message, effort_values
+from llmdeploy.serve.protocols.generation import (
+    MAX_CHOICES,
+    ChatGeneration,
+    Generation,
+    for_each,
+    logprob_entries,
+)
+from llmdeploy.serve.writing import LazyList
 from llmdeploy.text.chat import Chat
 from llmdeploy.text.dialects import Json
 from llmdeploy.text.prompting import Prompt
 from llmdeploy.text.reply import Piece
+from llmdeploy.text.tokenizer import Tokenizer
 
 
 class _StreamOptions(Body):
+    ignored = names("include_obfuscation")  # padding, which is no part of the answer
+
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class _OpenAI(Generation):
     ends_with_done = True
-    names: ClassVar[tuple[str, str, str]]  # the id's prefix, and the object whole and as a chunk
+    kinds: ClassVar[tuple[str, str, str]]  # the id's prefix, and the object whole and as a chunk
 
     stream_options: _StreamOptions = _StreamOptions()
     timings_per_token: bool = False
@@ -35,17 +46,22 @@ class _OpenAI(Generation):
         """Of the whole choice, or what a piece adds to it, if anything."""
         raise NotImplementedError
 
-    async def whole(self, job: Job) -> Json:
+    async def answer(self, job: Job) -> Json:
         await job.finish()
-        choices = [self._choice(c, self.content(job, c, None) or {}) for c in job.choices]
+        choices = LazyList(
+            lambda: (self._choice(c, self.content(job, c, None) or {}) for c in job.choices)
+        )
         return self._wrap(job, 1, choices) | _totals(job)
 
     async def events(self, job: Job) -> AsyncIterator[Json]:
         async for choice, piece in job.pieces():
             if content := self.content(job, choice, piece):
-                timed = piece.finish or self.timings_per_token
-                timings = {"timings": job.usage().timings()} if timed else {}
-                yield self._wrap(job, 2, [self._choice(choice, content)]) | timings
+                event = self._wrap(job, 2, [self._choice(choice, content)])
+                if self.stream_options.continuous_usage_stats:
+                    event |= _totals(job)
+                elif piece.finish or self.timings_per_token:
+                    event["timings"] = job.usage().timings()
+                yield event
         if self.stream_options.include_usage:
             yield self._wrap(job, 2, []) | _totals(job)
 
@@ -57,8 +73,8 @@ class _OpenAI(Generation):
             "finish_reason": choice.pieces[-1].finish,
         }
 
-    def _wrap(self, job: Job, kind: int, choices: list[Json]) -> Json:
-        head = {"id": self.names[0] + job.id, "object": self.names[kind], "created": job.created}
+    def _wrap(self, job: Job, kind: int, choices: list[Json] | LazyList) -> Json:
+        head = {"id": self.kinds[0] + job.id, "object": self.kinds[kind], "created": job.created}
         return head | {"model": job.llm.plan.name, "choices": choices}
 
 
@@ -73,7 +89,9 @@ def _totals(job: Job) -> Json:
 
 
 class RawPrompts(Generation):
-    prompt: list[str | list[StrictInt]] = Field(min_length=1, max_length=MAX_CHOICES)
+    neutral = {**Generation.neutral, "add_special_tokens": (True,), "suffix": ("",)}
+
+    prompt: Many[str | Many[StrictInt]] = Field(min_length=1, max_length=MAX_CHOICES)
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -82,11 +100,18 @@ class RawPrompts(Generation):
         return prompt if several else [prompt]
 
     def prompts(self, llm: LLM) -> Sequence[Prompt]:
-        return list(map(llm.prompter.of_text, self.prompt))
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise InputError(f"a request is limited to {MAX_CHOICES} answers")
+        prompts, tokens = [], 0
+        for prompt in map(llm.prompter.of_text, self.prompt):
+            prompts.append(prompt)
+            if (tokens := tokens + len(prompt.ids)) > MAX_PROMPT_TOKENS // 2:
+                raise InputError(f"the prompts are limited to {MAX_PROMPT_TOKENS // 2:,} tokens")
+        return prompts
 
 
 class Completion(RawPrompts, _OpenAI):
-    names = "cmpl-", "text_completion", "text_completion"
+    kinds = "cmpl-", "text_completion", "text_completion"
 
     logprobs: int | None = None
     echo: bool = False
@@ -105,33 +130,46 @@ class Completion(RawPrompts, _OpenAI):
                 prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
             ) + content["text"]
         if entries := logprob_entries(tokenizer, pieces):
-            offsets = list(accumulate((len(each.text) for each in choice.pieces), initial=0))
-            content["logprobs"] = {
-                "tokens": [entry["token"] for entry in entries],
-                "token_logprobs": [entry["logprob"] for entry in entries],
-                "top_logprobs": [
-                    {t["token"]: t["logprob"] for t in reversed(e["top_logprobs"])} for e in entries
-                ],
-                "text_offset": offsets[-1 - len(pieces) : -1],
-                "content": entries,
-            }
+            start = choice.length - len(piece.text) if piece else 0
+            content["logprobs"] = _legacy_logprobs(tokenizer, pieces, start) | {"content": entries}
         return content if any(content.values()) or pieces[-1].finish else None
 
 
+def _legacy_logprobs(tokenizer: Tokenizer, pieces: Sequence[Piece], start: int) -> Json:
+    def spelled(token: int) -> str:
+        return tokenizer.token_bytes(token, True).decode(errors="replace")
+
+    def top(piece: Piece) -> dict[str, float]:
+        """Of tokens that are spelled alike, the likeliest counts."""
+        assert piece.odds
+        return {spelled(token): logprob for token, logprob in reversed(piece.odds.top)}
+
+    return {
+        "tokens": for_each(pieces, lambda piece: spelled(piece.token)),
+        "token_logprobs": [piece.odds.logprob for piece in pieces if piece.odds],
+        "top_logprobs": for_each(pieces, top),
+        "text_offset": list(accumulate((len(p.text) for p in pieces[:-1]), initial=start)),
+    }
+
+
 class _Tool(Body):
+    ignored = CACHE_MARKS | names("defer_loading")
+
     type: Literal["function"] = "function"
     function: Function
 
 
-class ChatCompletion(_OpenAI):
-    names = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+class ChatCompletion(ChatGeneration, _OpenAI):
+    kinds = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[_Tool] = []
+    messages: Conversation[Message]
+    tools: Many[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    chat_template_kwargs: Json = {}
+    verbosity: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     logprobs: bool = False
     top_logprobs: int = 0
 
@@ -139,18 +177,23 @@ class ChatCompletion(_OpenAI):
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
     def chat(self) -> Chat:
-        choice = self.tool_choice
+        choice, continued = self.tool_choice, self.continue_final_message
+        if continued and self.add_generation_prompt:
+            raise InputError("give only one of continue_final_message and add_generation_prompt")
+        if continued is None and self.add_generation_prompt is not None:
+            continued = False
+        values = self.model_dump(include={"verbosity", "add_generation_prompt"}, exclude_none=True)
         return Chat(
-            [message.turn() for message in self.messages],
-            [tool.function.tool() for tool in self.tools],
-            "required" if isinstance(choice, _Tool) else choice,
-            choice.function.name if isinstance(choice, _Tool) else None,
-            not self.parallel_tool_calls,
-            effort_values(self.reasoning_effort) | self.chat_template_kwargs,
+            turns=[message.turn() for message in self.messages],
+            tools=[tool.function.tool() for tool in self.tools],
+            tool_choice="required" if isinstance(choice, _Tool) else choice,
+            named_tool=choice.function.name if isinstance(choice, _Tool) else None,
+            one_call=not self.parallel_tool_calls,
+            template_values=values
+            | effort_values(self.reasoning_effort)
+            | self.chat_template_kwargs,
+            continue_final_message=continued,
         )
-
-    def prompts(self, llm: LLM) -> Sequence[Prompt]:
-        return [llm.prompter.of_chat(self.chat())]
 
     def content(self, job: Job, choice: Choice, piece: Piece | None) -> Json | None:
         source = piece or choice

@@ -2,109 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ValidationError
 
-from llmdeploy.llm import LLM
-from llmdeploy.serve.bodies import Body
+from llmdeploy.errors import InputError
+from llmdeploy.serve.bodies import Body, Many, explain, names
 from llmdeploy.serve.job import Job
-from llmdeploy.serve.messages import Arguments, Content, Function, Role, effort_values
+from llmdeploy.serve.messages import Conversation, effort_values
 from llmdeploy.serve.protocols.blocks import Block, blocks
-from llmdeploy.serve.protocols.generation import Generation, ResponseFormat, logprob_entries
-from llmdeploy.text.chat import MAX_TURNS, Chat, Turn
-from llmdeploy.text.dialects import Call, Json
-from llmdeploy.text.prompting import Prompt
+from llmdeploy.serve.protocols.formats import ResponseFormat
+from llmdeploy.serve.protocols.generation import ChatGeneration, logprob_entries
+from llmdeploy.serve.protocols.responses_input import InputItem, Offered, offered_tools, turns_of
+from llmdeploy.text.chat import Chat, Turn
+from llmdeploy.text.dialects import Json
+from llmdeploy.text.shapes import Format
 
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-class _Item(Body):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Role = "user"
-    content: Content = ""
-    summary: Content = ""
-    call_id: str = ""
-    name: str = ""
-    arguments: Arguments = ""
-    output: Content = ""
-
-    def turn(self) -> Turn:
-        if self.type == "reasoning":
-            return Turn("assistant", reasoning=self.content or self.summary)
-        if self.type == "function_call":
-            return Turn("assistant", calls=[(self.call_id, Call(self.name, self.arguments))])
-        return (
-            Turn(self.role, self.content)
-            if self.type == "message"
-            else Turn("tool", self.output, call_id=self.call_id)
-        )
-
-
 class _Text(Body):
     format: ResponseFormat = ResponseFormat()
+    verbosity: str | None = None
 
 
 class _Reasoning(Body):
+    ignored = names("summary generate_summary")  # all of the reasoning is returned
+    neutral = {"context": ("auto",), "mode": ("standard",)}
+
     effort: str | None = None
 
 
 class _Named(Body):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
 
-class Responses(Generation):
+class Responses(ChatGeneration):
     named_events = True
+    # max_tool_calls counts calls of hosted tools. A prompt that is too long is refused, never cut.
+    ignored = ChatGeneration.ignored | names("stream_options max_tool_calls truncation")
 
     n: Literal[1] = 1
     input: Annotated[
-        list[_Item], BeforeValidator(lambda v: [{"content": v}] if isinstance(v, str) else v)
-    ] = Field(min_length=1, max_length=MAX_TURNS)
+        Conversation[InputItem],
+        BeforeValidator(lambda v: [{"content": v}] if isinstance(v, str) else v),
+    ]
     instructions: str | None = None
-    tools: list[Json] = []
+    tools: Many[Json] = []
     tool_choice: Literal["auto", "none", "required"] | _Named = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
-    include: list[str] = []
+    include: Many[str] = []  # the rest are parts of items that are never made
     top_logprobs: int = 0
-    chat_template_kwargs: Json = {}
 
     def odds_wanted(self) -> int | None:
-        return self.top_logprobs if "message.output_text.logprobs" in self.include else None
+        wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.top_logprobs if wanted else None
 
-    def answer_format(self) -> ResponseFormat:
-        return self.text.format
+    def formats(self) -> dict[str, Format]:
+        return super().formats() | {"text.format": self.text.format.wanted}
 
-    def prompts(self, llm: LLM) -> Sequence[Prompt]:
-        turns, choice = (
-            [Turn("system", self.instructions)] if self.instructions else [],
-            self.tool_choice,
+    @cached_property
+    def _offered(self) -> dict[str, Offered]:
+        try:
+            return {each.tool.name: each for each in offered_tools(self.tools)}
+        except ValidationError as error:
+            raise InputError(f"tools: {explain(error)[1]['error']['message']}") from None
+
+    def chat(self) -> Chat:
+        choice = self.tool_choice
+        system = [Turn("system", self.instructions)] if self.instructions else []
+        values = self.text.model_dump(include={"verbosity"}, exclude_none=True)
+        return Chat(
+            turns=system + turns_of(self.input),
+            tools=[each.tool for each in self._offered.values()],
+            tool_choice="required" if isinstance(choice, _Named) else choice,
+            named_tool=choice.name if isinstance(choice, _Named) else None,
+            one_call=not self.parallel_tool_calls,
+            template_values=values
+            | effort_values(self.reasoning.effort)
+            | self.chat_template_kwargs,
         )
-        for turn in (item.turn() for item in self.input):
-            if (
-                turns and turn.role == (last := turns[-1]).role == "assistant"
-            ):  # items of one answer
-                joined = (last.content + turn.content, last.reasoning + turn.reasoning)
-                turns[-1] = Turn("assistant", *joined, [*last.calls, *turn.calls])
-            else:
-                turns.append(turn)
-        chat = Chat(
-            turns,
-            [Function.model_validate(t).tool() for t in self.tools if t.get("type") == "function"],
-            "required" if isinstance(choice, _Named) else choice,
-            choice.name if isinstance(choice, _Named) else None,
-            not self.parallel_tool_calls,
-            effort_values(self.reasoning.effort) | self.chat_template_kwargs,
-        )
-        return [llm.prompter.of_chat(chat)]
 
-    async def whole(self, job: Job) -> Json:
-        return [event async for event in self.events(job)][-1]["response"]
+    async def answer(self, job: Job) -> Json:
+        async for event in self.events(job):
+            last = event
+        return last["response"]
 
     async def events(self, job: Job) -> AsyncIterator[Json]:
         numbers, output = count(), []
@@ -130,21 +119,28 @@ class Responses(Generation):
             first = len(pieces) - 1 if change == "open" else first
             own = pieces[first:] if change == "close" else pieces[-1:] if change == "add" else []
             odds = logprob_entries(job.llm.tokenizer, own)
-            output += [_item(block, odds) | {"status": "completed"}] * (change == "close")
-            for kind, content in _changes(change, block, odds):
+            offered = self._offered.get(block.name)
+            if change == "close":
+                output.append(_item(block, odds, offered) | {"status": "completed"})
+            for kind, content in _changes(change, block, odds, offered):
                 yield numbered(kind, content | {"output_index": block.index})
         ending = _ending(job)
         yield numbered(ending["status"], {"response": response | ending | {"output": output}})
 
 
-def _item(block: Block, odds: list[Json]) -> Json:
+def _item(block: Block, odds: Any, offered: Offered | None) -> Json:
     if block.kind == "call":
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-        return {"id": f"fc_{block.id}", "type": "function_call", **call}
+        call = {"call_id": f"call_{block.id}", "name": offered.name if offered else block.name}
+        if offered and offered.namespace:
+            call["namespace"] = offered.namespace
+        if offered and offered.is_custom:
+            text = offered.custom_input(block.text)
+            return {"id": f"ctc_{block.id}", "type": "custom_tool_call", **call, "input": text}
+        return {"id": f"fc_{block.id}", "type": "function_call", **call, "arguments": block.text}
     part = {"type": _STREAMS[block.kind], "text": block.text}
     if block.kind == "reasoning":
         return {"id": f"rs_{block.id}", "type": "reasoning", "summary": [], "content": [part]}
-    part_with_odds = part | {"annotations": [], "logprobs": odds}
+    part_with_odds: Json = part | {"annotations": [], "logprobs": odds}
     return {
         "id": f"msg_{block.id}",
         "type": "message",
@@ -153,11 +149,15 @@ def _item(block: Block, odds: list[Json]) -> Json:
     }
 
 
-def _changes(change: str, block: Block, odds: list[Json]) -> Iterator[tuple[str, Json]]:
-    item, stream = (
-        _item(replace(block, parts=[]) if change == "add" else block, odds),
-        _STREAMS[block.kind],
+def _changes(
+    change: str, block: Block, odds: Any, offered: Offered | None
+) -> Iterator[tuple[str, Json]]:
+    # Only the new part of a text is wanted, and a call comes in one part.
+    item = _item(
+        replace(block, parts=block.parts[-1:]) if change == "add" else block, odds, offered
     )
+    is_custom = item["type"] == "custom_tool_call"
+    stream = "custom_tool_call_input" if is_custom else _STREAMS[block.kind]
     where = {"item_id": item["id"], "content_index": 0}
     text = where | ({"logprobs": odds} if block.kind == "text" else {})
     parts = [where | {"part": part} for part in item.get("content", ())]
@@ -168,13 +168,10 @@ def _changes(change: str, block: Block, odds: list[Json]) -> Iterator[tuple[str,
         )
         yield from (("content_part.added", part) for part in parts)
     elif change == "add":
-        yield f"{stream}.delta", text | {"delta": block.parts[-1]}
+        yield f"{stream}.delta", text | {"delta": item["input"] if is_custom else block.parts[-1]}
     else:
-        yield (
-            f"{stream}.done",
-            text
-            | ({"text": block.text} if parts else {"arguments": block.text, "name": block.name}),
-        )
+        call: Json = {key: item[key] for key in ("name", "arguments", "input") if key in item}
+        yield f"{stream}.done", text | (call or {"text": block.text})
         yield from (("content_part.done", part) for part in parts)
         yield "output_item.done", {"item": item | {"status": "completed"}}
 
