@@ -82,14 +82,15 @@ def _cpu(fmt: Format) -> Needs:
 
 
 def _pallas(fmt: Format) -> Needs:
-    """The fragments layout takes 64 columns at a step, and decodes to pairs of float16."""
+    """The fragments layout takes 64 columns at a step, and decodes to float16 or int8."""
     yield fmt.block == 32 or fmt.block % 64 == 0, "blocks of 32 weights, or of a multiple of 64"
-    yield fmt.group % 8 == 0, "groups of a multiple of 8 weights"
+    yield fmt.group in (8, 16) or fmt.group % 32 == 0, "groups of 8, 16 or a multiple of 32 weights"
     if fmt.group_scales or fmt.grid:
         yield fmt.block % 64 == 0, "blocks of a multiple of 64 weights for group scales or a grid"
     if fmt.table:
         yield len(fmt.table) == 16, "a table of 16 levels"
-        yield max(fmt.table) - min(fmt.table) <= 255, "levels that fit a byte"
+    levels = _levels(fmt)
+    yield levels.min() >= -128 and levels.max() <= 127, "levels that fit an int8"
     if fmt.minimum:
         yield fmt.minimum.encoding == fmt.scale.encoding, "a minimum encoded like the scale"
         yield len(fmt.group_fields) != 1, "group minimums beside group scales and a minimum"
@@ -99,6 +100,13 @@ def _pallas(fmt: Format) -> Needs:
         else:
             is_plain = number.encoding == "float16" and number.factor == 1
             yield is_plain or number.encoding == "e8m0", "a plain float16 or an e8m0 scale"
+
+
+def _levels(fmt: Format) -> np.ndarray:
+    assert fmt.codes
+    if fmt.grid:
+        return np.append(fmt.grid.entries, -fmt.grid.entries)
+    return np.array(fmt.table) if fmt.table else np.arange(1 << fmt.codes.bits) - fmt.codes.zero
 
 
 def _quantizer(fmt: Format) -> Needs:
