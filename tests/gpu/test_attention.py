@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from pallas_kernels.heads import CACHE_TYPES, DeltaHeads, Heads
@@ -8,7 +9,9 @@ DECODE, PREFILL = [[60, 2], [9, 1], [1, 1]], [[70, 3], [1, 66]]
 
 
 def error(ops, heads, cache_type, steps, **options):
-    size = ops.tile_tokens(heads, max(map(sum, steps)) + 1, len(steps[0]))
+    def size(tokens):
+        return ops.tile_tokens(heads, tokens, len(steps[0]))
+
     return attention_error(
         ops.attend, size, heads, cache_type, steps, stale=float("nan"), **options
     )
@@ -35,6 +38,48 @@ def test_every_cache_type(mosaic, cache_type):
 )
 def test_sinks_windows_and_head_sizes(mosaic, heads, steps):
     assert error(mosaic(), heads, "f16", steps, sinks=True) < TOLERANCE["f16"]
+
+
+@pytest.mark.parametrize(
+    ("heads", "cache_type"),
+    [
+        (Heads(4, 2, 64, 0.125, 64, adjacent_pairs=False), "f16"),
+        (Heads(2, 1, 64, 0.125, 64, adjacent_pairs=False, window=130), "q8_0"),
+        (Heads(2, 1, 160, 0.1, 32, adjacent_pairs=True, latent=128), "f16"),
+    ],
+    ids=["grouped", "window", "ragged-latent"],
+)
+def test_a_small_step_caches_its_own_tokens_in_every_split(mosaic, heads, cache_type):
+    """The 14 tokens cross a page, and lie in several tiles."""
+    ops = mosaic("sm_90", 64, dependent_launch=True)
+    steps = [[313, 2], [14, 1], [1, 1]]
+    options = {"sinks": True, "norms": not heads.latent}
+    assert error(ops, heads, cache_type, steps, **options) < TOLERANCE[cache_type]
+
+
+def test_more_splits_than_a_thread_merges_at_once(mosaic):
+    heads = Heads(1, 1, 64, 0.125, 64, adjacent_pairs=True)
+    assert error(mosaic(processors=64), heads, "f16", [[1300], [1]]) < TOLERANCE["f16"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"rows": 128, "columns": 16, "stages": 4}, {"rows": 64, "columns": 64}], ids=str
+)
+@pytest.mark.parametrize("size", [128, 512])
+def test_prefill_with_other_tiles(mosaic, size, settings):
+    heads = Heads(3, 1, size, 0.05, 64, adjacent_pairs=False)
+    assert error(mosaic(**settings), heads, "f16", [[70]]) < TOLERANCE["f16"]
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES)
+@pytest.mark.parametrize("value", [1e9, float("nan")])
+def test_a_value_that_float16_cannot_hold_is_not_clipped(mosaic, cache_type, value):
+    heads = Heads(1, 1, 64, 0.125, 64, adjacent_pairs=True)
+
+    def attend(qkv, *rest):
+        return mosaic().attend(qkv.at[0, -1].set(value), *rest)
+
+    assert not np.isfinite(attention_error(attend, 16, heads, cache_type, [[2]]))
 
 
 def test_keys_split_over_several_blocks_and_rounds(mosaic):

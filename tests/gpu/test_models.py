@@ -17,7 +17,7 @@ from llmdeploy.planner.plan import StepShape
 from tests.kit import make_gguf
 from tests.kit.reference import Reference
 
-# The interpreter runs one block at a time, so these are smaller still than the tiny models.
+# The emulator runs one block at a time, so these are smaller still than the tiny models.
 SMALL = {"layers": 2, "dim": 64, "heads": 2, "kv_heads": 1, "ff": 96, "expert_ff": 32}
 MODELS = {
     "tiny-gpt-oss": ({}, {}),

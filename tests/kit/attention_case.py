@@ -44,16 +44,19 @@ def attention_error(
     }
     cache, done, got = Cache(kind, **arrays), np.zeros_like(lengths), [[] for _ in lengths]
     run = jax.jit(kernel, static_argnums=2)
-    tokens = -(-(max(map(sum, steps)) + 1) // 8) * 8
     for counts in steps:
+        # Where the tiles follow the size of a step, each step has its own size.
+        longest = sum(counts) if callable(tile_tokens) else max(map(sum, steps))
+        tokens = longest // 8 * 8 + 8
+        size = tile_tokens(tokens) if callable(tile_tokens) else tile_tokens
         where = [(s, p) for s, n in enumerate(counts) for p in range(done[s], done[s] + n)]
         tiles = [
-            (i, min(tile_tokens, done[s] + counts[s] - p), p, s)
+            (i, min(size, done[s] + counts[s] - p), p, s)
             for i, (s, p) in enumerate(where)
-            if (p - done[s]) % tile_tokens == 0
+            if (p - done[s]) % size == 0
         ]
         live = np.int32([len(where), len(tiles)])
-        tiles += [(0, 0, 0, 0)] * (len(lengths) + tokens // tile_tokens - len(tiles))
+        tiles += [(0, 0, 0, 0)] * (len(lengths) + tokens // size - len(tiles))
         s, p = np.array(where + [(0, 0)] * (tokens - len(where))).T
         slots = table[s, p // PAGE] * PAGE + p % PAGE
         rotation = np.float32(cos[p]), np.float32(sin[p])
@@ -64,7 +67,7 @@ def attention_error(
             table,
             np.int32(slots),
             *rotation,
-            tile_tokens,
+            size,
             horizons,
             np.int32(done),
         )
