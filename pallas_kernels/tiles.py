@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pallas_kernels.formats import FORMATS, Format
 from pallas_kernels.gpu_sizes import DECODE_TOKENS, MATVEC_TOKENS, is_hopper_or_later
@@ -64,13 +65,15 @@ def key_for(architecture: str, kind: str, tokens: float) -> str:
 def look_up(key: str, tuned: Mapping[str, Tile]) -> Tile:
     if key in tuned:
         return tuned[key]
-    parts = key.split("/")
-    for pattern, tile in _defaults().items():
+    parts, settings = key.split("/"), {}
+    for pattern, row in _defaults().items():
         options = (part.split() for part in pattern.split("/"))
         if all(
             any(fnmatchcase(p, o) for o in each) for p, each in zip(parts, options, strict=True)
         ):
-            return tile
+            settings |= row
+            if "columns" in row:
+                return Tile(**settings)
     raise KeyError(key)
 
 
@@ -125,6 +128,5 @@ def has_int8_route(fmt: Format) -> bool:
 
 
 @cache
-def _defaults() -> dict[str, Tile]:
-    table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-    return {pattern: Tile(**settings) for pattern, settings in table.items()}
+def _defaults() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())

@@ -24,7 +24,7 @@ from pallas_kernels.operands import Norm
 HEADROOM = 64.0
 # Words for each 64 columns. int8 codes are followed by the scale and then the sum of each 32.
 FLOAT16_WORDS, INT8_WORDS = 32, 20
-_VECTORS_AT_ONCE = 2  # of eight values, in one thread's registers
+_VECTORS_AT_ONCE = 4  # of eight values, in one thread's registers
 
 
 @jax.tree_util.register_dataclass
@@ -95,12 +95,15 @@ class Row:
         return list(map(self._t.pair, values[::2], values[1::2]))
 
     def _sum_of_squares(self) -> jax.Array:
-        def add(i: jax.Array, total: jax.Array) -> jax.Array:
-            values = self._load(self._x.values, self._row, i * THREADS + self._t.index())
+        t, at_once = self._t, min(_VECTORS_AT_ONCE, -(-self._vectors // THREADS))
+
+        def add(round: jax.Array, total: jax.Array) -> jax.Array:
+            vectors = ((round * at_once + i) * THREADS + t.index() for i in range(at_once))
+            values = (x for vector in vectors for x in self._load(self._x.values, self._row, vector))
             return sum((value * value for value in values), total)
 
-        rounds = -(-self._vectors // THREADS)
-        return lax.fori_loop(0, rounds, add, self._t.each(0, jnp.float32), unroll=min(rounds, 4))
+        rounds = -(-self._vectors // (at_once * THREADS))
+        return lax.fori_loop(0, rounds, add, t.each(0, jnp.float32))
 
     def _words(self, ref: Ref, row: Any, vector: Word) -> list[Word]:
         size = 2 * ref.dtype.itemsize
@@ -159,7 +162,7 @@ def round_rows(
             if int8:
                 _copy_as_int8(t, row, x.columns, y, start)
             else:
-                copy_vectors(t, x.columns // 8, row.pairs, write, 2 * _VECTORS_AT_ONCE)
+                copy_vectors(t, x.columns // 8, row.pairs, write)
 
     shape, dtype = ((rows, words), jnp.int32) if int8 else ((rows, x.columns), jnp.float16)
     rounded = launch(
@@ -192,7 +195,7 @@ def _copy_as_int8(t: Threads, row: Row, columns: int, y: Ref, start: Any) -> Non
         factor = as_word(jnp.where(quarter & 1 == 0, scale, total))
         t.store(y, step + 16 + (quarter & 1) * 2 + (quarter >> 1), [factor], where=where)
 
-    copy_vectors(t, columns // 16, lambda i: row.floats(2 * i) + row.floats(2 * i + 1), write)
+    copy_vectors(t, columns // 16, lambda i: row.floats(2 * i) + row.floats(2 * i + 1), write, 2)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from jax import lax
 from pallas_kernels.fragments import STEP, TILE_ROWS
 from pallas_kernels.gpu_sizes import MOST_DEQUANTIZED_BYTES, WARPS
 from pallas_kernels.mosaic.activations import HEADROOM
+from pallas_kernels.mosaic.decoding import MINUS_ZERO, constant_pair
 from pallas_kernels.mosaic.launch import Target, divisor, launch
 from pallas_kernels.mosaic.projection import Projection, Segment, for_own_segment
 from pallas_kernels.mosaic.threads import Ref, Threads, Word
@@ -28,11 +29,16 @@ def fits(call: Projection) -> bool:
 def gemm(target: Target, call: Projection) -> jax.Array:
     tokens, as_float16 = len(call.x.values), replace(target.tile, int8=False, tokens=8)
     x = InOrder(tokens).rounded(replace(target, tile=as_float16), call.x, call.live)
-    weights = dequantize(target.threads, replace(call, x=x, gate=None, residual=None))
+    # A matrix with a scale of its own has large weights, which need float32's range.
+    plain = all(linear.scale is None for linear in call.linears)
     # The sums are float32 either way. Those that XLA must read again are stored in half the bytes.
-    stored = jnp.float16 if call.as_hidden and x.factor == HEADROOM else jnp.float32
+    halved = plain and call.as_hidden and x.factor == HEADROOM
+    # Otherwise x's factor goes into the weights, which saves a pass over the result.
+    gain = x.factor if plain and not halved else 1.0
+    weights = dequantize(target.threads, replace(call, x=x, gate=None, residual=None), gain)
+    stored = jnp.float16 if halved else jnp.float32
     y = lax.dot_general(x.values, weights, (((1,), (1,)), ((), ())), preferred_element_type=stored)
-    y = y[:tokens].astype(jnp.float32) * x.factor
+    y = y[:tokens].astype(jnp.float32) * (x.factor / gain)
     if call.gate or any(each.scale is not None or each.bias is not None for each in call.linears):
         products, first = [], 0
         for linear in call.linears:
@@ -49,8 +55,8 @@ def gemm(target: Target, call: Projection) -> jax.Array:
     return (y * (1 / HEADROOM)).astype(jnp.float16) if call.as_hidden else y
 
 
-def dequantize(t: Threads, call: Projection) -> jax.Array:
-    """float16 [the rows of all matrices, columns].
+def dequantize(t: Threads, call: Projection, gain: float) -> jax.Array:
+    """float16 [the rows of all matrices, columns], times `gain`.
 
     It never reads x. Taking it as an operand keeps XLA from dequantizing every layer at the start.
     """
@@ -67,6 +73,8 @@ def dequantize(t: Threads, call: Projection) -> jax.Array:
             steps = [(record, i) for record in records for i in range(source.layout.unit // STEP)]
             for number, (record, step) in enumerate(steps):
                 pairs = record.operands(step)
+                if gain != 1:
+                    pairs = [t.pair_fma(pair, constant_pair(gain), MINUS_ZERO) for pair in pairs]
                 for half in range(2):
                     row = tile * TILE_ROWS + half * 8 + (thread >> 2 & 7)
                     valid = (row < source.linear.matrix.rows) & (column < columns)

@@ -48,7 +48,7 @@ def matmul(target: Target, call: Projection, order: InOrder | ByExpert) -> jax.A
         """A type with shorter records takes shorter rounds, and so fewer registers."""
         unit = max(fragments(linear.matrix.format).unit for linear in linears)
         span = unit * divisor(share // unit, tile.columns // unit)
-        if feed is WgmmaFeed and span == STEP:  # it overlaps only within a round
+        if feed is WgmmaFeed and span == STEP < tile.columns:  # it overlaps only within a round
             return STEP * next((steps for steps in (2, 3) if share // STEP % steps == 0), 1)
         return span
 

@@ -125,7 +125,7 @@ def matvec(target: Target, call: Projection, choices: Choices | None = None) -> 
             def _(i: jax.Array) -> None:
                 source, first = Row(t, call.x, x_row + i, sums, i), stream.first_column >> 3
                 write = partial(staged.write, i)
-                copy_vectors(t, columns.share // 8, lambda v: source.pairs(first + v), write, 4)
+                copy_vectors(t, columns.share // 8, lambda v: source.pairs(first + v), write)
 
             t.sync()
             rounds = jnp.where(present, columns.rounds, 0) if summed else columns.rounds

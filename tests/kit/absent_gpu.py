@@ -1,12 +1,13 @@
 """Compiles for a CUDA card that is not there. Needs the CUDA plugin and ptxas, but no driver.
 
-Mosaic keeps the first architecture that it compiled for, so a process can have only one.
+Mosaic keeps the first architecture that it compiled for, so a process can have only one. With
+MOSAIC_GPU_DUMP_SASS_CTRL=1 and nvdisasm, reports also say what the machine code holds.
 """
 
-import ctypes
 import os
 import re
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +18,7 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import utils
 
 from pallas_kernels.gpu_sizes import shared_memory
+from tests.kit.sass import Sass
 
 _CARD = """
 gpu_device_info {{
@@ -47,6 +49,8 @@ class AbsentGpu:
             shared=shared,
             per_core=shared + 1024,
         )
+        self._folder = tempfile.TemporaryDirectory()
+        self._dumps = Path(os.environ.setdefault("MOSAIC_GPU_DUMP_TO", self._folder.name))
         os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
         # Mosaic assumes sm_90 when the default device is a CPU.
         mock.patch.object(utils, "_infer_arch", lambda: (major, minor)).start()
@@ -73,22 +77,24 @@ class AbsentGpu:
         return SimpleNamespace(compile=compile_module)
 
     def compile(self, lowered, **options):
-        """The executable, and what ptxas said of each Mosaic kernel not compiled before."""
-        with tempfile.TemporaryFile("w+") as captured:
-            saved = os.dup(1)
-            os.dup2(captured.fileno(), 1)
-            try:
-                compiled = lowered.compile(options)
-                ctypes.CDLL(None).fflush(None)
-            finally:
-                os.dup2(saved, 1)
-                os.close(saved)
-            captured.seek(0)
-            log = captured.read()
-        found = re.findall(
-            r"entry function '(\w+?)_mosaic.*?(\d+) bytes spill stores.*?Used (\d+) reg",
-            log,
-            re.DOTALL,
-        )
-        cubins = [{"kernel": k, "registers": int(r), "spilled_bytes": int(s)} for k, s, r in found]
-        return compiled, {"cubins": cubins, "warnings": re.findall(r"\(C75\d\d\).*", log)}
+        """The executable, and a report on each Mosaic kernel that was not compiled before."""
+        before = set(self._dumps.glob("*.ptxas"))
+        compiled = lowered.compile(options)
+        logs = sorted(set(self._dumps.glob("*.ptxas")) - before, key=os.path.getmtime)
+        warnings = [x for log in logs for x in re.findall(r"\(C75\d\d\).*", log.read_text())]
+        return compiled, {"cubins": list(map(_cubin, logs)), "warnings": warnings}
+
+
+def _cubin(log):
+    pattern = r"entry function '(\w+?)_mosaic.*?(\d+) bytes spill stores.*?Used (\d+) reg"
+    kernel, spilled, registers = re.search(pattern, log.read_text(), re.DOTALL).groups()
+    report = {"kernel": kernel, "registers": int(registers), "spilled_bytes": int(spilled)}
+    if (listing := log.with_suffix(".sass_ctrl")).exists():
+        sass = Sass(listing.read_text())
+        report |= {
+            "hazards": list(map(str, sass.wgmma_hazards() + sass.early_accesses())),
+            "wgmmas": sass.count("HGMMA"),
+            "dependent_launch": bool(sass.count("ACQBULK")),
+            "constant_loads": sass.count("LDG.*CONSTANT"),
+        }
+    return report

@@ -1,9 +1,10 @@
 """Compiles for a card that this machine lacks, and prints a JSON line for each program.
 
 python -m tests.kit.compile_for_card PROFILE [MODEL.gguf ...] [--tokens N ...] [--cards N]
-    [--set KEY=VALUE ...]
+    [--set KEY=VALUE ...] [--only REGEX]
 
-With models it compiles their whole steps; without, each weight type and head size alone.
+With models it compiles their whole steps; without, each route of each weight type and head size,
+under names such as "Q4_K int8".
 """
 
 import argparse
@@ -12,6 +13,7 @@ import math
 import re
 import tempfile
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import jax
@@ -31,10 +33,13 @@ from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic.ops import MosaicOps
 from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from pallas_kernels.tiles import key_for, routes
 from tests.kit.absent_gpu import AbsentGpu
 
 HEADS = {
     "q4_0": Heads(32, 8, 128, 0.1, 128, True),
+    "f32": Heads(8, 2, 64, 0.1, 64, False, window=128),
+    "f16": Heads(16, 2, 512, 0.1, 128, False),
     "bf16": Heads(24, 4, 256, 0.1, 64, False),
     "q8_0": Heads(128, 1, 576, 0.1, 64, True, latent=512),
 }
@@ -68,7 +73,7 @@ def whole_step(card, plan, shape):
     copies = re.findall(r"= \(?\w+\[([\d,]+)\][^=]*S\(5\)[^=]* copy(?:-start)?\(", text)
     return total | {
         "launches": len(launches),
-        "launches_per_layer": sum("decoder_layer" in x for x in launches) / len(plan.model.layers),
+        "launches_per_layer": _most_between_attentions(launches),
         "temporary_bytes": max(
             s.temp_size_in_bytes + s.output_size_in_bytes - s.alias_size_in_bytes for s in sizes
         ),
@@ -80,6 +85,11 @@ def whole_step(card, plan, shape):
     }
 
 
+def _most_between_attentions(launches):
+    numbers = [i for i, launch in enumerate(launches) if "/attention/" in launch]
+    return max((b - a for a, b in pairwise(numbers)), default=None)
+
+
 def projector_blocks(card, projector):
     weights = jax.tree.map(lambda x: card.spec(x.shape, x.dtype), load_projector(projector))
     cache = Cache(projector.cache_type, card.spec(*projector.cache_shape))
@@ -87,28 +97,34 @@ def projector_blocks(card, projector):
         yield {"name": name, "tokens": projector.chunk} | card.compile(lowered)[1]
 
 
-def single_kernels(card, ops, tokens):
+def single_kernels(card, gpu, tokens, wanted):
+    """The routes of each weight type and head size whose names match."""
     floats, integers = partial(card.spec, dtype=jnp.float32), partial(card.spec, dtype=jnp.int32)
     shape, live = (4096, 4096), integers((2,))
-    for name, fmt in FORMATS.items():
-        linear = Linear(
-            Matrix(integers(packed_shape(fragments(fmt), shape)), fragments(fmt), shape)
-        )
-        gated, norm = jax.jit(partial(ops.project, gate=Gate())), Norm(floats((4096,)), 1e-5)
-        yield name, gated.lower(floats((tokens, 4096)), [linear] * 2, live, norm=norm)
-    for name, heads in HEADS.items():
-        kind, size = CACHE_TYPES[name], ops.tile_tokens(heads, tokens, 1)
-        pages = {
-            k: card.spec((512, *s), dtype) for k, (s, dtype) in heads.page_shapes(kind).items()
-        }
-        tables = integers((1 + tokens // size, 4)), integers((1, 512)), integers((tokens,))
-        at = Positions(live, *tables, *[floats((tokens, heads.size))] * 2, size)
-        qkv = floats((tokens, (heads.queries + heads.planes * heads.keys) * heads.size))
-        attend = jax.jit(ops.attend, static_argnums=2)
-        yield (
-            f"attention-{heads.size}",
-            attend.lower(qkv, Cache(kind, **pages), heads, at, None, None),
-        )
+
+    def each_route(kind):
+        key = key_for(gpu.architecture, kind, tokens)
+        for route, tile in routes(key).items():
+            if re.search(wanted, name := f"{kind} {route}"):
+                yield name, MosaicOps(gpu.architecture, gpu.processors, ((key, tile),))
+
+    for fmt in FORMATS.values():
+        layout = fragments(fmt)
+        linear = Linear(Matrix(integers(packed_shape(layout, shape)), layout, shape))
+        for name, ops in each_route(fmt.name):
+            gated, norm = jax.jit(partial(ops.project, gate=Gate())), Norm(floats((4096,)), 1e-5)
+            yield name, gated.lower(floats((tokens, 4096)), [linear] * 2, live, norm=norm)
+    for cache_type, heads in HEADS.items():
+        for name, ops in each_route(f"attention-{heads.size}"):
+            kind, size = CACHE_TYPES[cache_type], ops.tile_tokens(heads, tokens, 1)
+            shapes = heads.page_shapes(kind).items()
+            cache = Cache(kind, **{k: card.spec((512, *s), dtype) for k, (s, dtype) in shapes})
+            tables = integers((1 + tokens // size, 4)), integers((1, 512)), integers((tokens,))
+            rotation = [floats((tokens, heads.size))] * 2
+            at = Positions(live, *tables, *rotation, size, starts=integers((1,)))
+            qkv = floats((tokens, (heads.queries + heads.planes * heads.keys) * heads.size))
+            attend = jax.jit(ops.attend, static_argnums=2)
+            yield name, attend.lower(qkv, cache, heads, at, None, None)
 
 
 def reports(args):
@@ -128,9 +144,7 @@ def reports(args):
                     card, plan, shape
                 )
     for tokens in () if args.models else args.tokens or (1, 2048):
-        for name, lowered in single_kernels(
-            card, MosaicOps(gpu.architecture, gpu.processors), tokens
-        ):
+        for name, lowered in single_kernels(card, gpu, tokens, args.only):
             yield {"name": name, "tokens": tokens} | card.compile(lowered)[1]
 
 
@@ -139,6 +153,7 @@ if __name__ == "__main__":
     parser.add_argument("profile")
     parser.add_argument("models", nargs="*")
     parser.add_argument("--tokens", type=int, nargs="*")
+    parser.add_argument("--only", default="")
     parser.add_argument("--cards", type=int, default=1)
     parser.add_argument("--set", nargs="*", default=[])
     jax.config.update("jax_platforms", "cpu")
