@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pallas_kernels.formats import FORMATS, Format
-from pallas_kernels.gpu_sizes import DECODE_TOKENS, MATVEC_TOKENS, is_hopper_or_later
+from pallas_kernels.gpu_sizes import DECODE_TOKENS, GEMM_BATCH, MATVEC_TOKENS, is_hopper_or_later
 
 BATCHES = tuple(1 << n for n in range(12))
 KEY_PATTERN = rf"^sm_\d+/({'|'.join(FORMATS)}|attention-\d+)/({'|'.join(map(str, BATCHES))})$"
@@ -28,7 +28,7 @@ CHOICES = {
     "prefetch": (0, 2, 4, 8, 16),
     "few_registers": (False, True),
 }
-_LEAST_INT8_BATCH, _LEAST_GEMM_BATCH = 16, 128  # smaller ones are bound by memory
+_LEAST_INT8_BATCH = 16  # smaller ones are bound by memory
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def routes(key: str) -> dict[str, Tile]:
         found = {"wgmma" if uses_wgmma(architecture, tile) else "mma": tile}
         if int(batch) >= _LEAST_INT8_BATCH and has_int8_route(FORMATS[kind]):
             found["int8"] = replace(tile, int8=True, columns=64, tokens=min(tile.tokens, 64))
-        if int(batch) >= _LEAST_GEMM_BATCH:
+        if int(batch) >= GEMM_BATCH:
             found["gemm"] = replace(tile, gemm=True)
     if int(batch) <= DECODE_TOKENS and is_hopper_or_later(architecture):
         for name, plain in list(found.items()):

@@ -99,7 +99,9 @@ class Row:
 
         def add(round: jax.Array, total: jax.Array) -> jax.Array:
             vectors = ((round * at_once + i) * THREADS + t.index() for i in range(at_once))
-            values = (x for vector in vectors for x in self._load(self._x.values, self._row, vector))
+            values = (
+                x for vector in vectors for x in self._load(self._x.values, self._row, vector)
+            )
             return sum((value * value for value in values), total)
 
         rounds = -(-self._vectors // (at_once * THREADS))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.fragments import STEP, TILE_ROWS
-from pallas_kernels.gpu_sizes import MOST_DEQUANTIZED_BYTES, WARPS
+from pallas_kernels.gpu_sizes import WARPS
 from pallas_kernels.mosaic.activations import HEADROOM
 from pallas_kernels.mosaic.decoding import MINUS_ZERO, constant_pair
 from pallas_kernels.mosaic.launch import Target, divisor, launch
@@ -19,11 +19,6 @@ from pallas_kernels.mosaic.threads import Ref, Threads, Word
 from pallas_kernels.mosaic.token_tiles import InOrder
 
 _WARP_COLUMNS = 256
-
-
-def fits(call: Projection) -> bool:
-    rows = sum(linear.matrix.rows for linear in call.linears)
-    return 2 * rows * call.x.columns <= MOST_DEQUANTIZED_BYTES
 
 
 def gemm(target: Target, call: Projection) -> jax.Array:

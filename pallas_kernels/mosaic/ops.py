@@ -13,7 +13,13 @@ from pallas_kernels import reference_delta
 from pallas_kernels.composed import ComposedOps, Mlp
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gate import Gate
-from pallas_kernels.gpu_sizes import DECODE_TOKENS, MATVEC_TOKENS, is_hopper_or_later
+from pallas_kernels.gpu_sizes import (
+    DECODE_TOKENS,
+    MATVEC_TOKENS,
+    MOST_DEQUANTIZED_BYTES,
+    gemm_bytes,
+    is_hopper_or_later,
+)
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic import dequantized, embedding, matvec
@@ -25,7 +31,7 @@ from pallas_kernels.mosaic.launch import Target
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.projection import Projection
 from pallas_kernels.mosaic.rope import NewTokens
-from pallas_kernels.mosaic.routing import route
+from pallas_kernels.mosaic.routing import route, supports
 from pallas_kernels.mosaic.threads import Threads
 from pallas_kernels.mosaic.token_tiles import ByExpert, InOrder
 from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs, group_by_expert
@@ -42,6 +48,7 @@ class MosaicOps(ComposedOps):
     processors: int
     tuned: tuple[tuple[str, Tile], ...] = ()
     threads: Threads = Threads()
+    dequantized_bytes: int = MOST_DEQUANTIZED_BYTES  # that the GEMM route may take
 
     # Sampling's conditionals join the kernels in one CUDA graph, however few those are.
     compiler_options: ClassVar[dict[str, Any]] = {
@@ -100,6 +107,8 @@ class MosaicOps(ComposedOps):
         live: jax.Array,
         residual: jax.Array | None = None,
     ) -> jax.Array:
+        if not supports(routing.router):
+            return super().mix_experts(x, experts, routing, live, residual)
         tokens, used, held = len(x), routing.router.used, experts.down.matrix.shape[0]
         first = _first_half(x, experts, live)
         if tokens <= MATVEC_TOKENS:
@@ -167,7 +176,8 @@ class MosaicOps(ComposedOps):
             if matvec.fits(target, call, min(tokens, MATVEC_TOKENS)):
                 return matvec.matvec(target, call)
         target = self._for_weights(call.linears, max(tokens, 2 * MATVEC_TOKENS))
-        if target.tile.gemm and dequantized.fits(call):
+        weights = sum(linear.matrix.rows for linear in call.linears) * call.x.columns
+        if target.tile.gemm and gemm_bytes(tokens, weights, self.dequantized_bytes):
             return dequantized.gemm(target, call)
         return matmul(target, call, InOrder(tokens))
 

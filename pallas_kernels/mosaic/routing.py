@@ -20,9 +20,14 @@ from pallas_kernels.mosaic.launch import launch, shared_array, zeroed_counters
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.mosaic.token_tiles import ByExpert
 from pallas_kernels.operands import most_tiles
-from pallas_kernels.routing import LEAST_TOTAL, Routing
+from pallas_kernels.routing import LEAST_TOTAL, Router, Routing
 
 _EXCLUDED = -(2**31)  # as a key: below every float's
+
+
+def supports(router: Router) -> bool:
+    """Each choice takes a lane, and each group a bit of a word."""
+    return router.used <= 32 and router.groups <= 16
 
 
 def route(

@@ -83,3 +83,8 @@ def test_a_mixture(mosaic, architecture, processors, settings, tokens, held):
         sizes=(128, 96 if held else 128),
     )
     assert error < (INT8_ERROR if "int8" in settings else FLOAT16_ERROR)
+
+
+def test_more_choices_than_a_warp_has_lanes(mosaic):
+    options = {"router": Router(33), "experts": 34, "sizes": (64, 32)}
+    assert mlp_error(mosaic(), fragments, ["Q8_0"] * 3, 1, **options) < FLOAT16_ERROR

@@ -30,7 +30,9 @@ class Sass:
         hazards = []
         for number, product in enumerate(self.code):
             if product.name.startswith("HGMMA"):
-                sums = _registers(product.operands[0], int(re.search(r"64x(\d+)x", product.name)[1]) // 2)
+                sums = _registers(
+                    product.operands[0], int(re.search(r"64x(\d+)x", product.name)[1]) // 2
+                )
                 busy = sums | _registers(product.operands[1], 4)
                 during = self._reachable(number + 1, until="WARPGROUP.DEPBAR")
                 hazards += [each for each in during if _written(each) & busy]
@@ -48,7 +50,11 @@ class Sass:
         seen, pending = set(), [start]
         while pending:
             number = pending.pop()
-            if number in seen or number >= len(self.code) or self.code[number].name.startswith(until):
+            if (
+                number in seen
+                or number >= len(self.code)
+                or self.code[number].name.startswith(until)
+            ):
                 continue
             seen.add(number)
             guarded, name, operands = self.code[number]
