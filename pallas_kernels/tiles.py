@@ -65,7 +65,8 @@ def key_for(architecture: str, kind: str, tokens: float) -> str:
 def look_up(key: str, tuned: Mapping[str, Tile]) -> Tile:
     if key in tuned:
         return tuned[key]
-    parts, settings = key.split("/"), {}
+    parts = key.split("/")
+    settings: dict[str, Any] = {}
     for pattern, row in _defaults().items():
         options = (part.split() for part in pattern.split("/"))
         if all(
@@ -95,7 +96,7 @@ def routes(key: str) -> dict[str, Tile]:
     return found
 
 
-def alternatives(key: str, tile: Tile) -> dict[str, list[int]]:
+def alternatives(key: str, tile: Tile) -> dict[str, list[Any]]:
     """For each setting that the tile's route reads, the other values worth a trial."""
     architecture, kind, batch = key.split("/")
     if kind.startswith("attention"):

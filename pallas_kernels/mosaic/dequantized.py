@@ -59,6 +59,7 @@ def dequantize(t: Threads, call: Projection, gain: float) -> jax.Array:
     span = call.unit * divisor(columns // call.unit, _WARP_COLUMNS // call.unit)
 
     def body(refs: Any, y: Ref) -> None:
+        call, grids = refs
         thread = t.index()
         column = (lax.axis_index("columns") * WARPS + (thread >> 5)) * span
 
@@ -79,7 +80,8 @@ def dequantize(t: Threads, call: Projection, gain: float) -> jax.Array:
                         words = _transposed(t, pairs[half::2][first : first + 4])
                         t.store(y, place, words, where=valid)
 
-        for_own_segment(t, *refs, compute, expert=0, block=lax.axis_index("rows"), rows=TILE_ROWS)
+        block = lax.axis_index("rows")
+        for_own_segment(t, call, grids, compute, expert=0, block=block, rows=TILE_ROWS)
 
     return launch(
         t,

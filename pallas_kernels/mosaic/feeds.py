@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -171,7 +172,7 @@ class WgmmaFeed:
             for accumulator, pairs in zip(accumulators, operands, strict=True):
                 hopper.wgmma(accumulator, pairs, self._ring, stage)
             later = number + stages - 1
-            pl.when(later < self._steps)(lambda later=later: self._fill(later))
+            pl.when(later < self._steps)(partial(self._fill, later))
             if count == 1:  # there is only one set of operands, so the decoding has to wait
                 hopper.wait_for_wgmma()
             if i + 1 < count:

@@ -90,8 +90,10 @@ class MosaicOps(ComposedOps):
         if tokens <= MATVEC_TOKENS:
             return matvec.matvec(self._for_weights(linears, 1), call, matvec.Choices(used, routes))
         target = self._for_experts(linears, tokens, used)
-        tables = group_by_expert(routes, linears[0].matrix.shape[0], live[0], target.tile.tokens)
-        return matmul(target, call, ByExpert(*tables, total=routes.size)).reshape(tokens, used, -1)
+        held = linears[0].matrix.shape[0]
+        experts, counts, pairs = group_by_expert(routes, held, live[0], target.tile.tokens)
+        order = ByExpert(routes.size, experts, counts, pairs)
+        return matmul(target, call, order).reshape(tokens, used, -1)
 
     def feed_forward(
         self, x: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None = None

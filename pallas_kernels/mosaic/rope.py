@@ -62,9 +62,8 @@ class NewTokens:
                 return raw(feature)
             weights = zip(*(two(norm.weight, 0, feature) for norm in self.norms), strict=True)
             for_values = scale if heads.normed_values else 1
-            factors = (
-                jnp.where(is_value, for_values, scale * jnp.where(is_query, *w)) for w in weights
-            )
+            own = (jnp.where(is_query, for_queries, for_keys) for for_queries, for_keys in weights)
+            factors = (jnp.where(is_value, for_values, scale * weight) for weight in own)
             return [value * factor for value, factor in zip(raw(feature), factors, strict=True)]
 
         def turned(feature: Word) -> list[jax.Array]:

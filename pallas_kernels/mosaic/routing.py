@@ -5,7 +5,7 @@ A warp takes a token, with the experts spread over its lanes. The block that end
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
@@ -59,7 +59,7 @@ def route(
 
         if tile_tokens:
             *tables, shared = sorting
-            order = ByExpert(*tables, total=tokens * used)
+            order = ByExpert(tokens * used, *tables)
             last = t.arrives_last(counters, 0, blocks)
             pl.when(last)(lambda: _sort(t, routes, count * used, held, order, shared))
 
@@ -72,7 +72,7 @@ def route(
         scratch_types=[shared_array(held + 2)] if tile_tokens else [],
         grid={"tokens": blocks},
     )
-    return routes, weights, ByExpert(*tables, total=tokens * used) if tables else None
+    return routes, weights, ByExpert(tokens * used, *tables) if tables else None
 
 
 def _key(value: jax.Array) -> Word:
@@ -105,37 +105,39 @@ def _choose(t: Threads, routing: Routing, token: Word) -> tuple[Word, jax.Array]
     def load(ref: Ref, start: Any) -> list[jax.Array]:
         return [as_float(t.load(ref, start + jnp.minimum(n, experts - 1))[0]) for n in numbers]
 
-    def where(wanted: Callable[[Word], Any], values: list[Any], rest: Any) -> list[Any]:
-        return [jnp.where(wanted(n), x, rest) for n, x in zip(numbers, values, strict=True)]
+    def only(wanted: Iterable[Any], values: Iterable[Any], rest: Any = _EXCLUDED) -> list[Any]:
+        return [jnp.where(keep, x, rest) for keep, x in zip(wanted, values, strict=True)]
 
-    scores = load(routing.scores, token * experts)
+    scores, real = load(routing.scores, token * experts), [n < experts for n in numbers]
     if router.sigmoid:
         odds = [1 / (1 + jnp.exp(-score)) for score in scores]
     else:
         top = _value(t.warp_max(reduce(jnp.maximum, map(_key, scores))))
-        powers = where(lambda n: n < experts, [jnp.exp(score - top) for score in scores], 0)
+        powers = only(real, [jnp.exp(score - top) for score in scores], 0)
         total = t.over_lanes(sum(powers), jnp.add, 32)
         odds = [power / total for power in powers]
     merits = scores if routing.chooses_by_score else odds
     if routing.bias is not None:
         merits = [merit + bias for merit, bias in zip(merits, load(routing.bias, 0), strict=True)]
-    keys = where(lambda n: n < experts, list(map(_key, merits)), _EXCLUDED)
+    keys = only(real, map(_key, merits))
     if router.groups > 1:
-        size, group_keys = experts // router.groups, t.each(_EXCLUDED)
+        groups = [lax.div(n, experts // router.groups) for n in numbers]
+        group_keys = t.each(_EXCLUDED)  # lane i holds group i's
         for group in range(router.groups):
-            own = where(lambda n, group=group: lax.div(n, size) == group, keys, _EXCLUDED)
+            own = only([each == group for each in groups], keys)
             two_best: Any = sum(_value(_take_best(t, own, numbers)[0]) for _ in range(2))
             group_keys = jnp.where(lane == group, _key(two_best), group_keys)
         left = [group_keys]
-        allowed = sum(1 << _take_best(t, left, [lane])[1] for _ in range(router.groups_used))
-        keys = where(lambda n: allowed >> lax.div(n, size) & 1 != 0, keys, _EXCLUDED)
+        allowed_bits = sum(1 << _take_best(t, left, [lane])[1] for _ in range(router.groups_used))
+        keys = only([allowed_bits >> each & 1 != 0 for each in groups], keys)
 
     expert, weight, total = t.each(0), t.each(0, jnp.float32), t.each(0, jnp.float32)
     for i in range(router.used):
         _, chosen = _take_best(t, keys, numbers)
-        own = where(lambda n, chosen=chosen: n == chosen, list(map(_key, odds)), _EXCLUDED)
+        own = only([n == chosen for n in numbers], map(_key, odds))
         value = _value(t.warp_max(reduce(jnp.maximum, own)))
-        expert, weight = jnp.where(lane == i, chosen, expert), jnp.where(lane == i, value, weight)
+        expert = jnp.where(lane == i, chosen, expert)
+        weight = jnp.where(lane == i, value, weight)
         total += value
     if router.normalized:
         weight /= jnp.maximum(total, LEAST_TOTAL)

@@ -77,10 +77,10 @@ class InOrder:
 class ByExpert:
     """A step's (token, choice) pairs in tiles of one expert each, as from `group_by_expert`."""
 
+    total: int = field(metadata={"static": True})  # of pairs, padding included
     experts: jax.Array  # int32 [tiles]
     counts: jax.Array  # int32 [tiles]
     pairs: jax.Array  # int32 [tiles, size]: token * used + choice, as far as each tile's count
-    total: int = field(metadata={"static": True})  # of pairs, padding included
     # Between two matmuls, rows can stay in the tiles' order instead of the pairs'.
     x_is_sorted: bool = field(default=False, metadata={"static": True})
     keep_sorted: bool = field(default=False, metadata={"static": True})

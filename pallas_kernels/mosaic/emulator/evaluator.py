@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -23,7 +23,9 @@ _stand_in.multiple_results = True
 _stand_in.def_abstract_eval(lambda *_, function, results: results)
 
 
-def stand_in(function: Program, *values: Any, results: Sequence[Any] = ()) -> list[jax.Array]:
+def stand_in(
+    function: Callable[..., Any], *values: Any, results: Sequence[Any] = ()
+) -> list[jax.Array]:
     """Traces a call of function(block, *values). `results` are their shapes and dtypes."""
     types = tuple(jax.core.ShapedArray(each.shape, each.dtype) for each in results)
     return _stand_in.bind(*values, function=function, results=types)
@@ -69,7 +71,7 @@ def program(closed: Any) -> Program:
 
     def slot(atom: Any) -> int:
         if isinstance(atom, core.Literal):
-            initial.append(np.asarray(atom.val, atom.aval.dtype))
+            initial.append(np.asarray(atom.val, cast(Any, atom.aval).dtype))
             return len(initial) - 1
         if atom not in slots:
             slots[atom] = len(initial)

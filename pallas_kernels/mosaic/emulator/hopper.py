@@ -28,7 +28,7 @@ class EmulatedHopper(Hopper):
         return super().ring_scratch(stages, tokens)[:1]
 
     def fill_stage(self, ring: Ring, stage: Any, x: Any, row: Any, column: Any) -> None:
-        def start(block: Block, stage: Any, row: Any, column: Any) -> list[Any]:
+        def start(block: Block, stage: Any, row: Any, column: Any) -> None:
             if row % 8 or column % STEP or int(stage) in block.stage_copies:
                 raise KernelFault("a TMA copy is misaligned, or its stage is being filled")
             source, rows = block.memories[x.number], row + np.arange(ring[0].shape[1])
@@ -40,25 +40,22 @@ class EmulatedHopper(Hopper):
                 NO_THREAD,
                 lambda: block.read(source, places, NO_THREAD),
             )
-            return []
 
         stand_in(start, stage, row, column)
 
     def wait_for_stage(self, ring: Ring, stage: Any) -> None:
-        def wait(block: Block, stage: Any) -> list[Any]:
+        def wait(block: Block, stage: Any) -> None:
             if int(stage) not in block.stage_copies:
                 raise KernelFault("a wait for a stage that nothing fills would never end")
             block.stage_copies.pop(int(stage))()
-            return []
 
         stand_in(wait, stage)
 
     def accumulate(
         self, count: int, tokens: int, body: Callable[[Sequence[Any]], None]
     ) -> list[list[jax.Array]]:
-        def zero(block: Block) -> list[Any]:
+        def zero(block: Block) -> None:
             block.accumulators = {number: np.zeros((64, tokens)) for number in range(count)}
-            return []
 
         def read(number: int) -> list[jax.Array]:
             places = holders(mgpu.WGMMA_LAYOUT, (64, tokens)).T
@@ -72,7 +69,7 @@ class EmulatedHopper(Hopper):
         return list(map(read, range(count)))
 
     def wgmma(self, accumulator: Any, pairs: Sequence[jax.Array], ring: Ring, stage: Any) -> None:
-        def start(block: Block, stage: Any, *pairs: Any) -> list[Any]:
+        def start(block: Block, stage: Any, *pairs: Any) -> None:
             tiles, places = block.memories[ring[0].number], _stage_places(block, ring, stage)
             weights = np.empty(64 * STEP)
             weights[holders(mgpu.WGMMA_LAYOUT, (64, STEP))] = values_of(pairs, np.float16)
@@ -85,14 +82,12 @@ class EmulatedHopper(Hopper):
 
             read()  # the stage must be whole from the start to the wait
             block.products.append(finish)
-            return []
 
         stand_in(start, stage, *pairs)
 
     def wait_for_wgmma(self) -> None:
-        def wait(block: Block) -> list[Any]:
+        def wait(block: Block) -> None:
             while block.products:
                 block.products.pop(0)()
-            return []
 
         stand_in(wait)

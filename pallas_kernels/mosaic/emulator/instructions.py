@@ -213,7 +213,7 @@ class Emulated(Threads):
         operands, tree = jax.tree.flatten([list(each) for each in (sums, a, b, rows, columns)])
 
         def run(_: Block, *values: np.ndarray) -> list[Any]:
-            sums, a, b, rows, columns = tree.unflatten(values)
+            sums, a, b, rows, columns = jax.tree.unflatten(tree, values)
             by_row, by_column = (np.stack(x).view(np.float32) for x in (rows, columns))
             scales = (by_row[:2, None] * by_column[:2]).reshape(4, THREADS)
             total = np.stack(sums) + fragments.mma(a, b, np.int8) * scales
