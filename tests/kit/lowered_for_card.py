@@ -32,8 +32,12 @@ def summary(card, sites, schedule):
                 lowered = card.retargeted(lowered, sites.ops("gpu:0").compiler_options)
             compiled, report = card.compile(lowered)
             new_kernels += len(report["cubins"])
-            instructions.update(re.findall(r" = (.+? [a-z][\w-]+)\(", compiled.as_text()))
-            memory.append(str(compiled.memory_analysis()))
+            found = re.findall(r" = (.+? [a-z][\w-]+)\(", compiled.as_text())
+            # JAX 0.12 passes a table as an argument, unless the function is exported.
+            instructions.update(x for x in found if not x.endswith((" parameter", " constant")))
+            sizes = compiled.memory_analysis()
+            kinds = ("temp", "alias", "output", "host_argument", "host_temp")
+            memory.append({kind: getattr(sizes, f"{kind}_size_in_bytes") for kind in kinds})
     return {"instructions": instructions, "memory": memory, "new_kernels": new_kernels}
 
 
