@@ -17,6 +17,7 @@ from itertools import chain
 import numpy as np
 
 from pallas_kernels.bit_moves import BitMoves, extended, sign_bits
+from pallas_kernels.format_limits import require_support
 from pallas_kernels.formats import Format
 from pallas_kernels.planes import UNUSED, Packing
 
@@ -159,4 +160,5 @@ class Fragments:
 
 @cache
 def fragments(fmt: Format) -> Fragments:
+    require_support(fmt, "pallas")
     return Fragments(fmt)
