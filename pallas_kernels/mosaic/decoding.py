@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cache, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.planes import shifted
 
 _MANTISSA_BITS = 10
-_LOW_TWICE, _HIGH_TWICE = 0x1010, 0x3232
 
 
 def constant_pair(value: float) -> int:
@@ -84,7 +82,7 @@ class Record:
         if not fmt.codes:
             return float_pairs(t, words, fmt.scale.encoding)
         return [
-            t.pair_fma(pair, *self._factors((step * STEP + i // 2 * 8) // fmt.group)[i % 2])
+            t.scale_pair(pair, i % 2, *self._factors((step * STEP + i // 2 * 8) // fmt.group))
             for i, pair in enumerate(self._levels(step, 0))
         ]
 
@@ -95,9 +93,8 @@ class Record:
         words = [t.permute(levels[i], levels[i + 2], 0x6420) for i in range(16) if i % 4 < 2]
         size, groups = min(fmt.group, 32), []
         for column in range(0, STEP, size):
-            upper, lower = self._factors((step * STEP + column) // fmt.group)
-            kinds = range(len(fmt.numbers))
-            factors = [as_word(t.unpair(row[kind])[0]) for kind in kinds for row in (upper, lower)]
+            both_rows = self._factors((step * STEP + column) // fmt.group)
+            factors = [as_word(value) for pair in both_rows for value in t.unpair(pair)]
             groups.append((words[column // 8 : (column + size) // 8], factors))
         return groups
 
@@ -163,8 +160,8 @@ class Record:
         both = (t.permute(firsts, seconds, 0x0400 + 0x0101 * i) for i in range(4))
         return [small_integers(t, [(levels, 0x00FF00FF)], zero - offset) for levels in both]
 
-    def _group_factors(self, group: int) -> list[tuple[Word, Any]]:
-        """The scale and the minimum, each twice in a pair, for row r and for row r + 8."""
+    def _group_factors(self, group: int) -> list[Word]:
+        """The scales of rows r and r + 8 as a pair, then their minimums if the format has any."""
         t, layout, fmt = self._t, self._layout, self._format
         factors = []
         for kind, number in enumerate(fmt.numbers):
@@ -178,8 +175,7 @@ class Record:
                 values = self._group_values(fmt.group_fields[kind], kind, group, constant)
                 factor = t.pair_fma(values, factor, MINUS_ZERO)
             factors.append(factor)
-        rows = [[t.permute(x, 0, half) for x in factors] for half in (_LOW_TWICE, _HIGH_TWICE)]
-        return [(row[0], row[1] if fmt.minimum else MINUS_ZERO) for row in rows]
+        return factors
 
     def _group_values(self, field: Field, kind: int, group: int, constant: float) -> Word:
         t, words = self._t, self._shared[self._layout.numbers.words :]

@@ -224,6 +224,24 @@ class Threads:
     def pair_fma(self, a: Any, b: Any, c: Any) -> Word:
         return _instruction("fma.rn.f16x2 $0, $1, $2, $3;", a, b, c)[0]
 
+    def scale_pair(self, pair: Word, half: int, scales: Word, offsets: Word | None = None) -> Word:
+        """Both values times one half of `scales`, plus the same half of `offsets`.
+
+        Written like this, the choice of a half costs no instruction and no register.
+        """
+        words = [scales] if offsets is None else [scales, offsets]
+        spread = (
+            f"mov.b32 {{h0, h1}}, ${2 + i}; mov.b32 both{i}, {{h{half}, h{half}}};"
+            for i in range(len(words))
+        )
+        last = (
+            "mul.rn.f16x2 $0, $1, both0;"
+            if offsets is None
+            else "fma.rn.f16x2 $0, $1, both0, both1;"
+        )
+        text = f"{{ .reg .b16 h<2>; .reg .b32 both<2>; {' '.join(spread)} {last} }}"
+        return _instruction(text, pair, *words)[0]
+
     def pair(self, low: jax.Array, high: jax.Array) -> Word:
         """Rounds two float32 values. One past float16's range becomes infinite."""
         return _instruction("cvt.rn.f16x2.f32 $0, $2, $1;", as_word(low), as_word(high))[0]

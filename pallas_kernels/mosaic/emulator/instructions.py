@@ -184,6 +184,13 @@ class Emulated(Threads):
     def pair_fma(self, a: Any, b: Any, c: Any) -> Word:
         return self._compute(lambda a, b, c: _pairs(_halves(a) * _halves(b) + _halves(c)), a, b, c)
 
+    def scale_pair(self, pair: Word, half: int, scales: Word, offsets: Word | None = None) -> Word:
+        def run(pair: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+            scale, offset = (_halves(each)[:, half, None] for each in (scales, offsets))
+            return _pairs(_halves(pair) * scale + offset)
+
+        return self._compute(run, pair, scales, 0 if offsets is None else offsets)
+
     def pair(self, low: jax.Array, high: jax.Array) -> Word:
         return stand_in(lambda _, *x: [_pairs(np.stack(x, 1))], low, high, results=[_WORD])[0]
 
