@@ -13,7 +13,7 @@ import pytest
 from llmdeploy.deploy import records
 from llmdeploy.deploy.planning import name_clash, wanted_from
 from llmdeploy.deploy.saved import save_plan
-from tests.kit.processes import COMMAND, environment, raw, run, until
+from tests.kit.processes import COMMAND, environment, raw, run, server, until
 
 
 @pytest.fixture
@@ -95,3 +95,13 @@ def test_only_a_name_that_nobody_chose_clashes(recipes, tmp_path):
         assert clashes(saved) == expected
     b.write_text(b.read_text() + "name: recipe\n")
     assert not clashes(b)
+
+
+def test_a_server_in_the_foreground_is_planned_around(recipes):
+    a, b = recipes
+    whole = wanted_from(str(b), []).plan.memory["host"].capacity
+    with server(a) as process:
+        held = wanted_from(str(a), []).alone.memory["host"].total
+        assert wanted_from(str(b), []).plan.memory["host"].capacity == whole - held
+        process.kill()
+    assert wanted_from(str(b), []).plan.memory["host"].capacity == whole

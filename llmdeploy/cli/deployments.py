@@ -23,7 +23,8 @@ from llmdeploy.cli.arguments import (
     rank_in,
 )
 from llmdeploy.deploy import records
-from llmdeploy.deploy.planning import changes, name_clash, wanted_from
+from llmdeploy.deploy.foreground import claiming
+from llmdeploy.deploy.planning import changes, memory_of, name_clash, wanted_from
 from llmdeploy.deploy.saved import check_pins, read_plan, save_plan
 from llmdeploy.engine.cluster_access import check_cluster_access
 from llmdeploy.errors import InputError, MachineError
@@ -95,7 +96,11 @@ def apply(
 
         record = deploy(wanted, rank, replace=replace)
         return print(record.url or record.name)
-    for_this_process(made)
+    with claiming(made.name, memory_of(made, rank)):
+        _run(for_this_process(made), rank, source, target)
+
+
+def _run(made: Plan, rank: int, source: Path | None, target: Path | None) -> None:
     if rank:
         from llmdeploy.engine.starting import follow
 

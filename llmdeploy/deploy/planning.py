@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmdeploy.checkpoint.digests import content_digest, remembered_digest
+from llmdeploy.deploy.foreground import live_claims
 from llmdeploy.deploy.records import Record, every_record
 from llmdeploy.deploy.saved import check_pins, local_files, read_plan
 from llmdeploy.engine.fitness import local_pools
@@ -70,6 +71,19 @@ def wanted_from(name: str, settings: list[str], *, replacing: bool = True) -> Wa
             replaced=replacing and record.name == alone.name,
         )
         for record in live
+    ]
+    # A deployment's process has a claim too.
+    counted = {each.pid for each in neighbours}
+    neighbours += [
+        Neighbour(
+            name=f"{claim.name} in process {claim.pid}",
+            pid=claim.pid,
+            memory={pool: claim.memory.get(_physical(pool), 0) for pool in alone.memory},
+            ready=True,
+            replaced=False,
+        )
+        for claim in live_claims()
+        if claim.pid not in counted
     ]
     return Wanted(alone, beside_others(alone, loaded, neighbours), origin)
 

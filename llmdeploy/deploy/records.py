@@ -44,7 +44,7 @@ class Record(Strict):
         return folder_of(self.name) / f"{self.run}.ready"
 
     def process(self) -> psutil.Process | None:
-        return _holder(self.pid, self.plan_file)
+        return holder(self.pid, self.plan_file)
 
     @property
     def url(self) -> str | None:
@@ -68,7 +68,7 @@ class Record(Strict):
             partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
 
-def _holder(pid: int, path: Path) -> psutil.Process | None:
+def holder(pid: int, path: Path) -> psutil.Process | None:
     """A pid gets reused, so a process counts as ours only while it holds our file open."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
@@ -77,9 +77,13 @@ def _holder(pid: int, path: Path) -> psutil.Process | None:
     return None
 
 
-def _root() -> Path:
+def state_folder() -> Path:
     root = os.environ.get("LLMDEPLOY_STATE") or platformdirs.user_state_dir("llmdeploy")
-    return Path(root).expanduser().resolve() / "deployments"
+    return Path(root).expanduser().resolve()
+
+
+def _root() -> Path:
+    return state_folder() / "deployments"
 
 
 def _slug(name: str) -> str:
@@ -113,7 +117,7 @@ def switcher_file(name: str) -> Path:
 def switcher(name: str) -> psutil.Process | None:
     """The process that is replacing this deployment, if any."""
     with suppress(FileNotFoundError, ValueError):
-        return _holder(int(switcher_file(name).read_text()), switcher_file(name))
+        return holder(int(switcher_file(name).read_text()), switcher_file(name))
     return None
 
 
