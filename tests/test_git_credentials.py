@@ -78,7 +78,10 @@ def test_the_token_reaches_only_the_repository(lab, tiny_recipe):
     settings = [codecs.decode(word, "unicode_escape") for word in words[6::2]]
     again = llmdeploy.plan(words[4], settings).model_dump(mode="json")
     assert again["profile"] == json.loads(saved.read_text())["profile"]
-    assert again["memory"]["gpu:0"]["capacity"] == 33 << 30 and not again["profile_commits"]
+    assert (
+        again["profile"]["gpus"]["0"]["memory"] == "33792 MiB assumed"
+        and not again["profile_commits"]
+    )
 
 
 @pytest.mark.parametrize("login", [TOKEN, f"me:a%2Fb@{TOKEN}", "me"])
