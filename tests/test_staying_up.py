@@ -1,16 +1,20 @@
 """Clients that stall, requests that are too large, and replies that cannot be read."""
 
+import asyncio
 import json
 import socket
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from itertools import product
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 import llmdeploy
+from llmdeploy.serve.app import create_app
 from llmdeploy.serve.listening import DRAIN
+from llmdeploy.serve.protocols.openai import Completion
 from llmdeploy.serve.writing import LazyList, RawJson, encode
 from llmdeploy.text.reply import Reply
 from tests.kit.processes import raw, server, settings, until
@@ -31,6 +35,7 @@ def impatient(tiny_recipe):
     command = patched(
         "from llmdeploy.serve import admission, connections",
         "connections.STALL_SECONDS = 1.5",
+        "connections._MAX_UNANSWERED = 32",
         "admission._SHARE_OF_RESERVE /= 10",
     )
     with server(tiny_recipe, *settings("serving.queue=0"), command=command) as process:
@@ -67,6 +72,14 @@ def test_a_request_that_stops_halfway_is_dropped(impatient):
     with ExitStack() as stack:
         clients = [stack.enter_context(connect(impatient, data)) for data in expected]
         assert [client.makefile("rb").read()[:12] for client in clients] == list(expected.values())
+
+
+def test_the_oldest_silent_connection_makes_room(impatient):
+    with ExitStack() as stack:
+        oldest, *_ = [stack.enter_context(connect(impatient, b"GET /")) for _ in range(40)]
+        with suppress(ConnectionResetError):
+            assert oldest.recv(12) == b""  # without waiting for its 408
+        assert raw(impatient, "GET", "/health")[0] == 200
 
 
 def test_half_sent_bodies_share_a_limit_and_keep_nobody_out(impatient):
@@ -141,8 +154,31 @@ def test_lazy_parts_are_written_as_plain_json():
     assert json.loads("".join(encode({"é": [1, lazy], "b": lazy}))) == {"é": [1, plain], "b": plain}
 
 
+def answered_in_process(llm, body):
+    """The status, and all that was sent."""
+    received, sent = [{"type": "http.request", "body": json.dumps(body).encode()}], []
+
+    async def receive():
+        return received.pop() if received else await asyncio.Future()
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions"}
+    asyncio.run(create_app(llm, [])(scope | {"headers": [(b"host", b"localhost")]}, receive, send))
+    return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+
 def test_a_failure_to_read_a_reply_reaches_its_caller_and_the_log(tiny_recipe, monkeypatch, caplog):
     with llmdeploy.load(tiny_recipe) as llm:
+        # The first runs on the engine's thread, and the second on the event loop.
+        for failing, stream in product([(Reply, "add"), (Completion, "content")], [False, True]):
+            with monkeypatch.context() as patch:
+                patch.setattr(*failing, lambda *_: 1 / 0)
+                status, body = answered_in_process(llm, SHORT | {"stream": stream})
+            assert status == (200 if stream else 500) and b"ZeroDivisionError" in body
+            assert "ZeroDivisionError" in caplog.text
+            caplog.clear()
         with monkeypatch.context() as patch:
             patch.setattr(Reply, "add", lambda *_: 1 / 0)
             with pytest.raises(llmdeploy.LlmdeployError, match="ZeroDivisionError"):

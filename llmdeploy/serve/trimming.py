@@ -7,6 +7,7 @@ limits, would add up past the plan.
 from __future__ import annotations
 
 import ctypes
+import gc
 
 import psutil
 
@@ -29,5 +30,6 @@ class Trimmer:
         return due
 
     def trim(self) -> None:
+        gc.collect()  # a refusal's traceback holds the request in a cycle
         if _malloc_trim:
             _malloc_trim(0)

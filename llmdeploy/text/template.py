@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # the worker imports this module, and needs no tokenizer
     from llmdeploy.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1 << 25
-_WORKER = Worker(kept_bytes=32 << 20)
+_WORKER = Worker(kept_bytes=16 << 20)
 
 
 class ChatTemplate:
