@@ -70,6 +70,10 @@ def _lanes(fmt: Format) -> Needs:
     yield values % 4 == 0, "a multiple of 4 group scales and minimums in a block"
 
 
+def _gemm(fmt: Format) -> Needs:
+    yield fmt.group % 8 == 0, "groups of a multiple of 8 weights"
+
+
 def _cpu(fmt: Format) -> Needs:
     """Levels are bytes for an int8 dot product, looked up by a 16-entry shuffle."""
     yield fmt.group == 16 or fmt.group % 32 == 0, "groups of 16 weights, or of a multiple of 32"
@@ -134,6 +138,7 @@ def _quantizer(fmt: Format) -> Needs:
 
 _BACKENDS: dict[str, tuple[Callable[[Format], Needs], ...]] = {
     "xla": (_lanes,),
+    "gemm": (_lanes, _gemm),
     "cpu": (_lanes, _cpu),
     "pallas": (_pallas,),
     "quantizer": (_quantizer,),

@@ -18,6 +18,13 @@ class CacheType:
     def quantized(self) -> bool:
         return self.dtype == "int8"
 
+    @property
+    def largest(self) -> float:
+        """The largest magnitude that it holds. A quantized block's scale is a float16."""
+        if self.quantized:
+            return 65504.0 * (1 << self.bits - 1)
+        return 65504.0 if self.dtype == "float16" else 2.0**127
+
 
 CACHE_TYPES = {
     kind.name: kind

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
 from pallas_kernels.formats import Format, Number, minifloat_bits
 from pallas_kernels.lanes import TILE_ROWS, WORD_BYTES, Lanes
 from pallas_kernels.layout import Layout, pack_rows, packed_shape
-from pallas_kernels.planes import Packing
 
 
 @jax.tree_util.register_dataclass
@@ -67,6 +68,35 @@ def _from_float16(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
 
 
+def decode_levels(fmt: Format, codes: jax.Array, indices: jax.Array) -> jax.Array:
+    """The weights before their scales: float32 [..., groups, values of a group, rows]."""
+    assert fmt.codes
+    if fmt.grid:
+        places = indices[..., None, :] * fmt.run + np.arange(fmt.run)[:, None]
+        levels = _look_up(fmt.grid.entries.ravel(), places).reshape(codes.shape) * (1 - 2 * codes)
+    else:
+        levels = _look_up(fmt.table, codes) if fmt.table else codes - fmt.codes.zero
+    return levels.reshape(*codes.shape[:-2], -1, fmt.group, codes.shape[-1]).astype(jnp.float32)
+
+
+def _look_up(table: ArrayLike, index: jax.Array) -> jax.Array:
+    entries = jnp.asarray(table, jnp.float32)
+    return entries.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def decode_factors(
+    fmt: Format, groups: list[jax.Array], numbers: list[jax.Array]
+) -> list[jax.Array]:
+    """Each group's scale, and its minimum if the type has one: float32 [..., groups, rows]."""
+    factors = list(numbers)
+    for i, (values, spec) in enumerate(zip(groups, fmt.group_fields, strict=True)):
+        if spec.minifloat:
+            factors[i] = factors[i] * (_from_float16(minifloat_bits(values)) * 256)
+        else:
+            factors[i] = factors[i] * (values * spec.step - spec.zero).astype(jnp.float32)
+    return factors
+
+
 def dequantize(
     fmt: Format,
     codes: jax.Array,
@@ -75,21 +105,13 @@ def dequantize(
     numbers: list[jax.Array],
 ) -> jax.Array:
     """The formats' formula. Arguments and the result are [..., values of a block, rows]."""
-    assert fmt.codes
-    lead, rows = codes.shape[:-2], codes.shape[-1]
-    if fmt.grid:
-        places = indices[..., None, :] * fmt.run + np.arange(fmt.run)[:, None]
-        sizes = jnp.asarray(fmt.grid.entries.ravel())[places].reshape(codes.shape)
-        levels = sizes * (1 - 2 * codes)
-    else:
-        levels = jnp.array(fmt.table)[codes] if fmt.table else codes - fmt.codes.zero
-    factors = [number[..., None, :] for number in numbers]
-    for i, (values, spec) in enumerate(zip(groups, fmt.group_fields, strict=True)):
-        whole = (values * spec.step - spec.zero).astype(jnp.float32)
-        value = _from_float16(minifloat_bits(values)) * 256 if spec.minifloat else whole
-        factors[i] = factors[i] * value[..., None, :]
-    weights = factors[0] * levels.reshape(*lead, -1, fmt.group, rows).astype(jnp.float32)
-    return (weights + factors[1] if fmt.minimum else weights).reshape(codes.shape)
+    levels = decode_levels(fmt, codes, indices)
+    return _scaled(levels, decode_factors(fmt, groups, numbers)).reshape(codes.shape)
+
+
+def _scaled(levels: jax.Array, factors: list[jax.Array]) -> jax.Array:
+    weights = factors[0][..., None, :] * levels
+    return weights + factors[1][..., None, :] if len(factors) > 1 else weights
 
 
 def decode_tiles(layout: Lanes, words: jax.Array, rows: jax.Array | None = None) -> jax.Array:
@@ -97,58 +119,69 @@ def decode_tiles(layout: Lanes, words: jax.Array, rows: jax.Array | None = None)
 
     With `rows`, it reads only those rows of a matrix, and gives [len(rows), columns, 1].
     """
-    fmt = layout.format
 
-    def read(start: int, stop: int, size: int = 4) -> jax.Array:
-        """The bytes from `start` to `stop` of each record, as values [..., blocks, count, row]."""
-        part, each = words[..., start // 4 : stop // 4], 4 // size
+    def read(start: int, stop: int, size: int, uses: int) -> jax.Array:
         if rows is None:
-            part = part if each == 1 else part[..., None] >> np.arange(0, 32, 8 * size)
-            return part.reshape(*words.shape[:-1], -1, TILE_ROWS)
-        lane = (rows % TILE_ROWS)[:, None, None]
+            return read_records(words[..., None, :], start, stop, size)
+        each, lane = 4 // size, (rows % TILE_ROWS)[:, None, None]
         index = np.arange(start // 4, stop // 4, TILE_ROWS // each) + lane // each
         part = words[(rows // TILE_ROWS)[:, None, None], np.arange(words.shape[1])[:, None], index]
-        return (part >> 8 * size * (lane % each))[..., None]
+        return (part >> 8 * size * (lane % each))[:, :, None, :, None]
 
-    lead = words.shape[:-1] if rows is None else (len(rows), words.shape[1])
-    width = TILE_ROWS if rows is None else 1
+    levels, factors = unpack_blocks(layout, read)
+    weights = factors[0] if levels is None else _scaled(levels, factors)
+    lead = words.shape[:-2] if rows is None else rows.shape
+    return weights.reshape(*lead, -1, weights.shape[-1])
+
+
+def read_records(words: jax.Array, start: int, stop: int, size: int) -> jax.Array:
+    """The bytes from `start` to `stop` of records [..., words], as values [..., count, 32 rows]."""
+    part = words[..., start // 4 : stop // 4]
+    if size < 4:
+        part = part[..., None] >> np.arange(0, 32, 8 * size)
+    return part.reshape(*words.shape[:-1], -1, TILE_ROWS)
+
+
+def unpack_blocks(
+    layout: Lanes, read: Callable[[int, int, int, int], jax.Array]
+) -> tuple[jax.Array | None, list[jax.Array]]:
+    """The levels and the factors of each block. Float types have no levels, and one factor.
+
+    read(start, stop, size, uses) gives the values of `size` bytes in a range of each record, as
+    [..., blocks, copies, count, rows]. There may be one copy, or one for each of so many uses.
+    """
+    fmt = layout.format
+    *lead, _, _, width = jax.eval_shape(lambda: read(0, WORD_BYTES // 2, 2, 1)).shape
 
     def number(spec: Number) -> jax.Array:
         if not spec.nbytes:
             return jnp.full((*lead, 1, width), spec.factor)
         start = layout.number_offset(spec)
-        return decode_number(spec, read(start, start + TILE_ROWS * spec.nbytes, spec.nbytes))
+        bits = read(start, start + TILE_ROWS * spec.nbytes, spec.nbytes, fmt.block // fmt.group)
+        return decode_number(spec, bits[..., 0, :])
 
     def values(name: str) -> jax.Array:
         packing, start = layout.packing(name)
         if not packing.words:
             return jnp.zeros((*lead, fmt.block if name == "codes" else 1, width), jnp.int32)
-        if name in ("groups", "highs"):
-            return _values(packing, read(start, start + WORD_BYTES * packing.words))
-        first = layout.packing("codes")[1]
-        spans = read(first, layout.record_bytes).reshape(*lead, layout.spans, -1, width)
-        return _values(packing, spans[..., (start - first) // WORD_BYTES :, :]).reshape(
-            *lead, -1, width
-        )
+        if name in ("groups", "highs"):  # once in a record
+            first, stop, spans = start, start + WORD_BYTES * packing.words, 1
+        else:
+            first, stop, spans = layout.packing("codes")[1], layout.record_bytes, layout.spans
+        total = jnp.int32(0)
+        for plane in packing.planes:
+            shifts = np.add.outer(np.arange(0, 8, plane.width), np.arange(0, 32, 8)).reshape(-1, 1)
+            words = read(first, stop, 4, len(shifts))
+            words = words.reshape(*words.shape[:-2], spans, -1, width)
+            own = words[..., (start - first) // WORD_BYTES + plane.first_word :, :]
+            own = jnp.moveaxis(own[..., : plane.words, :], -4, -2)
+            part = (own >> shifts & (1 << plane.width) - 1).reshape(*lead, spans, -1, width)
+            total = total | part[..., : 4 * packing.bundles, :] << plane.position
+        return total.reshape(*lead, -1, width)
 
     numbers = list(map(number, fmt.numbers))
-    weights = numbers[0]
-    if fmt.codes:
-        groups = jnp.split(values("groups"), len(fmt.group_fields), -2) if fmt.group_fields else []
-        weights = dequantize(
-            fmt, values("codes"), values("lows") | values("highs") << 8, groups, numbers
-        )
-    return weights.reshape(*lead[:-1], -1, width)
-
-
-def _values(packing: Packing, words: jax.Array) -> jax.Array:
-    """Every value of a packing, from [..., words, rows] to [..., values, rows]."""
-    total = jnp.int32(0)
-    for plane in packing.planes:
-        own = words[..., plane.first_word : plane.first_word + plane.words, None, :]
-        shifts = np.add.outer(np.arange(0, 8, plane.width), np.arange(0, 32, 8)).reshape(-1, 1)
-        part = (own >> shifts & (1 << plane.width) - 1).reshape(
-            *words.shape[:-2], -1, own.shape[-1]
-        )
-        total = total | part[..., : 4 * packing.bundles, :] << plane.position
-    return total
+    if not fmt.codes:
+        return None, numbers
+    groups = jnp.split(values("groups"), len(fmt.group_fields), -2) if fmt.group_fields else []
+    levels = decode_levels(fmt, values("codes"), values("lows") | values("highs") << 8)
+    return levels, decode_factors(fmt, groups, numbers)

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.gate import Gate
-from pallas_kernels.heads import CACHE_BLOCK, PAGE, Heads
+from pallas_kernels.heads import PAGE, Heads
 from pallas_kernels.lanes import TILE_ROWS, Lanes
 from pallas_kernels.matrix import Matrix, decode_tiles
-from pallas_kernels.operands import (
-    Cache,
-    HeadNorms,
-    Linear,
-    Norm,
-    Positions,
-    group_by_expert,
-)
+from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, group_by_expert
+from pallas_kernels.reference_cache import first_page_seen, is_visible, read_pages, rotate_and_cache
 from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE, FUSED_ROWS, PAGES_AT_ONCE
 
 _EXACT = lax.Precision.HIGHEST
@@ -52,68 +42,100 @@ def project(
     route past the last expert needs no result. Matrices may be in pinned host memory.
     """
     x = norm(x) if norm else x
-    products = []
-    for linear in linears:
-        if routes is None:
-            y = _multiply(x, linear.matrix)
-        else:
-            y = _multiply_routed(x, linear.matrix, routes, live[0])
+    if routes is None:
+        products = [_multiply(x, linear.matrix) for linear in linears]
+    else:
+        products = [
+            multiply_by_experts(_multiply, x, linear.matrix, routes, live[0], EXPERT_TILE)
+            for linear in linears
+        ]
+    y = join_products(products, linears, gate, routes)
+    return y if residual is None else y + residual
+
+
+def join_products(
+    products: Sequence[jax.Array],
+    linears: Sequence[Linear],
+    gate: Gate | None,
+    routes: jax.Array | None,
+) -> jax.Array:
+    """Applies each matrix's scale and bias, then the gate if there is one."""
+    results = []
+    for y, linear in zip(products, linears, strict=True):
         if linear.scale is not None:
             y *= linear.scale[... if routes is None else (routes, None)]
         if linear.bias is not None:
             y += linear.bias[... if routes is None else routes]
-        products.append(y)
+        results.append(y)
     if gate:
-        y = gate(products[0], products[1], jnp.exp, jnp.maximum, jnp.minimum)
-    else:
-        y = jnp.concatenate(products, -1)
-    return y if residual is None else y + residual
+        return gate(results[0], results[1], jnp.exp, jnp.maximum, jnp.minimum)
+    return jnp.concatenate(results, -1)
 
 
 def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
-    layout, tiles = matrix.layout, len(matrix.words)
-    assert isinstance(layout, Lanes)
-    # Keeps XLA from decoding matrices long before they are needed, all at once.
-    if not matrix.pinned:
-        x, matrix = lax.optimization_barrier((x, matrix))
-
-    def product(words: jax.Array) -> jax.Array:
-        weights = decode_tiles(layout, words)
+    def product(piece: Matrix) -> jax.Array:
+        assert isinstance(piece.layout, Lanes)
+        weights = decode_tiles(piece.layout, piece.words)
         if len(x) > 1:
-            return jnp.einsum("mk,tkr->mtr", x, weights, precision=_EXACT)
-        # Left to choose the order itself, a GPU would first transpose the whole matrix.
-        return with_layout_constraint(x[:, None, :, None] * weights, Layout((0, 1, 2, 3))).sum(2)
+            return jnp.einsum("mk,tkr->mtr", x, weights, precision=_EXACT).reshape(len(x), -1)
+        return row_major(x[:, None, :, None] * weights).sum(2).reshape(1, -1)
 
-    def in_pieces(weights_at_once: float) -> jax.Array:
-        size = int(min(tiles, max(1, weights_at_once / (matrix.columns * TILE_ROWS))))
-        if size == tiles:
-            return product(matrix.fetch(0, size)).reshape(len(x), -1)[:, : matrix.rows]
-
-        def add_piece(i: jax.Array, y: jax.Array) -> jax.Array:
-            # Both slices stop at the end, so the last piece overlaps the one before.
-            piece = product(matrix.fetch(i * size, size))
-            return lax.dynamic_update_slice_in_dim(y, piece, i * size, 1)
-
-        empty = _zeros_after(x, (len(x), tiles, TILE_ROWS))
-        y = lax.fori_loop(0, -(-tiles // size), add_piece, empty)
-        return y.reshape(len(x), -1)[:, : matrix.rows]
+    def on_cpu() -> jax.Array:
+        return in_pieces(product, x, matrix, DECODED_AT_ONCE["cpu"])
 
     def on_gpu() -> jax.Array:
         # For one row a GPU decodes inside the sum and stores only the scales, which beats
         # storing the weights even if each of a few rows has to read them again.
         if 1 < len(x) <= FUSED_ROWS and not matrix.pinned:
             return jnp.concatenate([_multiply(row[None], matrix) for row in x])
-        return in_pieces(DECODED_AT_ONCE["gpu"] * (32 if len(x) == 1 else 1))
+        return in_pieces(product, x, matrix, DECODED_AT_ONCE["gpu"] * (32 if len(x) == 1 else 1))
 
-    return lax.platform_dependent(cpu=partial(in_pieces, DECODED_AT_ONCE["cpu"]), default=on_gpu)
+    return lax.platform_dependent(cpu=on_cpu, default=on_gpu)
 
 
-def _zeros_after(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def in_pieces(
+    product: Callable[[Matrix], jax.Array], x: jax.Array, matrix: Matrix, weights_at_once: int
+) -> jax.Array:
+    """Joins product(piece), which is [len(x), piece.rows], over runs of the matrix's tiles."""
+    # Keeps XLA from decoding matrices long before they are needed, all at once.
+    if not matrix.pinned:
+        x, matrix = lax.optimization_barrier((x, matrix))
+    tiles = len(matrix.words)
+    pieces = -(-tiles // max(1, weights_at_once // (matrix.columns * TILE_ROWS)))
+    size = -(-tiles // pieces)
+
+    def piece(first: jax.Array | int) -> Matrix:
+        return Matrix(matrix.fetch(first, size), matrix.layout, (size * TILE_ROWS, matrix.columns))
+
+    def add_piece(i: jax.Array, y: jax.Array) -> jax.Array:
+        # Both slices stop at the end, so the last piece overlaps the one before.
+        return lax.dynamic_update_slice_in_dim(y, product(piece(i * size)), i * size * TILE_ROWS, 1)
+
+    if pieces == 1:
+        return product(piece(0))[:, : matrix.rows]
+    empty = zeros_after(x, (len(x), tiles * TILE_ROWS))
+    return lax.fori_loop(0, pieces, add_piece, empty)[:, : matrix.rows]
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """Left to choose the order itself, a GPU would first transpose a whole matrix."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
+def zeros_after(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Zeros that wait for x. XLA would make those of every layer when the step starts."""
     return jnp.broadcast_to(jnp.minimum(jnp.isnan(x.ravel()[0]).astype(jnp.float32), 0), shape)
 
 
-def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.Array) -> jax.Array:
+def multiply_by_experts(
+    multiply: Callable[[jax.Array, Matrix], jax.Array],
+    x: jax.Array,
+    matrix: Matrix,
+    routes: jax.Array,
+    live: jax.Array,
+    tile_rows: int,
+) -> jax.Array:
+    """One expert after another, each for up to `tile_rows` of its tokens at a time."""
     x = jnp.broadcast_to(x.reshape(len(x), -1, x.shape[-1]), (*routes.shape, x.shape[-1]))
     x = x.reshape(routes.size, -1)
 
@@ -121,9 +143,9 @@ def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.
         return Matrix(matrix.fetch(expert, 1)[0], matrix.layout, matrix.shape[1:])
 
     if len(routes) == 1 and routes.size <= EXPERT_TILE // 2:
-        rows = [_multiply(x[i : i + 1], one(e)) for i, e in enumerate(routes[0])]
+        rows = [multiply(x[i : i + 1], one(e)) for i, e in enumerate(routes[0])]
         return jnp.concatenate(rows)[None]
-    size = 1 if routes.size <= matrix.shape[0] else EXPERT_TILE
+    size = 1 if routes.size <= matrix.shape[0] else tile_rows
     expert, count, pairs = group_by_expert(routes, matrix.shape[0], live, size)
 
     def add_expert(carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -135,12 +157,12 @@ def _multiply_routed(x: jax.Array, matrix: Matrix, routes: jax.Array, live: jax.
         )
 
         def add_tile(i: jax.Array, y: jax.Array) -> jax.Array:
-            product = _multiply(x.at[pairs[i]].get(mode="clip"), own)
+            product = multiply(x.at[pairs[i]].get(mode="clip"), own)
             return y.at[pairs[i]].set(product, mode="drop")
 
         return end, lax.fori_loop(first, end, add_tile, y)
 
-    start, tiles = (jnp.int32(0), _zeros_after(x, (routes.size, matrix.rows))), (count > 0).sum()
+    start, tiles = (jnp.int32(0), zeros_after(x, (routes.size, matrix.rows))), (count > 0).sum()
     _, y = lax.while_loop(lambda carried: carried[0] < tiles, add_expert, start)
     return y.reshape(*routes.shape, -1)
 
@@ -154,22 +176,14 @@ def attend(
     norms: HeadNorms | None = None,
 ) -> tuple[jax.Array, Cache]:
     """Norms and turns the heads, caches keys and values, and attends: [tokens, features]."""
-    split = qkv.reshape(len(qkv), -1, heads.size)
-    queries, keys, values = jnp.split(split, [heads.queries, heads.queries + heads.keys], 1)
-    if norms:
-        queries, keys = norms[0](queries), norms[1](keys)
-        values = Norm(jnp.ones(1), norms[1].epsilon)(values) if heads.normed_values else values
-    cos, sin, partners = at.cos[:, None], at.sin[:, None], np.array(heads.partners)
-    queries, keys = (x * cos + x[..., partners] * sin for x in (queries, keys))
-    cache = _write(cache, jnp.stack([keys, values][: heads.planes], 2), at)
-
+    queries, cache = rotate_and_cache(qkv, cache, heads, at, norms)
     first, count, position, sequence = at.tiles.T
     offsets = jnp.arange(at.tile_tokens)
     tokens = jnp.where(offsets < count[:, None], first[:, None] + offsets, len(qkv))
     queries = queries.at[tokens].get(mode="clip").reshape(*tokens.shape, heads.keys, -1, heads.size)
     horizon = 0 * position if at.horizons is None else at.horizons[sequence]
     out = _attend_tiles(queries, cache, heads, position, count, horizon, at.pages[sequence], sinks)
-    result = _zeros_after(out, (len(qkv), heads.queries * heads.value_size))
+    result = zeros_after(out, (len(qkv), heads.queries * heads.value_size))
     return result.at[tokens].set(out.reshape(*tokens.shape, -1), mode="drop"), cache
 
 
@@ -185,22 +199,20 @@ def _attend_tiles(
 ) -> jax.Array:
     """Online softmax over a few pages at a time, for only as many as the sequences hold."""
     lead, own = queries.shape[:-1], position[:, None] + jnp.arange(queries.shape[1])
-    first_page = jnp.maximum(position - heads.window + 1, 0) // PAGE * bool(heads.window)
+    first_page = first_page_seen(position, heads)
     last = jnp.maximum(position + count - 1, horizon)
     needed = jnp.where(count > 0, last // PAGE + 1 - first_page, 0).max()
 
     def absorb(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         top, total, out = state
         index = first_page[:, None] + i * PAGES_AT_ONCE + jnp.arange(PAGES_AT_ONCE)
-        held = _read(cache, jnp.take_along_axis(pages, index, 1, mode="clip"))
+        held = read_pages(cache, jnp.take_along_axis(pages, index, 1, mode="clip"))
         held = jnp.moveaxis(held, 1, 3).reshape(
             len(index), heads.keys, heads.planes, -1, heads.size
         )
         seen = (index[..., None] * PAGE + jnp.arange(PAGE)).reshape(len(index), 1, -1)
-        age = (own[..., None] - seen)[:, :, None, None]
         scores = jnp.einsum("ntkgd,nksd->ntkgs", queries, held[:, :, 0], precision=_EXACT)
-        reach = (jnp.maximum(own, horizon[:, None])[..., None] >= seen)[:, :, None, None]
-        visible = reach & (age < (heads.window or 2**30))
+        visible = is_visible(seen, own[..., None], horizon[:, None, None], heads)[:, :, None, None]
         scores = jnp.where(visible, scores * heads.scale, -jnp.inf)
         # What earlier sequences left in these pages may be anything.
         written = (seen <= last[:, None, None])[..., None]
@@ -216,39 +228,7 @@ def _attend_tiles(
     start = (
         top,
         jnp.full(lead, float(sinks is not None)),
-        _zeros_after(queries, (*lead, heads.value_size)),
+        zeros_after(queries, (*lead, heads.value_size)),
     )
     _, total, out = lax.fori_loop(0, -(-needed // PAGES_AT_ONCE), absorb, start)
     return out / total[..., None]
-
-
-def _write(cache: Cache, rows: jax.Array, at: Positions) -> Cache:
-    """Stores rows [tokens, key heads, planes, size]."""
-    page = jnp.where(jnp.arange(len(rows)) < at.live[0], at.slots // PAGE, len(cache.data))
-    offset = at.slots % PAGE
-    if cache.scales is not None:
-        blocks, half = rows.reshape(*rows.shape[:-1], -1, CACHE_BLOCK), 1 << cache.kind.bits - 1
-        low, high = blocks.min(-1), blocks.max(-1)
-        scale = (jnp.where(high > -low, high, low) / -half).astype(jnp.float16)
-        divisor = jnp.where(scale == 0, 1, scale)[..., None]
-        codes = jnp.clip(jnp.round(blocks / divisor), -half, half - 1).astype(jnp.int8)
-        if cache.kind.bits == 4:
-            codes = codes[..., : CACHE_BLOCK // 2] & 15 | codes[..., CACHE_BLOCK // 2 :] << 4
-        rows = codes.reshape(*rows.shape[:-1], -1)
-        cache = replace(cache, scales=cache.scales.at[page, ..., offset].set(scale, mode="drop"))
-    else:
-        largest = float(jnp.finfo(cache.data.dtype).max)
-        rows = jnp.clip(rows, -largest, largest).astype(cache.data.dtype)
-    return replace(cache, data=cache.data.at[page, :, :, offset].set(rows, mode="drop"))
-
-
-def _read(cache: Cache, pages: jax.Array) -> jax.Array:
-    """float32 [*pages.shape, key heads, planes, PAGE, size]."""
-    data = cache.data[pages]
-    if cache.scales is None:
-        return data.astype(jnp.float32)
-    scales = cache.scales[pages].swapaxes(-1, -2).astype(jnp.float32)
-    codes = data.reshape(*scales.shape, -1)
-    if cache.kind.bits == 4:
-        codes = jnp.concatenate([codes << 4 >> 4, codes >> 4], -1)
-    return (codes * scales[..., None]).reshape(*data.shape[:-1], math.prod(codes.shape[-2:]))

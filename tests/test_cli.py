@@ -72,7 +72,7 @@ def test_plan_json_is_printed_also_when_it_does_not_fit(big_recipe):
 
 @pytest.mark.parametrize(
     ("profile", "family"),
-    [("v100", "xla"), ("mi300x", "xla"), ("rtx-3070", "pallas"), ("cpu", "cpu")],
+    [("v100", "gemm"), ("mi300x", "gemm"), ("rtx-3070", "pallas"), ("cpu", "cpu")],
 )
 def test_the_profile_decides_the_kernels_and_an_unstated_context_fits(big_recipe, profile, family):
     import llmdeploy

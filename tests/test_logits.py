@@ -126,6 +126,7 @@ def test_scratch_does_not_grow_with_the_layers(model_file, name, kernels):
 def test_the_plain_step_lowers_for_rocm(model_file):
     plan = llmdeploy.plan({"model": {"source": model_file("gpt-oss-20b", 2)}, "profile": "mi300x"})
     sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:]))
+    assert plan.kernels.family == "gemm"
     for shape in plan.capacity.steps:
         ((_, traced),) = stage_step(sites, shape).traced.values()
         text = traced.lower(lowering_platforms=("rocm",)).as_text()

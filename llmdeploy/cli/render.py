@@ -17,6 +17,7 @@ from llmdeploy.models.description import block_of, is_matrix, layer_of
 from llmdeploy.planner.plan import CPU, Kernels, Memory, Plan, Prediction, format_bytes
 from llmdeploy.planner.speed import PROMPT
 from llmdeploy.spec.profile import Profile
+from pallas_kernels.gemm.sizes import operand_type
 
 if TYPE_CHECKING:
     from llmdeploy.bench import Row, TaskRow
@@ -126,6 +127,7 @@ def _kernels(kernels: Kernels) -> str:
     kinds = {
         "cpu": f"int8 matmul and paged attention for {kernels.target}, {kernels.threads} threads",
         "pallas": f"Mosaic GPU matmul and paged attention for {kernels.target}",
+        "gemm": f"fused decode, and the vendor's GEMM in {operand_type(kernels.target)}",
         "xla": f"the plain float32 reference, on {kernels.backend}",
     }
     emulated = "; the GPUs are emulated" * (kernels.backend == "emulated")

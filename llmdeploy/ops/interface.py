@@ -87,4 +87,9 @@ def select(kernels: Kernels) -> Ops:
         from pallas_kernels.mosaic.ops import MosaicOps
 
         return MosaicOps.for_card(kernels.target, kernels.processors, kernels.tiles)
+    if kernels.family == "gemm":
+        from llmdeploy.ops.gemm import GemmOps
+        from pallas_kernels.gemm.sizes import operand_type
+
+        return GemmOps(operand_type(kernels.target))
     return XlaOps()

@@ -13,10 +13,11 @@ from pallas_kernels.heads import CACHE_BLOCK, CACHE_TYPES
 _STEP_TOKENS = {
     "cpu": (1, 4, 16, 64, 128, 512),
     "xla": (1, 4, 16, 64, 256),
+    "gemm": (1, 2, 4, 8, 128, 512, 1024, 2048),
     "pallas": (1, 4, 8, 16, 32, 64, 256, 2048),
 }
 # What the sizes of a layer must be multiples of: matrices' columns, key heads, then value heads.
-_MULTIPLES = {"cpu": (16, 16, 16), "xla": (1, 1, 1), "pallas": (1, 32, 64)}
+_MULTIPLES = {"cpu": (16, 16, 16), "xla": (1, 1, 1), "gemm": (1, 1, 1), "pallas": (1, 32, 64)}
 _CHUNK = 64  # tokens
 _MOST_GUESSES = 60  # in one step
 _LARGEST_GPU_ARRAY = 8 << 30  # bytes; the kernels index with 32 bits
@@ -32,6 +33,10 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
             "pallas needs an NVIDIA GPU of sm_80 or later, and the profile "
             f"{profile.name} has {gpu.architecture if gpu else 'no GPU'}",
         )
+    if family == "gemm" and gpu is None:
+        raise RecipeError(
+            ("kernels",), f"gemm needs a GPU, and the profile {profile.name} has none"
+        )
     on_cpu = Kernels(
         family="xla" if recipe.kernels == "xla" else "cpu",
         backend="cpu",
@@ -40,7 +45,7 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
         decode_threads=min(host.decode_threads or host.cores, host.cores),
     )
     if gpu and gpu.backend == "emulated":
-        return on_cpu.model_copy(update={"backend": gpu.backend}), on_cpu
+        return on_cpu.model_copy(update={"backend": gpu.backend, "family": family}), on_cpu
     if gpu is None or family == "cpu":
         return on_cpu, on_cpu
     on_gpu = Kernels(

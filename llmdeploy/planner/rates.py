@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from llmdeploy.models.description import DeltaNet, LatentAttention, Layer
+from llmdeploy.planner.gemm_costs import GemmTimes
 from llmdeploy.planner.plan import CPU, Network, cards_of
 from llmdeploy.spec.profile import Host, Profile
 from pallas_kernels.formats import FORMATS, Format
@@ -41,6 +42,7 @@ _EFFICIENCIES = {
     ("cpu", "cpu"): Efficiency(0.94, 1.0, 0.8, 14e-6, 400e-6, 2.5e-9),
     ("xla", "cpu"): Efficiency(0.02, 0.3, 0.1, 300e-6, 200e-6, 2e-9),
     ("pallas", "gpu"): Efficiency(0.7, 0.35, 0.2, 10e-6, 40e-6),
+    ("gemm", "gpu"): Efficiency(0.75, 0.65, 0, 0, 40e-6),  # `gemm_costs` counts the rest
     ("xla", "gpu"): Efficiency(0.4, 0.04, 0.02, 150e-6, 40e-6),
 }
 _IDEAL = Efficiency(1, 1, 1, 0, 0)
@@ -55,6 +57,7 @@ class Rates:
     floats: float
     unpacking: float = math.inf  # weights a second
     instruction_set: str = ""  # of the CPU kernels, if those run
+    gemm: GemmTimes | None = None  # if those kernels run
 
     @property
     def bandwidth(self) -> float:
@@ -116,9 +119,14 @@ def rates_at(network: Network, site: str, ideal: bool) -> Rates:
     unpacking = (
         math.inf if ideal else min(card.processors for card in cards) * _UNPACKED_BY_A_PROCESSOR
     )
-    return Rates(
+    own = Rates(
         name, efficiency, min(card.bandwidth.value for card in cards), rate, rate, unpacking
     )
+    if family != "gemm" or ideal:
+        return own
+    kernels = network.kernels.model_copy(update={"processors": min(c.processors for c in cards)})
+    times = GemmTimes(kernels, network.capacity, own.bandwidth, rate * efficiency.compute)
+    return replace(own, gemm=times)
 
 
 def passes(rows: float) -> int:

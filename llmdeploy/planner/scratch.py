@@ -6,12 +6,15 @@ XLA lays them out, so these are counts of what the blocks make, checked against 
 from __future__ import annotations
 
 from llmdeploy.models.description import DeltaNet, Experts, LatentAttention, Layer, Mixer, layer_of
-from llmdeploy.planner.plan import Kernels, Network, StepShape
+from llmdeploy.planner import gemm_costs
+from llmdeploy.planner.plan import Capacity, Kernels, Network, StepShape
 from pallas_kernels import reference_sizes as xla
+from pallas_kernels.gemm.sizes import FUSED_ROWS
 from pallas_kernels.heads import PAGE
 
 _RESIDUALS = 3  # the stream before and after a block, and a normed copy
-_SMALL = {"cpu": 8 << 20, "xla": 8 << 20, "pallas": 32 << 20}  # tables, partial sums, gaps
+# Tables, partial sums and gaps.
+_SMALL = {"cpu": 8 << 20, "xla": 8 << 20, "gemm": 32 << 20, "pallas": 32 << 20}
 _ROUNDED = 1.3  # bytes of an activation as the CPU kernels round it
 _WIDEST_TILE = 128
 _PARTS = 4 * 64 * 2  # vectors for each CPU thread, where attention is split over the keys
@@ -29,7 +32,7 @@ def scratch_bytes(network: Network, site: str) -> int:
         if t.site == site and ".ffn_" in n and len(t.shape) > 1
     }
     sparse = {layer_of(n) for n, t in network.tensors.items() if t.site == site and "_exps" in n}
-    blocks = [_mixer(mixer, model.width, kernels, step) for mixer in mixers]
+    blocks = [_mixer(mixer, model.width, kernels, network.capacity) for mixer in mixers]
     for layer, routed in {
         (model.layers[i], i in sparse) for i in numbers if i is not None and i < len(model.layers)
     }:
@@ -38,22 +41,33 @@ def scratch_bytes(network: Network, site: str) -> int:
     if kernels.family == "xla":
         forward += _decoding(network, kernels, step)
     logits = 4 * model.vocabulary * (site == network.head_site)
+    if kernels.family == "gemm" and logits and step.rows > FUSED_ROWS:
+        forward = max(forward, gemm_costs.decoded_bytes(kernels, model.vocabulary * model.width))
     sampling = logits * _SAMPLING_COPIES * (step.rows if kernels.on_gpu else 1)
     return round(max(forward, sampling)) + logits * step.rows + _SMALL[kernels.family]
 
 
-def _mixer(mixer: Mixer, width: int, kernels: Kernels, step: StepShape) -> float:
+def _mixer(mixer: Mixer, width: int, kernels: Kernels, capacity: Capacity) -> float:
+    step = capacity.steps[-1]
     if isinstance(mixer, DeltaNet):
         delta = mixer.delta
-        copies = 2 + (mixer.taps if kernels.family == "xla" else 0)  # a gather for each tap
+        # Plain XLA has a gather for each tap.
+        copies = 2 + (mixer.taps if kernels.family in ("xla", "gemm") else 0)
         rows = copies * step.tokens + 3 * step.sequences * mixer.taps
-        return 4 * (rows * delta.channels + step.tokens * delta.values * delta.size)
+        activations = 4 * (rows * delta.channels + step.tokens * delta.values * delta.size)
+        if kernels.family == "gemm":
+            return activations + gemm_costs.decoded_bytes(kernels, width * delta.channels)
+        return activations
     heads = mixer.heads
     floats = (2 * heads.queries + 2 * heads.keys) * heads.size
     if isinstance(mixer, LatentAttention):
         floats = heads.queries * (heads.size + heads.latent + mixer.plain_size + heads.rotary)
     elif mixer.gated:
         floats += heads.queries * heads.size
+    if kernels.family == "gemm":
+        projecting = gemm_costs.decoded_bytes(kernels, width * floats)
+        attending = gemm_costs.mixer_bytes(mixer, kernels, capacity)
+        return 4 * step.tokens * floats + max(projecting, attending)
     if kernels.family != "xla":
         parts = kernels.threads * _PARTS * (heads.size + 16) * (kernels.family == "cpu")
         return 4 * (step.tokens * floats + parts)
@@ -64,11 +78,16 @@ def _mixer(mixer: Mixer, width: int, kernels: Kernels, step: StepShape) -> float
 
 
 def _feed_forward(layer: Layer, routed: bool, width: int, kernels: Kernels, tokens: int) -> float:
-    each = {"pallas": 2, "cpu": 4 + _ROUNDED, "xla": 12}[kernels.family]
+    each = {"pallas": 2, "cpu": 4 + _ROUNDED, "xla": 12, "gemm": 10}[kernels.family]
     experts = layer.experts
-    dense = tokens * max(layer.hidden, experts.shared_hidden if experts else 0) * each
+    hidden = max(layer.hidden, experts.shared_hidden if experts else 0)
+    dense: float = tokens * hidden * each
+    if kernels.family == "gemm":
+        dense += gemm_costs.decoded_bytes(kernels, hidden * width)
     if not experts or not routed:
         return dense
+    if kernels.family == "gemm":
+        return max(dense, gemm_costs.experts_bytes(experts, width, kernels, tokens))
     pairs = tokens * experts.used
     sparse = pairs * (experts.hidden * each + 4 * width * (2 if kernels.family == "xla" else 1))
     if kernels.family == "pallas":  # the activations, sorted into whole tiles for each expert

@@ -9,10 +9,12 @@ from functools import cached_property
 from itertools import pairwise
 
 from llmdeploy.models.description import EMBEDDING, DeltaNet, Mixer, block_of, is_matrix, layer_of
+from llmdeploy.planner.gemm_costs import GemmTimes
 from llmdeploy.planner.plan import ALL_GPUS, CPU, Network, PlacedTensor, Prediction, Speed, cards_of
 from llmdeploy.planner.rates import Rates, link_rate, passes, peer_rate, rates_at
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_TYPES, PAGE
+from pallas_kernels.reference_sizes import TILE_TOKENS
 
 PROMPT, ANSWER = 512, 64  # the headline prediction is for one stream of these lengths
 _TYPICAL_PROMPT, _TYPICAL_ANSWER = 2048, 512  # placements are compared on such a request
@@ -97,6 +99,10 @@ class Work:
 
         for kind, nbytes in self._bytes.items():
             rates, rows = self._rates[kind.site], logits if kind.head else tokens
+            if rates.gemm:
+                reading, computing = self._gemm_seconds(rates.gemm, kind, tokens)
+                add(rates, reading, computing, "host link" * kind.pinned)
+                continue
             touched: float = _touched(kind.share, rows)
             each = rows * kind.share / touched  # rows for each matrix that is read
             touched *= self._imbalance(kind, rows)
@@ -109,6 +115,16 @@ class Work:
             add(rates, reading, computing, "host link" * kind.pinned)
         for (layer, site), count in self._layers.items():
             rates = self._rates[site]
+            if gemm := rates.gemm:
+                moving = gemm.activation_seconds(layer, self._network.model.width, tokens)
+                if layer.heads:
+                    moving += gemm.attention_seconds(layer.heads, tokens, sequences, depth)
+                else:  # the recurrence is in float32, and passes over its state several times
+                    chunks = max(sequences, tokens // TILE_TOKENS)
+                    moving += 3 * self._mixing(layer.mixer, tokens, chunks, 0)[0] / gemm.bandwidth
+                add(rates, count * moving, 0)
+                spent["launch overhead"] += count * gemm.launch_seconds(layer, tokens, sequences)
+                continue
             moved, operations = self._mixing(layer.mixer, tokens, sequences, depth)
             add(rates, count * moved / rates.bandwidth, count * operations / rates.attention)
             spent["launch overhead"] += count * rates.seconds_per_layer(layer, tokens)
@@ -119,6 +135,23 @@ class Work:
             )
             spent["transfers between devices"] += self._transfers(tokens)
         return spent
+
+    def _gemm_seconds(self, gemm: GemmTimes, kind: Matrices, tokens: int) -> tuple[float, float]:
+        """Of reading, and of computing, such matrices with the gemm kernels."""
+        shape, touched = gemm.padded(tokens), _touched(kind.share, tokens)
+        reads, rows = 1.0, shape.rows if kind.head else shape.tokens
+        if kind.share < 1:
+            experts = next(layer.experts for layer, _ in self._layers if layer.experts)
+            reads, rows = gemm.expert_products(tokens, experts, touched)
+        imbalance = self._imbalance(kind, tokens)
+        if kind.pinned:
+            reading = self._bytes[kind] * touched / link_rate(self._network.profile)
+        else:
+            reading = self._bytes[kind] * reads / gemm.bandwidth
+        computing = self._weights[kind] * reads * gemm.seconds_per_weight(rows)
+        if kind.pinned:  # a copy crosses the link first, and nothing runs meanwhile
+            return (reading + computing) * imbalance, 0
+        return reading * imbalance, computing * imbalance
 
     def _imbalance(self, kind: Matrices, rows: int) -> float:
         """With experts dealt out whole, a step waits for the GPU that was asked for the most."""

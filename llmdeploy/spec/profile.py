@@ -122,7 +122,7 @@ class Profile(Strict):
     def best_kernels(self) -> Family:
         if self.gpu is None or self.gpu.backend == "emulated":
             return "cpu"
-        return "pallas" if self.gpu.runs_pallas else "xla"
+        return "pallas" if self.gpu.runs_pallas else "gemm"
 
     @property
     def ever_run(self) -> str:

@@ -15,7 +15,7 @@ from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_TYPES
 
 Mode = Literal["server", "chat", "batch"]
-Family = Literal["pallas", "cpu", "xla"]
+Family = Literal["pallas", "gemm", "cpu", "xla"]
 Weights = Literal["stored", "random"]
 Speculation = Literal["ngram", "draft", "mtp"]
 Split = Literal["layer", "tensor", "expert"]
@@ -219,7 +219,9 @@ class Recipe(Strict):
         description="auto (this machine), a built-in name, a .toml path, or a map with `extends`",
         json_schema_extra={"type": ["string", "object"]},
     )
-    kernels: Annotated[Family | Literal["auto"], one_of(("auto", "pallas", "cpu", "xla"))] = "auto"
+    kernels: Annotated[
+        Family | Literal["auto"], one_of(("auto", "pallas", "gemm", "cpu", "xla"))
+    ] = "auto"
     serving: Serving = Serving()
     gpu_memory: Size | None = Field(None, description="The most to use of each GPU, as 24 GiB")
     placement: tuple[Rule, ...] = Field((), max_length=MAX_RULES, description="First match wins")

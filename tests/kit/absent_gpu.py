@@ -24,10 +24,10 @@ _CARD = """
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 1536
   shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
-  shared_memory_per_core: {per_core} core_count: 128 fpus_per_core: 128
+  shared_memory_per_core: {per_core} core_count: {processors} fpus_per_core: 128
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
-  memory_bandwidth: 1000000000000 l2_cache_size: 50000000 clock_rate_ghz: 1.9
+  memory_bandwidth: {bandwidth} l2_cache_size: {l2_cache} clock_rate_ghz: 1.9
   device_memory_size: 150000000000 registers_per_core_limit: 65536 registers_per_block_limit: 65536
   driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
   cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
@@ -37,7 +37,8 @@ platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 20 }} device_descripti
 
 
 class AbsentGpu:
-    def __init__(self, architecture, count=1):
+    def __init__(self, architecture, count=1, processors=128, bandwidth=1e12):
+        """XLA weighs the processors against the bandwidth when it decides what to fuse."""
         major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
         shared = shared_memory(architecture)
         features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
@@ -47,6 +48,9 @@ class AbsentGpu:
             minor=minor,
             features=features,
             shared=shared,
+            processors=processors,
+            l2_cache=50_000_000 if major >= 8 else 6 << 20,
+            bandwidth=int(bandwidth),
             per_core=shared + 1024,
         )
         self._folder = tempfile.TemporaryDirectory()

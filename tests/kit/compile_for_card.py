@@ -45,6 +45,18 @@ HEADS = {
 }
 
 
+def launches_of(text):
+    """Those outside loops and branches."""
+    return re.findall(r".* (?:fusion|custom-call|copy|sort)\(.*", text.partition("\nENTRY")[2])
+
+
+def gemm_types(text):
+    """The types of the two operands and of the result, for each call of cuBLAS."""
+    types = dict(re.findall(r"(%\S+) = \(?(\w+)\[", text))
+    calls = re.findall(r'(%\S+) = .* custom-call\((%[^,]+), (%[^,)]+).*target="__cublas', text)
+    return [[types[left], types[right], types[result]] for result, left, right in calls]
+
+
 def whole_step(card, plan, shape):
     """Sums over the stages that run on a card."""
     # An absent card forgets that memory is pinned, so CPU devices stand in until the lowering.
@@ -64,9 +76,7 @@ def whole_step(card, plan, shape):
                 (thunks,) = Path(dumps).glob("*thunk_sequence_after*.txt")
                 report["top_level"] = re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE)
             text = compiled.as_text()
-            launches = re.findall(
-                r".* (?:fusion|custom-call|copy|sort)\(.*", text.partition("\nENTRY")[2]
-            )
+            launches = launches_of(text)
             report |= {"launches": launches, "sizes": [compiled.memory_analysis()], "text": text}
             total = {key: total[key] + report[key] for key in total}
     sizes, launches, text = (total.pop(key) for key in ("sizes", "launches", "text"))
@@ -80,6 +90,7 @@ def whole_step(card, plan, shape):
         "updated_in_place": sum(s.alias_size_in_bytes for s in sizes),
         "pinned_bytes": sum(s.host_argument_size_in_bytes for s in sizes),
         "copied_from_host": [4 * math.prod(map(int, shape.split(","))) for shape in copies],
+        "gemms": gemm_types(text),
         "collectives": len(re.findall(r" all-reduce(?:-start)?\(", text)),
         "planned": plan.memory["gpu:0"].model_dump(),
     }
@@ -129,7 +140,7 @@ def single_kernels(card, gpu, tokens, wanted):
 
 def reports(args):
     gpu = load_profile(args.profile)[0].gpu
-    card = AbsentGpu(gpu.architecture, args.cards)
+    card = AbsentGpu(gpu.architecture, args.cards, gpu.processors, gpu.bandwidth.value)
     own_processor = f"profile.host.instruction_set={instruction_sets()[0]}"  # for `cpu` stages
     for model in args.models:
         plan = llmdeploy.plan(

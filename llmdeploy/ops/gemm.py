@@ -1,0 +1,66 @@
+"""The operations for ROCm and for NVIDIA cards before sm_80."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+
+from llmdeploy.ops.interface import XlaOps
+from pallas_kernels.gate import Gate
+from pallas_kernels.gemm import attention, project, sizes
+from pallas_kernels.heads import Heads
+from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions
+
+
+@dataclass(frozen=True)
+class GemmOps(XlaOps):
+    operand_type: str = "float16"
+
+    compiler_options: ClassVar[dict[str, Any]] = XlaOps.compiler_options | {
+        "xla_gpu_enable_triton_gemm": False,  # the vendor's library has been tuned for its cards
+        # XLA drops from this list what the driver cannot capture, such as ROCm's conditionals.
+        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+        "xla_gpu_dot_merger_threshold_mb": 0,  # joining two GEMMs would copy their weights
+        "xla_gpu_enable_dynamic_slice_fusion": False,  # such a fusion would cut the graph in two
+        "xla_gpu_enable_cub_radix_sort": False,  # that cannot be compiled without the card
+        "xla_disable_hlo_passes": "rematerialization",  # it takes a full card for a problem
+    }
+
+    def project(  # type: ignore[override]
+        self,
+        x: jax.Array,
+        linears: Sequence[Linear],
+        live: jax.Array,
+        *,
+        norm: Norm | None = None,
+        gate: Gate | None = None,
+        residual: jax.Array | None = None,
+        routes: jax.Array | None = None,
+    ) -> jax.Array:
+        return project.project(
+            self.operand_type,
+            x,
+            linears,
+            live,
+            norm=norm,
+            gate=gate,
+            residual=residual,
+            routes=routes,
+        )
+
+    def attend(  # type: ignore[override]
+        self,
+        qkv: jax.Array,
+        cache: Cache,
+        heads: Heads,
+        at: Positions,
+        sinks: jax.Array | None,
+        norms: HeadNorms | None,
+    ) -> tuple[jax.Array, Cache]:
+        return attention.attend(self.operand_type, qkv, cache, heads, at, sinks, norms)
+
+    def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
+        return sizes.attention_tile(heads, tokens)
