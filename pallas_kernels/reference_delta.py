@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.heads import DeltaHeads
-from pallas_kernels.operands import Runs, cut_into_tiles
+from pallas_kernels.operands import Runs, cut_into_tiles, running_total
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -67,10 +67,27 @@ def delta_rule(
         )
         chunk = (x.at[tokens].get(mode="fill", fill_value=0) for x in (qkv, log_decay, beta))
         state = jnp.where(position[own] + offset[i] > 0, states[slot[own]], 0)
-        result, state = _chunk(heads, state, *chunk)
-        return out.at[tokens].set(result, mode="drop"), states.at[slot[own]].set(state)
+        result, state = _causal_chunk(heads, state, *chunk)
+        target = jnp.where(count[i] > 0, slot[own], len(states))
+        return out.at[tokens].set(result, mode="drop"), states.at[target].set(state, mode="drop")
 
-    return lax.fori_loop(0, (count > 0).sum(), advance, (qkv[:, -heads.values :], states))
+    start = qkv[:, -heads.values :], states
+    if len(count) == 1:  # on ROCm, the host waits for the GPU at every turn of a loop
+        return advance(jnp.int32(0), start)
+    return lax.fori_loop(0, (count > 0).sum(), advance, start)
+
+
+def _causal_chunk(
+    heads: DeltaHeads, state: jax.Array, qkv: jax.Array, log_decay: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Keeps a NaN from the tokens before it, which `_chunk` would multiply it into by zero."""
+    if len(qkv) == 1:
+        return _chunk(heads, state, qkv, log_decay, beta)
+    is_nan = jnp.isnan(qkv).any((1, 2)) | jnp.isnan(log_decay + beta).any(1)
+    spoiled = running_total(is_nan)[:, None] > 0
+    log_decay, beta = (jnp.where(spoiled, 0, x) for x in (log_decay, beta))
+    out, state = _chunk(heads, state, jnp.where(spoiled[..., None], 0, qkv), log_decay, beta)
+    return jnp.where(spoiled[..., None], jnp.nan, out), jnp.where(spoiled[-1], jnp.nan, state)
 
 
 def _chunk(heads: DeltaHeads, state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:

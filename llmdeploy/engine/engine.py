@@ -21,6 +21,7 @@ from llmdeploy.errors import LlmdeployError
 from llmdeploy.progress import log
 from llmdeploy.spec.machine import usable_threads
 from llmdeploy.speculation.speculator import Speculator
+from pallas_kernels.heads import CACHE_TYPES
 
 _IDLE_SECONDS = 1.0
 
@@ -180,8 +181,25 @@ class Engine:
         into.append(
             np.asarray(self.program.forward(shape, [replace(run, rows=run.count)]))[: run.count]
         )
-        if request.decoding:
+        if not np.isfinite(into[-1]).all():
+            self._fail_on_nan(request)
+        elif request.decoding:
             _deliver(request, 0)
+
+    def _fail_on_nan(self, request: Request) -> None:
+        """Kernels never clamp: what overflows becomes NaN, and arrives here through the logits."""
+        # Any of its pages may hold the NaN, so they get tokens that match no prompt.
+        request.reuse = False
+        for page in request.pages:
+            page.tokens = [NOT_A_NUMBER] * len(page.tokens)
+        cache = CACHE_TYPES[self.program.network.capacity.cache_type]
+        cause = "a weight is not finite, or an activation passed float32's range"
+        if cache.name not in ("bf16", "f32"):
+            cause = (
+                f"unless the model file is damaged, a value overflowed the {cache.name} KV cache, "
+                f"which holds up to {cache.largest:,.0f}. Set quantization.kv_cache to bf16 or f32"
+            )
+        _deliver(request, LlmdeployError(f"the model's logits are NaN: {cause}"))
 
     def _finish(self) -> None:
         """Waits for the last step's tokens, and hands them out."""
@@ -195,6 +213,8 @@ class Engine:
             for i, token in enumerate(drawn[row : row + entry.run.rows]):
                 if request.observe and not request.ended:
                     request.observe(np.asarray(step.logits)[row + i])
+                if token == NOT_A_NUMBER:
+                    self._fail_on_nan(request)
                 _accept(request, token)
                 if request.ended or [token] != draft[i : i + 1]:
                     break
@@ -207,8 +227,6 @@ class Engine:
 def _accept(request: Request, token: int) -> None:
     if request.ended:
         return
-    if token == NOT_A_NUMBER:
-        return _deliver(request, LlmdeployError("the model's logits are NaN"))
     if request.grammar and (refusal := request.grammar.accept(token)):
         return _deliver(request, refusal)
     request.tokens.append(token)

@@ -44,6 +44,7 @@ class Choices:
         except InputError as error:
             raise RecipeError(_KEY, str(error)) from None
         self._blank, self._type = blank, recipe.quantization.projector
+        self._cache_type = recipe.quantization.kv_cache
         needed, optional = vision_shapes(self._vision, blank.model.width)
         self.names = [name for name in self._header.tensors if name in needed or name in optional]
 
@@ -82,7 +83,8 @@ class Choices:
                 words = math.prod(packed_shape(kernels.layout(kind), shape))
             nbytes = {HOST if site == CPU else site: 4 * words} if name in self.names else {}
             tensors[name] = PlacedTensor(kind, info.shape, site, False, nbytes)
-        exact = kernels.family == "xla"
+        # The setting that gives the model's cache float32's range does so for this one too.
+        exact = kernels.family == "xla" or self._cache_type in ("f32", "bf16")
         return Projector(
             source=self._source,
             vision=self._vision,

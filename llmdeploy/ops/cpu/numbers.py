@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from llmdeploy.ops.cpu.code import F16, F32, I8, I16, I32, Value, vector
 
-F16_MAX = 65504.0
-
 
 def load_floats(address: Value, encoding: str, lanes: int) -> Value:
     f = address.f
@@ -20,9 +18,9 @@ def load_floats(address: Value, encoding: str, lanes: int) -> Value:
 
 
 def narrow(values: Value, encoding: str) -> Value:
-    """Rounds float32 lanes to the nearest finite value of the encoding."""
+    """Rounds float32 lanes to the nearest value of the encoding."""
     if encoding == "float16":
-        return values.at_least(-F16_MAX).at_most(F16_MAX).to(F16).view(I16)
+        return values.to(F16).view(I16)
     if encoding == "bfloat16":
         bits = values.view(I32)
         return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)

@@ -6,6 +6,7 @@ value of many keys and the scores need no sums across lanes.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from llmdeploy.ops.cpu.code import F16, F32, I8, I32, Operand, Value, vector
@@ -53,6 +54,7 @@ class Page:
 
     def write(self, offset: Value, rows: list[Value]) -> None:
         f = self._f
+        rows = self._flag_overflow(rows)
         stored = [self._encode(plane, offset, row) for plane, row in enumerate(rows)]
         row_bytes, element = self.plane_bytes // PAGE, stored[0].type.element
         each, spare = row_bytes // stored[0].type.count, f.stack(row_bytes)
@@ -62,6 +64,15 @@ class Page:
         if not self._latent:
             f.store(self.data[1] + offset * row_bytes, stored[1])
 
+    def _flag_overflow(self, rows: list[Value]) -> list[Value]:
+        """What the cache cannot hold becomes a NaN key, as in `reference_cache`."""
+        fits = [row.apply("fabs") <= self._kind.largest for row in rows]
+        if self._latent:
+            flag = self._f.constant(rows[0].type, [math.nan] + [0.0] * (self._size - 1))
+            return [fits[0].to(I32, unsigned=True).sum().equals(self._size).choose(rows[0], flag)]
+        both = fits[0] & fits[1]
+        return [both.choose(rows[0], math.nan), both.choose(rows[1], 0.0)]
+
     def _encode(self, plane: int, offset: Value, row: Value) -> Value:
         if not self._kind.quantized:
             return narrow(row, self._kind.dtype)
@@ -70,7 +81,8 @@ class Page:
         for block in range(self._size // CACHE_BLOCK):
             x = row.shuffle(range(block * CACHE_BLOCK, (block + 1) * CACHE_BLOCK))
             low, high = x.fold(Value.at_most), x.fold(Value.at_least)
-            scale = ((high + low > 0.0).choose(high, low) / float(-half)).to(F16)
+            scale, total = (high + low > 0.0).choose(high, low) / float(-half), x.sum()
+            scale = total.equals(total).choose(scale, math.nan).to(F16)  # the folds can drop a NaN
             f.store(self._scales[plane] + (offset + block * PAGE) * 2, scale)
             divisor = scale.to(F32).differs(0.0).choose(scale.to(F32), 1.0)
             q = (x / divisor).to(I32).at_least(-half).at_most(half - 1)
