@@ -86,7 +86,12 @@ def select(kernels: Kernels) -> Ops:
     if kernels.family == "pallas":
         from pallas_kernels.mosaic.ops import MosaicOps
 
-        return MosaicOps.for_card(kernels.target, kernels.processors, kernels.tiles)
+        return MosaicOps(
+            architecture=kernels.target,
+            processors=kernels.processors,
+            tuned=tuple(kernels.tiles.items()),
+            dequantized_bytes=kernels.dequantized_bytes,
+        )
     if kernels.family == "gemm":
         from llmdeploy.ops.gemm import GemmOps
         from pallas_kernels.gemm.sizes import operand_type

@@ -7,17 +7,19 @@ from llmdeploy.models.description import DeltaNet, Description, LatentAttention
 from llmdeploy.planner.plan import CPU, Capacity, Kernels, Network, StepShape, format_bytes
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Family, Recipe
+from pallas_kernels.gpu_sizes import MOST_DEQUANTIZED_BYTES
 from pallas_kernels.heads import CACHE_BLOCK, CACHE_TYPES
 
-# The CPU kernels skip padding, so they need few sizes; plain XLA computes all of it.
+# The CPU kernels skip padding, so they need few sizes; plain XLA and cuBLAS compute all of it.
 _STEP_TOKENS = {
     "cpu": (1, 4, 16, 64, 128, 512),
     "xla": (1, 4, 16, 64, 256),
     "gemm": (1, 2, 4, 8, 128, 512, 1024, 2048),
-    "pallas": (1, 4, 8, 16, 32, 64, 256, 2048),
+    "pallas": (1, 4, 8, 16, 32, 64, 256, 512, 1024, 2048),
 }
 # What the sizes of a layer must be multiples of: matrices' columns, key heads, then value heads.
 _MULTIPLES = {"cpu": (16, 16, 16), "xla": (1, 1, 1), "gemm": (1, 1, 1), "pallas": (1, 32, 64)}
+_DEQUANTIZED_SHARE = 0.04  # of a card, at most
 _CHUNK = 64  # tokens
 _MOST_GUESSES = 60  # in one step
 _LARGEST_GPU_ARRAY = 8 << 30  # bytes; the kernels index with 32 bits
@@ -54,8 +56,11 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
         target=gpu.architecture,
         threads=host.cores,
         processors=gpu.processors,
-        tiles=profile.tiles if family == "pallas" else {},
     )
+    if family == "pallas":
+        share = int(_DEQUANTIZED_SHARE * min(card.memory.value for card in profile.cards))
+        own = {"tiles": profile.tiles, "dequantized_bytes": min(share, MOST_DEQUANTIZED_BYTES)}
+        on_gpu = on_gpu.model_copy(update=own)
     return on_gpu, on_cpu
 
 

@@ -50,6 +50,7 @@ class Kernels(Strict):
     decode_threads: int = 0  # for steps of few tokens; 0 for all
     processors: int = 0  # of the GPU
     tiles: dict[str, Tile] = {}
+    dequantized_bytes: int = 0  # that the scratch holds for the GEMM route of the Pallas kernels
 
     @property
     def on_gpu(self) -> bool:

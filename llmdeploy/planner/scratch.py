@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from llmdeploy.models.description import DeltaNet, Experts, LatentAttention, Layer, Mixer, layer_of
 from llmdeploy.planner import gemm_costs
+from llmdeploy.planner.dequantizing import gemm_route_bytes
 from llmdeploy.planner.plan import Capacity, Kernels, Network, StepShape
 from pallas_kernels import reference_sizes as xla
 from pallas_kernels.gemm.sizes import FUSED_ROWS
+from pallas_kernels.gpu_sizes import gemm_bytes
 from pallas_kernels.heads import PAGE
 
 _RESIDUALS = 3  # the stream before and after a block, and a normed copy
@@ -33,16 +35,22 @@ def scratch_bytes(network: Network, site: str) -> int:
     }
     sparse = {layer_of(n) for n, t in network.tensors.items() if t.site == site and "_exps" in n}
     blocks = [_mixer(mixer, model.width, kernels, network.capacity) for mixer in mixers]
-    for layer, routed in {
+    layers = {
         (model.layers[i], i in sparse) for i in numbers if i is not None and i < len(model.layers)
-    }:
+    }
+    for layer, routed in layers:
         blocks.append(_feed_forward(layer, routed, model.width, kernels, step.tokens))
+    if kernels.family == "pallas":
+        blocks.append(gemm_route_bytes(network, mixers, [layer for layer, _ in layers]))
     forward = max(blocks, default=0) + 4 * step.tokens * (_RESIDUALS * model.width + step.pictured)
     if kernels.family == "xla":
         forward += _decoding(network, kernels, step)
     logits = 4 * model.vocabulary * (site == network.head_site)
     if kernels.family == "gemm" and logits and step.rows > FUSED_ROWS:
         forward = max(forward, gemm_costs.decoded_bytes(kernels, model.vocabulary * model.width))
+    if kernels.family == "pallas" and logits:
+        head = gemm_bytes(step.rows, model.vocabulary * model.width, kernels.dequantized_bytes)
+        forward = max(forward, head)
     sampling = logits * _SAMPLING_COPIES * (step.rows if kernels.on_gpu else 1)
     return round(max(forward, sampling)) + logits * step.rows + _SMALL[kernels.family]
 

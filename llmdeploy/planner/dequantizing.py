@@ -1,0 +1,40 @@
+"""The scratch of the Pallas kernels' GEMM route: a float16 matrix, its input and its result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from llmdeploy.models.description import DeltaNet, LatentAttention, Layer, Mixer
+from llmdeploy.planner.plan import Network
+from pallas_kernels.gpu_sizes import gemm_bytes
+
+
+def gemm_route_bytes(network: Network, mixers: Iterable[Mixer], layers: Iterable[Layer]) -> int:
+    """At its fullest moment in those mixers, and in those layers' feed-forward networks."""
+    tokens, width = network.capacity.steps[-1].tokens, network.model.width
+    # Rows, columns, and bytes for each value of the result. A bias needs a copy of that.
+    products = [(*shape, 8) for mixer in mixers for shape in _matrices(mixer, width)]
+    has_scales = any(name.endswith(".scale") for name in network.tensors)
+    for layer in layers:
+        hidden = max(layer.hidden, layer.experts.shared_hidden if layer.experts else 0)
+        products += [(2 * hidden, width, 4 if has_scales else 2), (width, hidden, 4)]
+    most = 0
+    for rows, columns, result_bytes in products:
+        if weights := gemm_bytes(tokens, rows * columns, network.kernels.dequantized_bytes):
+            most = max(most, weights + tokens * (rows * result_bytes + 2 * columns))
+    return most
+
+
+def _matrices(mixer: Mixer, width: int) -> Iterator[tuple[int, int]]:
+    """The largest ones."""
+    if isinstance(mixer, DeltaNet):
+        yield mixer.delta.channels, width
+        yield width, mixer.delta.values * mixer.delta.size
+    elif isinstance(mixer, LatentAttention):
+        queries = mixer.heads.queries
+        yield queries * (mixer.plain_size + mixer.heads.rotary), mixer.query_rank or width
+        yield width, queries * mixer.output_size
+    else:
+        heads = mixer.heads
+        yield (heads.queries + 2 * heads.keys) * heads.size, width
+        yield width, heads.queries * heads.size
