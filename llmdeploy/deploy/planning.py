@@ -138,7 +138,7 @@ def _readable_plan(path: str | os.PathLike[str]) -> Plan | None:
 
 def changes(record: Record, wanted: Wanted) -> list[str]:
     """What applying would change about a deployment that is running."""
-    if record.identity == wanted.identity():
+    if record.identity == wanted.identity(read_files=False):
         return []
     old, new = _readable_plan(record.plan_file), wanted.plan
     if old is None:

@@ -10,8 +10,8 @@ from llmdeploy.planner.plan import CPU, GPU, HOST, Memory, Network, host_pool, p
 from llmdeploy.planner.scratch import scratch_bytes
 from llmdeploy.spec.profile import Gpu, Profile
 
-# Python, JAX and its compiler, the tokenizer and the loader's buffers.
-_HOST_RESERVE = {"cpu": 560 << 20, "xla": 900 << 20, "gemm": 900 << 20}
+# Python, JAX and its compiler, the tokenizer, the loader's buffers, and the server's requests.
+_HOST_RESERVE = {"cpu": 816 << 20, "xla": 1156 << 20, "gemm": 1156 << 20}
 # Compiling costs memory for each layer.
 _RESERVE_FOR_EACH_LAYER = {"cpu": 3 << 20, "xla": 40 << 20, "gemm": 40 << 20}
 _RESERVE_FOR_EACH_TOKEN = 1000  # of the vocabulary

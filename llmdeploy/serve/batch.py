@@ -118,6 +118,7 @@ class _Answerer:
             return {"status_code": 200, "request_id": job.id, "body": await body.whole(job)}
         finally:
             job.cancel()
+            job.release()
 
 
 async def _next_line(lines: Iterator[Line]) -> Line | None:
