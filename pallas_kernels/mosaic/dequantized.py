@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from pallas_kernels.mosaic.launch import Target, divisor, launch
 from pallas_kernels.mosaic.projection import Projection, Segment, for_own_segment
 from pallas_kernels.mosaic.threads import Ref, Threads, Word
 from pallas_kernels.mosaic.token_tiles import InOrder
+from pallas_kernels.reference import join_products
 
 _WARP_COLUMNS = 256
 
@@ -34,17 +36,8 @@ def gemm(target: Target, call: Projection) -> jax.Array:
     stored = jnp.float16 if halved else jnp.float32
     y = lax.dot_general(x.values, weights, (((1,), (1,)), ((), ())), preferred_element_type=stored)
     y = y[:tokens].astype(jnp.float32) * (x.factor / gain)
-    if call.gate or any(each.scale is not None or each.bias is not None for each in call.linears):
-        products, first = [], 0
-        for linear in call.linears:
-            own = y[:, first : first + linear.matrix.rows]
-            own = own if linear.scale is None else own * linear.scale
-            products.append(own if linear.bias is None else own + linear.bias)
-            first += linear.matrix.rows
-        if call.gate:
-            y = call.gate(products[0], products[1], jnp.exp, jnp.maximum, jnp.minimum)
-        else:
-            y = jnp.concatenate(products, 1)
+    ends = list(accumulate(linear.matrix.rows for linear in call.linears))
+    y = join_products(jnp.split(y, ends[:-1], 1), call.linears, call.gate, routes=None)
     if call.residual is not None:
         y += call.residual
     return (y * (1 / HEADROOM)).astype(jnp.float16) if call.as_hidden else y
