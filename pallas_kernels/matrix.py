@@ -72,7 +72,9 @@ def decode_levels(fmt: Format, codes: jax.Array, indices: jax.Array) -> jax.Arra
     """The weights before their scales: float32 [..., groups, values of a group, rows]."""
     assert fmt.codes
     if fmt.grid:
-        places = indices[..., None, :] * fmt.run + np.arange(fmt.run)[:, None]
+        # An index may come once for its run, or once for each weight.
+        indices = indices.reshape(*codes.shape[:-2], fmt.block // fmt.run, -1, codes.shape[-1])
+        places = indices * fmt.run + np.arange(fmt.run)[:, None]
         levels = _look_up(fmt.grid.entries.ravel(), places).reshape(codes.shape) * (1 - 2 * codes)
     else:
         levels = _look_up(fmt.table, codes) if fmt.table else codes - fmt.codes.zero
@@ -160,7 +162,7 @@ def unpack_blocks(
         bits = read(start, start + TILE_ROWS * spec.nbytes, spec.nbytes, fmt.block // fmt.group)
         return decode_number(spec, bits[..., 0, :])
 
-    def values(name: str) -> jax.Array:
+    def values(name: str, uses: int = 1) -> jax.Array:
         packing, start = layout.packing(name)
         if not packing.words:
             return jnp.zeros((*lead, fmt.block if name == "codes" else 1, width), jnp.int32)
@@ -170,18 +172,21 @@ def unpack_blocks(
             first, stop, spans = layout.packing("codes")[1], layout.record_bytes, layout.spans
         total = jnp.int32(0)
         for plane in packing.planes:
-            shifts = np.add.outer(np.arange(0, 8, plane.width), np.arange(0, 32, 8)).reshape(-1, 1)
-            words = read(first, stop, 4, len(shifts))
-            words = words.reshape(*words.shape[:-2], spans, -1, width)
+            shifts = np.add.outer(np.arange(0, 8, plane.width), np.arange(0, 32, 8)).ravel()
+            words = read(first, stop, 4, len(shifts) * uses)
+            copies = (len(shifts), uses) if words.shape[-3] > 1 else (1, 1)
+            words = words.reshape(*lead, *copies, spans, -1, width)
             own = words[..., (start - first) // WORD_BYTES + plane.first_word :, :]
-            own = jnp.moveaxis(own[..., : plane.words, :], -4, -2)
-            part = (own >> shifts & (1 << plane.width) - 1).reshape(*lead, spans, -1, width)
-            total = total | part[..., : 4 * packing.bundles, :] << plane.position
+            own = jnp.moveaxis(own[..., : plane.words, :], (-5, -4), (-3, -2))
+            part = own >> shifts[:, None, None] & (1 << plane.width) - 1
+            part = part.reshape(*lead, spans, -1, copies[1], width)
+            total = total | part[..., : 4 * packing.bundles, :, :] << plane.position
         return total.reshape(*lead, -1, width)
 
     numbers = list(map(number, fmt.numbers))
     if not fmt.codes:
         return None, numbers
     groups = jnp.split(values("groups"), len(fmt.group_fields), -2) if fmt.group_fields else []
-    levels = decode_levels(fmt, values("codes"), values("lows") | values("highs") << 8)
+    indices = values("lows", fmt.run) | values("highs", fmt.run) << 8
+    levels = decode_levels(fmt, values("codes"), indices)
     return levels, decode_factors(fmt, groups, numbers)

@@ -45,11 +45,11 @@ def test_each_step_is_one_command_buffer_within_the_planned_scratch(steps):
         assert spare >= 0 and (tokens == 1 or spare < 200 << 20)
 
 
-@pytest.mark.parametrize(("name", "launches"), [("llama-3-8b", 20), ("gpt-oss-20b", 29)])
+@pytest.mark.parametrize(("name", "launches"), [("llama-3-8b", 46), ("gpt-oss-20b", 62)])
 def test_decoding_stores_no_weights(steps, name, launches):
     report = steps[name, 1]
     assert report["temporary_bytes"] < 32 << 20  # attention's chunks, and cuBLAS's workspace
-    assert report["launches_per_layer"] <= launches
+    assert report["launches"] <= launches  # for two layers, beside those within attention
 
 
 @pytest.mark.parametrize("name", ["llama-3-8b", "gpt-oss-20b"])
