@@ -126,3 +126,9 @@ def experts_bytes(experts: Experts, width: int, kernels: Kernels, tokens: int) -
     up = pairs * 4 * experts.hidden + batch(2 * experts.hidden, width)
     down = pairs * (operand * experts.hidden + 4 * width) + batch(width, experts.hidden)
     return max(up, down)
+
+
+def pinned_experts_bytes(experts: Experts, width: int, kernels: Kernels, tokens: int) -> float:
+    """They are multiplied a matrix at a time, with a copy of the input for each route."""
+    activations = 4 * tokens * experts.used * (width + 2 * experts.hidden)
+    return activations + 2 * decoded_bytes(kernels, width * experts.hidden)

@@ -42,6 +42,11 @@ def scratch_bytes(network: Network, site: str) -> int:
         blocks.append(_feed_forward(layer, routed, model.width, kernels, step.tokens))
     if kernels.family == "pallas":
         blocks.append(gemm_route_bytes(network, mixers, [layer for layer, _ in layers]))
+    if kernels.family == "gemm" and any(t.pinned for t in network.tensors.values()):
+        for experts in {layer.experts for layer in model.layers if layer.experts}:
+            blocks.append(
+                gemm_costs.pinned_experts_bytes(experts, model.width, kernels, step.tokens)
+            )
     forward = max(blocks, default=0) + 4 * step.tokens * (_RESIDUALS * model.width + step.pictured)
     if kernels.family == "xla":
         forward += _decoding(network, kernels, step)

@@ -19,7 +19,9 @@ from pallas_kernels.matrix import Matrix, read_records, unpack_blocks
 from pallas_kernels.reference import row_major
 
 _UNROLLED = 8  # XLA fuses one sum into another only if it has fewer than 16 terms
-_BLOCKS_WANTED = 1024  # of threads; each sums for one tile of rows
+# Blocks of threads, each for one tile of rows. With fewer on a large card, XLA stores the terms.
+_BLOCKS_WANTED = 4096
+_MOST_SPLITS = 16
 _SHORTEST_SPLIT = 32  # terms
 
 
@@ -61,7 +63,7 @@ def _sum_terms(terms: jax.Array) -> jax.Array:
     """Splits the columns too, where the rows alone would leave most of a GPU idle."""
     *lead, blocks, groups, _ = terms.shape
     count, busy = blocks * groups, lead[0] * lead[1]
-    most = max(1, min(8, count // _SHORTEST_SPLIT, _BLOCKS_WANTED // busy))
+    most = max(1, min(_MOST_SPLITS, count // _SHORTEST_SPLIT, _BLOCKS_WANTED // busy))
     splits = max(n for n in range(1, most + 1) if count % n == 0)
     sums = row_major(terms.reshape(*lead, splits, -1, TILE_ROWS)).sum(-2)
     # Whatever uses the product adds the splits up, so that takes no launch of its own.
