@@ -6,6 +6,7 @@ chunks, so a long sequence costs its neighbours nothing and a batch fills the GP
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Tiles(NamedTuple):
     """Runs of tokens within one sequence. Each field is int32 [tiles]."""
 
     first: jax.Array
-    count: jax.Array
+    length: jax.Array
     position: jax.Array
     sequence: jax.Array
     horizon: jax.Array
@@ -77,11 +78,11 @@ def attend(
     norms: HeadNorms | None,
 ) -> tuple[jax.Array, Cache]:
     """`reference.attend`, where `dtype` is that of the GEMMs' operands."""
-    queries, cache = rotate_and_cache(qkv, cache, heads, at, norms)
-    queries = queries.reshape(len(qkv), heads.keys, -1, heads.size)
+    rotated, cache = rotate_and_cache(qkv, cache, heads, at, norms)
+    rotated = rotated.reshape(len(qkv), heads.keys, -1, heads.size)
     if cache.data.dtype == jnp.float16:  # an infinite query could score minus infinity unnoticed
-        queries = jnp.where(jnp.abs(queries) <= cache.kind.largest, queries, jnp.nan)
-    queries = _operand(queries, cache, dtype, -1)
+        rotated = jnp.where(jnp.abs(rotated) <= cache.kind.largest, rotated, jnp.nan)
+    queries = _operand(rotated, cache, dtype, -1)
     first, count, position, sequence = at.tiles.T
     horizon = jnp.zeros_like(position) if at.horizons is None else at.horizons[sequence]
     tiles = Tiles(first, count, position, sequence, horizon)
@@ -95,7 +96,7 @@ def attend(
     lone = jax.tree.map(lambda field: jnp.where(is_lone, field, 0).sum(1), tiles)
     queries = jax.tree.map(lambda array: array[lone.first], queries)
     out = _attend_lone(queries, cache, heads, at, lone, sinks)
-    return result.at[jnp.where(lone.count > 0, lone.first, len(qkv))].set(out, mode="drop"), cache
+    return result.at[jnp.where(lone.length > 0, lone.first, len(qkv))].set(out, mode="drop"), cache
 
 
 def _attend_tiles(
@@ -109,12 +110,12 @@ def _attend_tiles(
     """The results [tokens, features] of the tiles that have several tokens."""
     tokens, size = len(queries.values), at.tile_tokens
     pages_at_once = min(sizes.PREFILL_PAGES, at.pages.shape[1])
-    is_wanted = tiles.count > 1
+    is_wanted = tiles.length > 1
     order = jnp.nonzero(is_wanted, size=len(is_wanted))[0]
 
     def add_tile(i: jax.Array, result: jax.Array) -> jax.Array:
         tile: Tiles = jax.tree.map(lambda field: field[order[i]][None], tiles)
-        rows = jnp.where(jnp.arange(size) < tile.count, tile.first + jnp.arange(size), tokens)
+        rows = jnp.where(jnp.arange(size) < tile.length, tile.first + jnp.arange(size), tokens)
 
         def gathered(array: jax.Array) -> jax.Array:
             own = array.at[rows].get(mode="clip").swapaxes(0, 1)
@@ -144,7 +145,7 @@ def _attend_lone(
     sinks: jax.Array | None,
 ) -> jax.Array:
     """The results [tiles, features] of tiles of at most one token, with a query for each."""
-    count, pages = len(tiles.count), at.pages
+    count, pages = len(tiles.length), at.pages
     most_pages = pages.shape[1]
     if heads.window and at.horizons is None:
         most_pages = min(most_pages, -(-(heads.window - 1) // PAGE) + 1)
@@ -154,7 +155,7 @@ def _attend_lone(
     # The list depends on no layer's values, so XLA makes it once for each step.
     owner, offset, held = cut_into_tiles(_pages_seen(heads, tiles), size, most * size)
     owner, offset, held = (jnp.pad(a[:most], (0, -most % large)) for a in (owner, offset, held))
-    owners = jax.tree.map(lambda field: field[owner], tiles)._replace(count=jnp.minimum(held, 1))
+    owners = jax.tree.map(lambda field: field[owner], tiles)._replace(length=jnp.minimum(held, 1))
     listed = owner, _chunks(heads, pages, owners, offset, size, 1)
 
     def batch(start: jax.Array | int, length: int) -> Softmax:
@@ -175,15 +176,15 @@ def _attend_lone(
     # On ROCm, the host waits for the GPU at every branch and at every turn of a loop. So most
     # contexts take one branch and no loop, and a short window takes neither.
     needed, lengths = (held > 0).sum(), sorted({small, large})
-    branches = [partial(one_batch, length) for length in lengths]
+    branches: list[Callable[[], jax.Array]] = [partial(one_batch, length) for length in lengths]
     if most > large:
         branches.append(all_batches)
     return lax.switch((needed > jnp.array(lengths)).sum(), branches)
 
 
 def _last_key(tiles: Tiles) -> jax.Array:
-    last = jnp.maximum(tiles.position + tiles.count - 1, tiles.horizon)
-    return jnp.where(tiles.count > 0, last, -1)
+    last = jnp.maximum(tiles.position + tiles.length - 1, tiles.horizon)
+    return jnp.where(tiles.length > 0, last, -1)
 
 
 def _pages_seen(heads: Heads, tiles: Tiles) -> jax.Array:
