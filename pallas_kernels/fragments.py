@@ -145,17 +145,14 @@ class Fragments:
     @cached_property
     def _moves(self) -> BitMoves:
         inverted = self.addresses(sign_bits(self.format)[None].astype(int))
-        return BitMoves(
-            self.sources, inverted, TILE_ROWS * self.blocks * self.format.extended_bytes
-        )
+        return BitMoves(self.sources, inverted, self.blocks * self.format.extended_bytes, TILE_ROWS)
 
     def pack(self, raw: np.ndarray, out: np.ndarray) -> None:
         units, nbytes = out.shape[1], self.format.nbytes
         if missing := units * self.blocks * nbytes - raw.shape[-1]:
             raw = np.pad(raw, ((0, 0), (0, 0), (0, missing)))
         blocks = extended(self.format, raw.reshape(len(raw), TILE_ROWS, units, -1, nbytes))
-        words = self._moves(blocks.swapaxes(1, 2).reshape(len(raw), units, -1))
-        out[...] = np.moveaxis(words.view(np.int32), 0, 2)
+        self._moves.repack(blocks.reshape(len(raw), TILE_ROWS, -1), out)
 
 
 @cache
