@@ -96,7 +96,7 @@ def lowered_step(sites: Sites, shape: StepShape, pool: Executor | None = None) -
         schedule, cpu_kernels = _Unpickler(file, devices).load()
     with _registering:
         for kernel in cpu_kernels:
-            handler._register(kernel)
+            handler.register(kernel)
     if is_new and pool and job.network.kernels.family == "pallas":
         exported = [stage.function for stage in schedule.stages if stage.function]
         compile_kernels(exported, devices.gpus[job.local_cards[0]], pool)

@@ -44,7 +44,7 @@ def save_step(job: Job) -> None:
     jax.config.update("jax_export_ignore_forward_compatibility", True)
     cpu_kernels: list[handler.Handler] = []  # the process that runs them links them
     with (
-        patch.object(handler, "_register", cpu_kernels.append),
+        patch.object(handler, "register", cpu_kernels.append),
         _mosaic_targeting(kernels) if kernels.family == "pallas" else nullcontext(),
     ):
         schedule = trace_step(Sites(job.network, devices), job.shape)

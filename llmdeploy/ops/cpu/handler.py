@@ -90,7 +90,7 @@ class Handler(jit.Unit):
         self, arrays: Mapping[str, jax.Array], **outputs: jax.ShapeDtypeStruct | str
     ) -> dict[str, jax.Array]:
         """Calls the handler in a traced step. An output given as an input's name overwrites it."""
-        _register(self)
+        register(self)
         shapes, aliases = [], {}
         for i, name in enumerate(self.outputs):
             output = outputs[name]
@@ -107,7 +107,7 @@ def scratch(nbytes: int) -> jax.ShapeDtypeStruct:
 
 
 @cache
-def _register(handler: Handler) -> None:
+def register(handler: Handler) -> None:
     capsule = jax.ffi.pycapsule(ctypes.c_void_p(jit.address(handler)))
     jax.ffi.register_ffi_target(handler.symbol, capsule, platform="cpu")
     Pool(handler.isa).start(handler.threads)

@@ -8,15 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-import pallas_kernels
 from llmdeploy.ops.cpu.isa import InstructionSet
-from llmdeploy.storage import cache_dir, replacing
+from llmdeploy.storage import cache_dir, replacing, source_digest
 
 _linking = threading.RLock()
 
@@ -29,7 +27,8 @@ class Unit(ABC):
 
     @cached_property
     def symbol(self) -> str:
-        digest = hashlib.sha256(f"{self!r}{_generator_digest()}".encode()).hexdigest()
+        key = f"{self!r} {source_digest()} {llvmlite.__version__}"
+        digest = hashlib.sha256(key.encode()).hexdigest()
         return f"{type(self).__name__.lower()}_{digest[:20]}"
 
     def requires(self) -> Iterable[Unit]:
@@ -93,11 +92,3 @@ def _engine() -> llvm.LLJIT:
 def _keep(handle: llvm.ffi.ObjectRef) -> None:
     """Never frees the code: workers still run it while Python exits."""
     handle._dispose = lambda: None
-
-
-@cache
-def _generator_digest() -> str:
-    """Of both whole packages, since a Unit may be defined anywhere in them."""
-    folders = (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent)
-    sources = (path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
-    return hashlib.sha256(b"".join(sources) + llvmlite.__version__.encode()).hexdigest()
