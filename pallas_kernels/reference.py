@@ -15,7 +15,7 @@ from pallas_kernels.lanes import TILE_ROWS, Lanes
 from pallas_kernels.matrix import Matrix, decode_tiles
 from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, group_by_expert
 from pallas_kernels.reference_cache import first_page_seen, is_visible, read_pages, rotate_and_cache
-from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE, FUSED_ROWS, PAGES_AT_ONCE
+from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE, PAGES_AT_ONCE
 
 _EXACT = lax.Precision.HIGHEST
 
@@ -84,10 +84,7 @@ def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
         return in_pieces(product, x, matrix, DECODED_AT_ONCE["cpu"])
 
     def on_gpu() -> jax.Array:
-        # For one row a GPU decodes inside the sum and stores only the scales, which beats
-        # storing the weights even if each of a few rows has to read them again.
-        if 1 < len(x) <= FUSED_ROWS and not matrix.pinned:
-            return jnp.concatenate([_multiply(row[None], matrix) for row in x])
+        # For one row a GPU decodes inside the sum, and stores only the scales.
         return in_pieces(product, x, matrix, DECODED_AT_ONCE["gpu"] * (32 if len(x) == 1 else 1))
 
     return lax.platform_dependent(cpu=on_cpu, default=on_gpu)

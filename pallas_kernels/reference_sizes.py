@@ -1,6 +1,5 @@
 """The sizes that bound the plain-XLA kernels' temporaries, for planning. Imports no JAX."""
 
-FUSED_ROWS = 4  # up to this many rows, decoding and the product are one fusion
 DECODED_AT_ONCE = {"cpu": 1 << 22, "gpu": 1 << 24}  # weights
 EXPERT_TILE = 32  # rows
 PAGES_AT_ONCE = 4
