@@ -73,7 +73,7 @@ def join_products(
 
 
 def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
-    def product(piece: Matrix) -> jax.Array:
+    def product(x: jax.Array, piece: Matrix) -> jax.Array:
         assert isinstance(piece.layout, Lanes)
         weights = decode_tiles(piece.layout, piece.words)
         if len(x) > 1:
@@ -91,9 +91,12 @@ def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
 
 
 def in_pieces(
-    product: Callable[[Matrix], jax.Array], x: jax.Array, matrix: Matrix, weights_at_once: int
+    product: Callable[[jax.Array, Matrix], jax.Array],
+    x: jax.Array,
+    matrix: Matrix,
+    weights_at_once: int,
 ) -> jax.Array:
-    """Joins product(piece), which is [len(x), piece.rows], over runs of the matrix's tiles."""
+    """Joins product(x, piece), which is [len(x), piece.rows], over runs of the matrix's tiles."""
     # Keeps XLA from decoding matrices long before they are needed, all at once.
     if not matrix.pinned:
         x, matrix = lax.optimization_barrier((x, matrix))
@@ -106,10 +109,11 @@ def in_pieces(
 
     def add_piece(i: jax.Array, y: jax.Array) -> jax.Array:
         # Both slices stop at the end, so the last piece overlaps the one before.
-        return lax.dynamic_update_slice_in_dim(y, product(piece(i * size)), i * size * TILE_ROWS, 1)
+        part = product(x, piece(i * size))
+        return lax.dynamic_update_slice_in_dim(y, part, i * size * TILE_ROWS, 1)
 
     if pieces == 1:
-        return product(piece(0))[:, : matrix.rows]
+        return product(x, piece(0))[:, : matrix.rows]
     empty = zeros_after(x, (len(x), tiles * TILE_ROWS))
     return lax.fori_loop(0, pieces, add_piece, empty)[:, : matrix.rows]
 

@@ -44,13 +44,13 @@ def _multiply(dtype: str, x: jax.Array, matrix: Matrix) -> jax.Array:
     if len(x) > sizes.FUSED_ROWS:
         left = to_operand(x, dtype)
         return in_pieces(
-            lambda piece: gemm(left, decoded(piece, dtype)),
+            lambda values, piece: gemm(Operand(values, left.scale), decoded(piece, dtype)),
             left.values,
             matrix,
             sizes.DECODED_AT_ONCE,
         )
     if matrix.pinned:
-        return in_pieces(partial(matvec, x), x, matrix, sizes.DECODED_AT_ONCE)
+        return in_pieces(matvec, x, matrix, sizes.DECODED_AT_ONCE)
     return matvec(x, matrix)
 
 
