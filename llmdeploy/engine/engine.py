@@ -18,6 +18,7 @@ from llmdeploy.engine.sampling import NOT_A_NUMBER
 from llmdeploy.engine.scheduler import Entry, Scheduler, rewind_of
 from llmdeploy.engine.seeing import Seeing
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.planner.plan import Network
 from llmdeploy.progress import log
 from llmdeploy.spec.machine import usable_threads
 from llmdeploy.speculation.speculator import Speculator
@@ -192,13 +193,7 @@ class Engine:
         request.reuse = False
         for page in request.pages:
             page.tokens = [NOT_A_NUMBER] * len(page.tokens)
-        cache = CACHE_TYPES[self.program.network.capacity.cache_type]
-        cause = "a weight is not finite, or an activation passed float32's range"
-        if cache.name not in ("bf16", "f32"):
-            cause = (
-                f"unless the model file is damaged, a value overflowed the {cache.name} KV cache, "
-                f"which holds up to {cache.largest:,.0f}. Set quantization.kv_cache to bf16 or f32"
-            )
+        cause = _cause_of_nan(self.program.network)
         _deliver(request, LlmdeployError(f"the model's logits are NaN: {cause}"))
 
     def _finish(self) -> None:
@@ -247,3 +242,18 @@ def _deliver(request: Request, event: int | Exception) -> None:
             _deliver(request, LlmdeployError(f"the reply could not be read: {error!r:.200}"))
     if not going_on:
         request.ended = True
+
+
+def _cause_of_nan(network: Network) -> str:
+    cache = CACHE_TYPES[network.capacity.cache_type]
+    if network.kernels.family == "pallas":
+        return (
+            "unless the model file is damaged, a value overflowed the float16 that the pallas "
+            "kernels multiply in. Set kernels to gemm, and quantization.kv_cache to bf16 or f32"
+        )
+    if cache.name in ("bf16", "f32"):
+        return "a weight is not finite, or an activation passed float32's range"
+    return (
+        f"unless the model file is damaged, a value overflowed the {cache.name} KV cache, "
+        f"which holds up to {cache.largest:,.0f}. Set quantization.kv_cache to bf16 or f32"
+    )

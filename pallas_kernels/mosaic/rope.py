@@ -12,11 +12,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu_sizes import WARPS
-from pallas_kernels.heads import PAGE, Heads
+from pallas_kernels.heads import CACHE_TYPES, PAGE, Heads
 from pallas_kernels.mosaic.cache_rows import CacheRow
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float
 from pallas_kernels.operands import Cache, HeadNorms, Positions
+
+_LARGEST = CACHE_TYPES["f16"].largest  # attention reads every type of cache as float16
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +84,8 @@ class NewTokens:
         for feature, (low, high) in zip(features, list(map(turned, features)), strict=True):
             real, scaled = where & (feature < size), t.pair(low * gain, high * gain)
             t.store(queries, query_start + (feature >> 1), [scaled], where=real & is_query)
+            # An infinite key could score minus infinity and be ignored. NaN fails the request.
+            low, high = (jnp.where(jnp.abs(x) <= _LARGEST, x, jnp.nan) for x in (low, high))
             row.write(feature, low, high, real & ~is_query)
 
 

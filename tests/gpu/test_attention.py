@@ -72,12 +72,15 @@ def test_prefill_with_other_tiles(mosaic, size, settings):
 
 
 @pytest.mark.parametrize("cache_type", CACHE_TYPES)
-@pytest.mark.parametrize("value", [1e9, float("nan")])
-def test_a_value_that_float16_cannot_hold_is_not_clipped(mosaic, cache_type, value):
-    heads = Heads(1, 1, 64, 0.125, 64, adjacent_pairs=True)
+@pytest.mark.parametrize(
+    ("column", "value"), [(-1, 1e9), (-1, float("nan")), (100, 1e5), (100, -1e5)], ids=str
+)
+def test_a_key_or_value_that_float16_cannot_hold_is_not_ignored(mosaic, cache_type, column, value):
+    """With one of the two signs, the key's score is minus infinity."""
+    heads = Heads(1, 1, 64, 0.125, 32, adjacent_pairs=True)
 
     def attend(qkv, *rest):
-        return mosaic().attend(qkv.at[0, -1].set(value), *rest)
+        return mosaic().attend(qkv.at[1, column].set(value), *rest)
 
     assert not np.isfinite(attention_error(attend, 16, heads, cache_type, [[2]]))
 
