@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -86,12 +86,17 @@ def select(kernels: Kernels) -> Ops:
     if kernels.family == "pallas":
         from pallas_kernels.mosaic.ops import MosaicOps
 
-        return MosaicOps(
+        ops = MosaicOps(
             architecture=kernels.target,
             processors=kernels.processors,
             tuned=tuple(kernels.tiles.items()),
             dequantized_bytes=kernels.dequantized_bytes,
         )
+        if kernels.on_gpu:
+            return ops
+        from pallas_kernels.mosaic.emulator import Emulated
+
+        return replace(ops, threads=Emulated())
     if kernels.family == "gemm":
         from llmdeploy.ops.gemm import GemmOps
         from pallas_kernels.gemm.sizes import operand_type

@@ -23,13 +23,16 @@ _DEQUANTIZED_SHARE = 0.04  # of a card, at most
 _CHUNK = 64  # tokens
 _MOST_GUESSES = 60  # in one step
 _LARGEST_GPU_ARRAY = 8 << 30  # bytes; the kernels index with 32 bits
+# Hopper has every route. More processors would mean more blocks, which the emulator runs in turn.
+_EMULATED_CARD = {"target": "sm_90", "processors": 2}
 
 
 def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
     """The plan's kernels, and those for what it leaves to the CPU."""
     gpu, host, best = profile.gpu, profile.host, profile.best_kernels
     family = best if recipe.kernels == "auto" else recipe.kernels
-    if family == "pallas" and best != "pallas":
+    is_emulated = gpu is not None and gpu.backend == "emulated"
+    if family == "pallas" and best != "pallas" and not is_emulated:
         raise RecipeError(
             ("kernels",),
             "pallas needs an NVIDIA GPU of sm_80 or later, and the profile "
@@ -46,8 +49,8 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
         threads=host.cores,
         decode_threads=min(host.decode_threads or host.cores, host.cores),
     )
-    if gpu and gpu.backend == "emulated":
-        return on_cpu.model_copy(update={"backend": gpu.backend, "family": family}), on_cpu
+    if is_emulated and family != "pallas":
+        return on_cpu.model_copy(update={"backend": "emulated", "family": family}), on_cpu
     if gpu is None or family == "cpu":
         return on_cpu, on_cpu
     on_gpu = Kernels(
@@ -60,7 +63,7 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
     if family == "pallas":
         share = int(_DEQUANTIZED_SHARE * min(card.memory.value for card in profile.cards))
         own = {"tiles": profile.tiles, "dequantized_bytes": min(share, MOST_DEQUANTIZED_BYTES)}
-        on_gpu = on_gpu.model_copy(update=own)
+        on_gpu = on_gpu.model_copy(update=own | _EMULATED_CARD if is_emulated else own)
     return on_gpu, on_cpu
 
 

@@ -11,9 +11,9 @@ from llmdeploy.planner.scratch import scratch_bytes
 from llmdeploy.spec.profile import Gpu, Profile
 
 # Python, JAX and its compiler, the tokenizer, the loader's buffers, and the server's requests.
-_HOST_RESERVE = {"cpu": 816 << 20, "xla": 1156 << 20, "gemm": 1156 << 20}
+_HOST_RESERVE = {"cpu": 816 << 20, "xla": 1156 << 20, "gemm": 1156 << 20, "pallas": 1156 << 20}
 # Compiling costs memory for each layer.
-_RESERVE_FOR_EACH_LAYER = {"cpu": 3 << 20, "xla": 40 << 20, "gemm": 40 << 20}
+_RESERVE_FOR_EACH_LAYER = {"cpu": 3 << 20, "xla": 40 << 20, "gemm": 40 << 20, "pallas": 40 << 20}
 _RESERVE_FOR_EACH_TOKEN = 1000  # of the vocabulary
 _HOST_RESERVE_WITH_GPU = 4 << 30
 LOWERING_WORKERS = 4  # processes at once, of about 600 MiB each, within that reserve
