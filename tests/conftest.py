@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,14 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     os.environ["LLMDEPLOY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["LLMDEPLOY_STATE"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture
+def unchecked_kernels(monkeypatch):
+    """Skips a first start's check of the GPU kernels, which has its own tests."""
+    monkeypatch.setattr(
+        "llmdeploy.engine.starting._checking_kernels", lambda *_, **__: nullcontext()
+    )
 
 
 @pytest.fixture(scope="session")

@@ -113,6 +113,7 @@ TWO_GPUS = {"profile": {"extends": "emulated", "gpus": {"0": {"count": 2}}}, "sp
     ],
     ids=["llama", "split", "host", "gpt-oss", "deepseek2", "qwen35", "gemma4"],
 )
+@pytest.mark.usefixtures("unchecked_kernels")
 def test_every_architecture_prefills_and_decodes(model_file, name, layers, keys, monkeypatch):
     monkeypatch.setitem(kernel_choice._STEP_TOKENS, "gemm", (1, 128))  # the two routes
     path, prompt = model_file(name, layers), ids(150)

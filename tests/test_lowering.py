@@ -79,8 +79,8 @@ def test_whatever_changes_a_step_changes_its_key(tiny, monkeypatch):
     paths = [job.path({}), job_for(plan(), shape=1).path({})]
     paths += [job_for(plan(change)).path({}) for change in changes]
     paths += [job.path({name: "1"}) for name in ("XLA_FLAGS", "JAX_ENABLE_X64", "MOSAIC_GPU_X")]
-    assert f"jax {jax.__version__}" in lowering._versions()
-    for name in ("_versions", "source_digest"):
+    assert f"jax {jax.__version__}" in lowering.package_versions()
+    for name in ("package_versions", "source_digest"):
         monkeypatch.setattr(lowering, name, lambda: "changed")
         paths.append(job.path({}))
     assert len(set(paths)) == len(paths)

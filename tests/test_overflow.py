@@ -92,7 +92,7 @@ def test_a_nan_in_the_delta_rule_spoils_only_later_tokens(ops):
 
 
 @pytest.fixture(autouse=True)
-def one_step_size(monkeypatch):
+def one_step_size(monkeypatch, unchecked_kernels):
     """Less to compile."""
     for family in ("cpu", "gemm"):
         monkeypatch.setitem(kernel_choice._STEP_TOKENS, family, (64,))

@@ -83,13 +83,14 @@ def tune(
     ),
     tokens: Annotated[str | None, _counts("Only the steps of these sizes.")] = None,
 ) -> None:
-    """Search the GPU kernels' tile settings on this card, and write the best to a profile."""
-    made = for_this_process(llmdeploy.plan(recipe, settings or ()))
+    """Find the fastest routes and tile settings on this card, and write them to a profile."""
+    made = llmdeploy.plan(recipe, settings or ())
     if made.kernels.family != "pallas":
         raise InputError(
             f"only the pallas kernels have settings, and this plan runs {made.kernels.family}"
         )
-    from llmdeploy.tune.search import tune_plan
+    os.environ["JAX_PLATFORMS"] = "cpu"  # only the workers open the card
+    from llmdeploy.tune.command import tune_plan
 
     tune_plan(made, out, _parse("tokens", tokens, 1) if tokens else None)
     log.info("Use it with `profile: %s`", out)

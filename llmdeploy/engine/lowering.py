@@ -53,12 +53,12 @@ class Job(Strict):
     def path(self, environment: dict[str, str]) -> Path:
         """Where a worker with that environment saves the step."""
         variables = sorted(item for item in environment.items() if _VARIABLES.match(item[0]))
-        key = f"{self.model_dump_json()} {variables} {_versions()} {source_digest()}"
+        key = f"{self.model_dump_json()} {variables} {package_versions()} {source_digest()}"
         return cache_dir("steps") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pickle"
 
 
 @cache
-def _versions() -> list[str]:
+def package_versions() -> list[str]:
     installed = (each.metadata for each in metadata.distributions())
     return sorted({f"{m['Name']} {m['Version']}" for m in installed if _PACKAGES.match(m["Name"])})
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
+from typing import Any
 from unittest.mock import patch
 
 import jax
@@ -33,19 +34,12 @@ def save_step(job: Job) -> None:
         if not stage.place.device_set & local:
             return None
         on_gpu = kernels.on_gpu and cpu not in stage.place.device_set
-        export = jax.export.export(
-            jax.jit(stage.function),
-            platforms=[kernels.backend if on_gpu else "cpu"],
-            disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("ALL")],
-        )
-        return replace(export(*stage.inputs), _get_vjp=None)  # a closure cannot be pickled
+        return exported_for(kernels.backend if on_gpu else "cpu", stage.function, stage.inputs)
 
-    # Only the same JAX reads the result, so it may use whatever that version has.
-    jax.config.update("jax_export_ignore_forward_compatibility", True)
     cpu_kernels: list[handler.Handler] = []  # the process that runs them links them
     with (
         patch.object(handler, "register", cpu_kernels.append),
-        _mosaic_targeting(kernels) if kernels.family == "pallas" else nullcontext(),
+        mosaic_targeting(kernels) if kernels.family == "pallas" else nullcontext(),
     ):
         schedule = trace_step(Sites(job.network, devices), job.shape)
         stages = [replace(stage, function=exported(stage)) for stage in schedule.stages]
@@ -53,8 +47,19 @@ def save_step(job: Job) -> None:
         Pickler(file, devices).dump((replace(schedule, stages=stages), list(set(cpu_kernels))))
 
 
+def exported_for(platform: str, function: Any, inputs: Sequence[Any]) -> jax.export.Exported:
+    # Only the same JAX reads the result, so it may use whatever that version has.
+    jax.config.update("jax_export_ignore_forward_compatibility", True)
+    export = jax.export.export(
+        jax.jit(function),
+        platforms=[platform],
+        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("ALL")],
+    )
+    return replace(export(*inputs), _get_vjp=None)  # a closure cannot be pickled
+
+
 @contextmanager
-def _mosaic_targeting(kernels: Kernels) -> Iterator[None]:
+def mosaic_targeting(kernels: Kernels) -> Iterator[None]:
     """Mosaic asks the default device what to lower for, and takes a CPU for an H100."""
     from jax._src.lib import mosaic_gpu
     from jax.experimental.mosaic.gpu import core, utils

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.errors import JaxRuntimeError
 
 from llmdeploy.checkpoint.convert import Stored, runnable
 from llmdeploy.engine import backend
+from llmdeploy.engine.check.first_start import KernelCheck
 from llmdeploy.engine.cluster import ClusterPeers, Peers
 from llmdeploy.engine.drawing import Drawing
 from llmdeploy.engine.engine import Engine
@@ -41,9 +42,10 @@ def start_engine(plan: Plan, devices: Devices, stored: Stored) -> Engine:
             programs.append(Program(Sites(plan.draft, devices), pool, Peers()))
         drawing = Drawing(program.sites, pool)
         encoder = Encoder(plan.projector, devices, pool) if plan.projector else None
-        if plan.draft:
-            programs[1].set_weights(load_weights(programs[1].sites, runnable(plan.draft)))
-        program.set_weights(load_weights(program.sites, stored))
+        with _checking_kernels(plan, programs, rank=0):
+            if plan.draft:
+                programs[1].set_weights(load_weights(programs[1].sites, runnable(plan.draft)))
+            program.set_weights(load_weights(program.sites, stored))
         with stage("Compiling", 1) as advance:
             drafter = _drafter(plan, programs[-1], pool)
             compiling: list[Any] = [*programs, drawing]
@@ -76,7 +78,8 @@ def follow(plan: Plan, rank: int) -> None:
     stored, peers = runnable(plan), ClusterPeers(plan, rank)
     with _starting(plan, devices) as pool:
         program = Program(Sites(plan, devices), pool, Peers())
-        program.set_weights(load_weights(program.sites, stored))
+        with _checking_kernels(plan, [program], rank):
+            program.set_weights(load_weights(program.sites, stored))
         with stage("Compiling", 1) as advance:
             _wait(program.jobs, advance)
     log.info("Following rank 0 as rank %d, on %s", rank, backend.describe(plan, devices))
@@ -97,6 +100,17 @@ def _starting(plan: Plan, devices: Devices) -> Iterator[Executor]:
         ) from None
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for the compiler
+
+
+@contextmanager
+def _checking_kernels(plan: Plan, programs: Sequence[Program], rank: int) -> Iterator[None]:
+    """Prepares the check of the GPU kernels during the block, and makes it afterwards."""
+    if plan.kernels.family not in ("pallas", "gemm"):
+        yield
+        return
+    with closing(KernelCheck(plan, programs, rank)) as check:
+        yield
+        check.finish()
 
 
 def _wait(jobs: Sequence[Future[jax.stages.Compiled]], advance: Callable[[float], None]) -> None:

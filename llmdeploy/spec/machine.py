@@ -140,6 +140,13 @@ def memory_by_process(card: Card) -> dict[int, int]:
     return {int(pid): int(size) << 20 for pid, size in rows}
 
 
+def driver_version(backend: str) -> str:
+    if backend == "cuda":
+        return _ask_nvidia("--query-gpu=driver_version")
+    # The driver that comes with Linux has no version of its own.
+    return f"{_read(Path('/sys/module/amdgpu/version'))} {platform.release()}"
+
+
 def _ask_nvidia(*arguments: str) -> str:
     command = ["nvidia-smi", *arguments, "--format=csv,noheader,nounits"]
     try:

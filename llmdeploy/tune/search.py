@@ -1,106 +1,153 @@
-"""Varies one tile setting at a time, and keeps what is both right and faster."""
+"""Picks each key's route, then that route's settings: the fastest that passes its check."""
 
 from __future__ import annotations
 
 import math
-import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-import tomli_w
-from jax.errors import JaxRuntimeError
-
-from llmdeploy.engine.backend import open_devices
-from llmdeploy.errors import InputError, LlmdeployError
-from llmdeploy.planner.plan import Plan
+from llmdeploy.engine.check.calls import Call
+from llmdeploy.engine.check.outline import outline, with_tiles
+from llmdeploy.engine.check.workers import JobFailed, OutOfTime
+from llmdeploy.planner.plan import Kernels
 from llmdeploy.progress import log
-from llmdeploy.spec.loading import load_profile
-from llmdeploy.spec.syntax import read_toml
-from llmdeploy.storage import replacing
-from llmdeploy.tune.trials import Call, Trial, calls_by_key
-from pallas_kernels.mosaic.ops import MosaicOps
-from pallas_kernels.tiles import Tile, alternatives, look_up
+from llmdeploy.tune.measurements import Measurements
+from pallas_kernels.tiles import Tile, alternatives, look_up, routes
 
-TOLERANCE = 0.02  # relative to each token's result; float16 operands cost about 0.001
-_WORTHWHILE = 0.98  # of the best time so far: a smaller gain is noise
-_BYTES_PAST_L2, _MOST_COPIES, _RUNS = 192 << 20, 32, 7
+CURRENT = "current"
+_WORTHWHILE = 0.98  # of the current time: a smaller gain is noise
 
 
-def tune_plan(plan: Plan, out: Path, tokens: Sequence[int] | None) -> None:
-    shapes = [shape for shape in plan.capacity.steps if not tokens or shape.tokens in tokens]
-    if len(shapes) < len(set(tokens or ())):
-        sizes = ", ".join(str(shape.tokens) for shape in plan.capacity.steps)
-        raise InputError(f"--tokens: this plan's steps have the sizes {sizes}")
-    if out.exists():
-        load_profile(str(out))  # refuses to replace a file that is anything else
-    open_devices(plan)
-    kernels = plan.kernels
-    ops = MosaicOps.for_card(kernels.target, kernels.processors, kernels.tiles)
-    for key, calls in calls_by_key(plan, ops, shapes).items():
-        save_tile(plan, out, key, best_tile(plan, ops, key, calls))
+class Search:
+    """`uses` counts how often steps make each call. Keys that come first in it are served first."""
 
+    def __init__(
+        self,
+        kernels: Kernels,
+        uses: Mapping[Call, int],
+        measurements: Measurements,
+        save: Callable[[str, Tile], None],
+    ) -> None:
+        self.kernels, self._measurements, self._save = kernels, measurements, save
+        self.calls: dict[str, Counter[Call]] = defaultdict(Counter)
+        for call, count in uses.items():
+            for key in outline(kernels, call).keys:
+                self.calls[key][call] = count
+        self.unusable: list[str] = []  # keys for which nothing passes
+        self._saving = threading.Lock()
 
-def best_tile(plan: Plan, ops: MosaicOps, key: str, calls: Counter[Call]) -> Tile:
-    rng = np.random.default_rng(0)
-    trials = [(call.trial(plan, rng), count) for call, count in calls.items()]
+    def choose_routes(self) -> None:
+        self._for_each_key(self._choose_route)
 
-    def cost(tile: Tile) -> float:
-        candidate = replace(ops, tuned=(*ops.tuned, (key, tile)))
+    def choose_settings(self) -> None:
+        self._for_each_key(self._choose_settings)
+
+    def _for_each_key(self, choose: Callable[[Kernels, str], None]) -> None:
+        """All at once, and each against the others' settings as they were at the start."""
+        keys, kernels = [key for key in self.calls if key not in self.unusable], self.kernels
+        threads = ThreadPoolExecutor(len(keys) + 1)
         try:
-            return sum(count * _checked_seconds(candidate, trial) for trial, count in trials)
-        except (LlmdeployError, ValueError, JaxRuntimeError) as error:  # or it does not compile
-            log.info("%s: rejected %s: %s", key, tile, str(error).splitlines()[0])
-            return math.inf
+            for job in [threads.submit(choose, kernels, key) for key in keys]:
+                if not isinstance(job.exception(), OutOfTime):
+                    job.result()
+        finally:
+            threads.shutdown(wait=False)  # Ctrl-C must not wait
 
-    best = look_up(key, dict(ops.tuned))
-    least = before = cost(best)
-    for name, values in alternatives(key, best).items():
-        for candidate in [replace(best, **{name: value}) for value in values]:
-            if (seconds := cost(candidate)) < _WORTHWHILE * least:
-                best, least = candidate, seconds
-    if least == math.inf:
-        raise LlmdeployError(f"{key}: no setting gives the reference's result on this card")
-    log.info("%s: %.1f us a step, from %.1f, with %s", key, least * 1e6, before * 1e6, best)
-    return best
+    def _choose_route(self, kernels: Kernels, key: str) -> None:
+        names = [CURRENT, *all_routes(key)]
+        candidates = {
+            name: {call: on_route(kernels, call, name) for call in self.calls[key]}
+            for name in names
+        }
+        tiles = {CURRENT: look_up(key, kernels.tiles)} | all_routes(key)
+        if not self._keep_best(key, tiles, candidates):
+            self.unusable.append(key)
+
+    def _choose_settings(self, kernels: Kernels, key: str) -> None:
+        """Varies each setting alone, then tries the best values of all together."""
+
+        def using(tiles: Mapping[str, Tile]) -> dict[str, dict[Call, Kernels]]:
+            return {
+                name: dict.fromkeys(self.calls[key], with_tiles(kernels, {key: tile}))
+                for name, tile in tiles.items()
+            }
+
+        current = look_up(key, kernels.tiles)
+        choices = alternatives(key, current)
+        tiles = {CURRENT: current}
+        for setting, values in choices.items():
+            tiles |= {f"{setting}={v}": replace(current, **{setting: v}) for v in values}
+        costs, together = self._costs(key, using(tiles)), current
+        for setting in choices:
+            own = [name for name in costs if name.startswith(f"{setting}=")]
+            best = tiles[_by_merit(costs, own)[0]] if own else current
+            together = replace(together, **{setting: getattr(best, setting)})
+        tiles["the best of each setting"] = together
+        self._keep_best(key, tiles, using(tiles))
+
+    def _keep_best(
+        self, key: str, tiles: Mapping[str, Tile], candidates: Mapping[str, Mapping[Call, Kernels]]
+    ) -> bool:
+        """Only a candidate that would win needs a check. False if none passes."""
+        costs, rank = self._costs(key, candidates), list(self.calls).index(key)
+        for name in _by_merit(costs, list(costs)):
+            if costs[name] == math.inf:
+                continue
+            for call, kernels in candidates[name].items():
+                self._measurements.start_check(kernels, call, rank)
+            problems = (self._measurements.problem(k, c) for c, k in candidates[name].items())
+            if problem := next(filter(None, problems), None):
+                log.info("%s: rejected %s, which %s", key, name, problem.partition("\n")[0])
+                continue
+            with self._saving:
+                self.kernels = with_tiles(self.kernels, {key: tiles[name]})
+                self._save(key, tiles[name])
+            before, after = (1e6 * costs[each] for each in (CURRENT, name))
+            log.info("%s: %.1f us with %s, from %.1f", key, after, name, before)
+            return True
+        return False
+
+    def _costs(
+        self, key: str, candidates: Mapping[str, Mapping[Call, Kernels]]
+    ) -> dict[str, float]:
+        """Seconds in all steps together. Infinite for what fails or was not reached in time."""
+        counts, rank = self.calls[key], list(self.calls).index(key)
+        for calls in candidates.values():
+            for call, kernels in calls.items():
+                self._measurements.start_timing(kernels, call, rank)
+        costs = dict.fromkeys(candidates, math.inf)
+        for name, calls in candidates.items():
+            try:
+                costs[name] = sum(
+                    counts[call] * self._measurements.seconds(kernels, call)
+                    for call, kernels in calls.items()
+                )
+            except JobFailed as error:
+                log.debug("%s: %s cannot run: %s", key, name, error)
+            except OutOfTime:
+                if name == CURRENT:
+                    raise
+        return costs
 
 
-def _checked_seconds(ops: MosaicOps, trial: Trial) -> float:
-    """Times many calls in one graph, as a step makes them, on weights that are not in L2."""
-    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(trial.streamed))
-    count = min(_MOST_COPIES, 1 + -(-_BYTES_PAST_L2 // nbytes))
-    copies = [jax.tree.map(jnp.copy, trial.streamed) for _ in range(count)]
-    call = jax.jit(trial.call, static_argnums=0)
-
-    def chain(copies: list[Any], others: Any) -> tuple[jax.Array, list[Any]]:
-        kept, result = [], jnp.zeros(())
-        for streamed in copies:
-            streamed, _ = jax.lax.optimization_barrier((streamed, result))  # one after another
-            result, streamed = call(ops, streamed, *others)
-            kept.append(streamed)
-        return result, kept
-
-    run, times = jax.jit(chain, donate_argnums=0, compiler_options=ops.compiler_options), []
-    for _ in range(_RUNS):
-        start = time.perf_counter()
-        result, copies = jax.block_until_ready(run(copies, trial.others))
-        times.append(time.perf_counter() - start)
-    difference = np.asarray(result)[: len(trial.expected)] - trial.expected
-    error = (np.linalg.norm(difference, axis=-1) / np.linalg.norm(trial.expected, axis=-1)).max()
-    if not error <= TOLERANCE:
-        raise LlmdeployError(f"it differs from the reference by {error:.2g}")
-    return min(times) / count
+def all_routes(key: str) -> dict[str, Tile]:
+    """Dense matrices may take the GEMM route while experts of the same key take another."""
+    found = routes(key)
+    if "gemm" in found and "int8" in found:
+        found["gemm and int8"] = replace(found["int8"], gemm=True)
+    return found
 
 
-def save_tile(plan: Plan, out: Path, key: str, tile: Tile) -> None:
-    """Each winner is saved at once, so that an interrupted search keeps what it has found."""
-    fresh: dict[str, Any] = plan.profile.as_data() | {"name": out.stem}
-    data = read_toml(out).data if out.exists() else fresh
-    data["tiles"] = data.get("tiles", {}) | {key: asdict(tile)}
-    with replacing(out) as partial:
-        partial.write_text(tomli_w.dumps(data), encoding="utf-8")
+def on_route(kernels: Kernels, call: Call, name: str) -> Kernels:
+    """For all of the call's keys, or else a fault under one would fail every route of another."""
+    known = {key: all_routes(key) for key in outline(kernels, call).keys}
+    return with_tiles(kernels, {key: own[name] for key, own in known.items() if name in own})
+
+
+def _by_merit(costs: Mapping[str, float], names: list[str]) -> list[str]:
+    """The current tile joins them, and comes before any that is not clearly faster."""
+    favoured = {**costs, CURRENT: costs[CURRENT] * _WORTHWHILE}
+    return sorted(dict.fromkeys([CURRENT, *names]), key=favoured.__getitem__)

@@ -16,13 +16,14 @@ from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
 from llmdeploy.engine.sites import Devices
 from llmdeploy.engine.weights import check_unchanged
 from llmdeploy.models.scope import Weights, within
-from llmdeploy.ops.interface import select
-from llmdeploy.planner.plan import CPU, Projector
+from llmdeploy.ops.interface import Ops, select
+from llmdeploy.planner.plan import CPU, PlacedTensor, Projector
 from llmdeploy.progress import stage
 from llmdeploy.vision.blocks import Blocks
 from llmdeploy.vision.description import is_vision_matrix
 from llmdeploy.vision.images import Picture
 from llmdeploy.vision.patches import patches_of, position_mix
+from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Cache
 
@@ -99,9 +100,16 @@ def _by_layer(projector: Projector, weights: Weights) -> tuple[Weights, list[Wei
 def lowered_blocks(
     projector: Projector, weights: Weights, cache: Cache
 ) -> Iterator[tuple[tuple[str, Any], jax.stages.Lowered]]:
+    traced = traced_blocks(projector, select(projector.kernels), weights, cache)
+    return ((key, block.lower()) for key, block in traced)
+
+
+def traced_blocks(
+    projector: Projector, ops: Ops, weights: Weights, cache: Cache
+) -> Iterator[tuple[tuple[str, Any], Any]]:
     """Each block, once for each kind of layer. The arrays may be mere shapes."""
     chunk, vision, (ends, layers) = projector.chunk, projector.vision, _by_layer(projector, weights)
-    blocks = Blocks(projector, select(projector.kernels))
+    blocks = Blocks(projector, ops)
     span, places, rows = (np.zeros(shape, np.int32) for shape in (3, (chunk, 2), (chunk, 4)))
     pixels = np.zeros((chunk, 3, vision.patch**2), np.uint8)
     x = np.zeros((chunk, vision.width), np.float32)
@@ -118,7 +126,21 @@ def lowered_blocks(
             compiler_options=blocks.ops.compiler_options,
         )
         for tree, own in {jax.tree.structure(own): own for own in users}.items():
-            yield (name, tree), jitted.lower(own, span, *arguments)
+            yield (name, tree), jitted.trace(own, span, *arguments)
+
+
+def projector_specs(projector: Projector) -> dict[str, Any]:
+    """What `load_projector` gives, as shapes."""
+
+    def spec(name: str, tensor: PlacedTensor) -> Any:
+        if not is_vision_matrix(name, tensor.shape):
+            return jax.ShapeDtypeStruct(tensor.shape, jnp.float32)
+        layout = projector.kernels.layout(tensor.type)
+        shape = projector.matrix_shape(tensor.shape, tensor.type)
+        words: Any = jax.ShapeDtypeStruct(packed_shape(layout, shape), jnp.int32)
+        return Matrix(words, layout, shape)
+
+    return {name: spec(name, tensor) for name, tensor in projector.tensors.items() if tensor.bytes}
 
 
 def load_projector(projector: Projector) -> dict[str, Any]:
