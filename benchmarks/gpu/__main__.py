@@ -1,0 +1,84 @@
+"""Checks, tunes and times the GPU kernels and whole models on this machine's card.
+
+    python -m benchmarks.gpu [--out FOLDER] [--llama-cpp FOLDER] [--seconds N]
+
+It needs no network: the models have real shapes and types, and random weights. It goes on after any
+failure, and rewrites report.md, results.json, failures.log and tuned.toml as results come in.
+"""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # only the workers open the card
+# Or the profiler would turn CUDA graphs off.
+os.environ["XLA_FLAGS"] = (
+    f"{os.environ.get('XLA_FLAGS', '')} --xla_enable_command_buffers_during_profiling=true"
+)
+
+from benchmarks.gpu.models import TARGETS, prepare_models  # noqa: E402
+from benchmarks.gpu.report import CASES, FAILURES, Report  # noqa: E402
+from benchmarks.gpu.run import STAGES, Run  # noqa: E402
+from llmdeploy.bench import Case  # noqa: E402
+from llmdeploy.engine.fitness import check_machine  # noqa: E402
+from llmdeploy.errors import LlmdeployError  # noqa: E402
+from llmdeploy.progress import log  # noqa: E402
+from pallas_kernels.formats import FORMATS  # noqa: E402
+
+
+def case(text):
+    return Case(*map(int, text.split(",")))
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("gpu-results"), help="the folder for the results")
+    add("--llama-cpp", type=Path, help="the folder with llama-bench and llama-batched-bench")
+    add("--seconds", type=float, default=560, help="it ends within this time")
+    add("--profile", default="auto", help="an earlier tuned.toml continues that search")
+    add("--only", nargs="+", choices=STAGES, default=STAGES, help="these stages")
+    add("--models", nargs="+", default=list(TARGETS), help="names of the test kit, or GGUF files")
+    add("--cases", nargs="+", type=case, metavar="PROMPT,GEN,DEPTH,STREAMS", help="for all models")
+    add("--types", nargs="+", choices=FORMATS, metavar="TYPE", help="for the stage `types`")
+    add("--files", type=Path, help="a folder that keeps the models' files for another run")
+    args = parser.parse_args()
+    if not args.llama_cpp:
+        args.only = [stage for stage in args.only if stage != "peer"]
+    return args
+
+
+def main(args, files):
+    for folder in (args.out, files):
+        folder.mkdir(parents=True, exist_ok=True)
+    report = Report(args.out.resolve())
+    log.addHandler(logging.FileHandler(args.out / "tuning.log", "w"))
+    log.setLevel(logging.DEBUG)
+    models = prepare_models(args.models, args.cases, args.profile, files.resolve())
+    plan = models[0].plan()
+    check_machine(plan)
+    report.put("Machine", {plan.profile.gpus[0].name: {"host": plan.profile.host.name}})
+    try:
+        Run(args, report).everything(models)
+    finally:
+        for table in (FAILURES, "Models", "Serving", CASES):
+            print(report.markdown(table, most=15 if table == FAILURES else None), flush=True)
+    return bool(report.tables[FAILURES])
+
+
+if __name__ == "__main__":
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            status = main(arguments, arguments.files or Path(scratch))
+        except (LlmdeployError, OSError, KeyboardInterrupt, SystemExit) as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = 2
+    os._exit(status)  # a model's file may still be being written, and its worker ends with us
