@@ -20,6 +20,7 @@ from llmdeploy.tune.search import Search
 STAGES = ("check", "routes", "settings", "cases", "peer", "http", "host", "types", "starts")
 # The most that each may take of the time that is left when it begins.
 _SHARES = {"check": 0.2, "routes": 0.2, "settings": 0.2}
+_PEERS_SHARE = 0.2  # of what is left when the cases begin
 _ENDING = 15  # seconds, for the jobs that have begun
 _MAIN_MODELS = 2  # they get all their stages before any other gets one
 _SATURATED = Case(prompt=4000, gen=200, depth=0, streams=64)
@@ -103,7 +104,9 @@ class Run:
                     self._report.fail(f"{model.name}, {name}", plan.shortfall())
                 elif name != "tuned" or plan.kernels.tiles:
                     variants.append(Variant(model, name, plan, model.cases))
-        time_variants(variants, self._report, self._deadline)
+        left = self._deadline - time.monotonic()
+        kept = _PEERS_SHARE * left if "peer" in self._args.only else 0
+        time_variants(variants, self._report, self._deadline - kept)
 
     def _peer(self, models):
         for number in range(max(len(model.cases) for model in models)):
