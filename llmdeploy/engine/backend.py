@@ -14,10 +14,9 @@ from llmdeploy.engine.cluster import join_cluster
 from llmdeploy.engine.fitness import allocator_settings, check_machine, mismatch, not_installed
 from llmdeploy.engine.sites import Devices
 from llmdeploy.errors import MachineError
+from llmdeploy.ops.interface import OLDEST_JAX_FOR_GPUS
 from llmdeploy.planner.plan import CPU, Kernels, Plan, cards_of
 from llmdeploy.storage import cache_dir
-
-_OLDEST_JAX_FOR_GPUS = (0, 11, 2)
 
 
 def open_devices(plan: Plan, rank: int = 0) -> Devices:
@@ -70,7 +69,7 @@ def configure_jax() -> None:
 
 
 def _size_pools(plan: Plan, rank: int) -> None:
-    if jax.__version_info__ < _OLDEST_JAX_FOR_GPUS:
+    if jax.__version_info__ < OLDEST_JAX_FOR_GPUS:
         raise not_installed(plan)
     os.environ.update(allocator_settings(plan, rank, os.environ))
 

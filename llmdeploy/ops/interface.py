@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 
+from llmdeploy.errors import MachineError
 from llmdeploy.planner.plan import Kernels
 from pallas_kernels import reference, reference_delta
 from pallas_kernels.composed import ComposedOps
@@ -15,6 +16,8 @@ from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Cache, HeadNorms, Positions, Runs
 from pallas_kernels.reference_sizes import TILE_TOKENS
+
+OLDEST_JAX_FOR_GPUS = (0, 11, 2)
 
 
 class Ops(ComposedOps, Protocol):
@@ -84,6 +87,8 @@ def select(kernels: Kernels) -> Ops:
 
         return CpuOps(kernels.target, kernels.threads, kernels.decode_threads)
     if kernels.family == "pallas":
+        if not kernels.on_gpu and jax.__version_info__ < OLDEST_JAX_FOR_GPUS:
+            raise MachineError("emulating the pallas kernels needs Python 3.12 and a newer JAX")
         from pallas_kernels.mosaic.ops import MosaicOps
 
         ops = MosaicOps(
