@@ -45,6 +45,7 @@ class Tile:
     prefetch: int = 0  # rounds of weights that `matvec` asks L2 for in advance
     few_registers: bool = True  # weights are decoded just before their use, so more blocks fit
     dependent_launch: bool = False  # the kernel starts while the one before it still runs
+    wgmma: bool = True  # on sm_90, from 32 tokens in a block
     int8: bool = False  # activations are rounded to int8, for the faster integer `mma`
     gemm: bool = False  # a dense matrix is dequantized whole, for XLA's own GEMM
 
@@ -86,8 +87,11 @@ def routes(key: str) -> dict[str, Tile]:
         found = {"attention" if kind.startswith("attention") else "matvec": tile}
     else:
         found = {"wgmma" if uses_wgmma(architecture, tile) else "mma": tile}
+        smaller = replace(tile, columns=64, tokens=min(tile.tokens, 64))  # for fewer registers
+        if "wgmma" in found:
+            found["mma"] = replace(smaller, wgmma=False)
         if int(batch) >= _LEAST_INT8_BATCH and has_int8_route(FORMATS[kind]):
-            found["int8"] = replace(tile, int8=True, columns=64, tokens=min(tile.tokens, 64))
+            found["int8"] = replace(smaller, int8=True)
         if int(batch) >= GEMM_BATCH:
             found["gemm"] = replace(tile, gemm=True)
     if int(batch) <= DECODE_TOKENS and is_hopper_or_later(architecture):
@@ -120,7 +124,7 @@ def alternatives(key: str, tile: Tile) -> dict[str, list[Any]]:
 
 def uses_wgmma(architecture: str, tile: Tile) -> bool:
     """With fewer tokens the weights' bandwidth is the limit, and `mma` keeps up."""
-    return architecture == "sm_90" and tile.tokens >= 32 and not tile.int8
+    return architecture == "sm_90" and tile.tokens >= 32 and tile.wgmma and not tile.int8
 
 
 def has_int8_route(fmt: Format) -> bool:

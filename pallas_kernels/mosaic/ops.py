@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -63,10 +63,6 @@ class MosaicOps(ComposedOps):
     allocate = staticmethod(jnp.zeros_like)
     convolve = staticmethod(reference_delta.convolve)
     take_rows = staticmethod(embedding.take_rows)
-
-    @classmethod
-    def for_card(cls, architecture: str, processors: int, tuned: Mapping[str, Tile]) -> MosaicOps:
-        return cls(architecture, processors, tuple(tuned.items()))
 
     def tile(self, key: str) -> Tile:
         """Every setting that a kernel uses is read here."""

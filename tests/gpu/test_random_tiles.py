@@ -20,6 +20,7 @@ SEEDS = range(int(os.environ.get("LLMDEPLOY_TEST_SEEDS", 8)))
 def random_ops(mosaic, rng):
     settings = {name: rng.choice(values) for name, values in CHOICES.items()}
     settings |= {name: rng.random() < 0.3 for name in ("dependent_launch", "int8", "gemm")}
+    settings["wgmma"] = rng.random() < 0.8
     return mosaic(rng.choice(["sm_86", "sm_90"]), rng.choice([1, 4, 32]), **settings), settings
 
 

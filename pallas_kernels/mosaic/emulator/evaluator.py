@@ -114,6 +114,8 @@ def _operation(equation: Any) -> Program:
             return lambda _, x: [x.view(params["new_dtype"])]
         case "broadcast_in_dim":
             return lambda _, x: [np.full(params["shape"], x)]
+        case "reshard":  # JAX adds these under tensor parallelism
+            return lambda _, x: [x]
         case "jit":
             return program(params["jaxpr"])
         case "cond":
