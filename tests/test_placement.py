@@ -182,3 +182,10 @@ def test_a_probed_profile_plans_with_nothing_assumed(tiny_recipe, tmp_path):
     (path := tmp_path / "mine.toml").write_text(run("profile", "probe").stdout)
     plan = json.loads(run("plan", tiny_recipe, "--json", "--set", f"profile={path}").stdout)
     assert (plan["profile"]["name"], plan["predicted"]["assumed"]) == ("mine", [])
+
+
+@pytest.mark.parametrize(("profile", "dequantizes"), [("rtx-3070", False), ("rtx-4080", True)])
+def test_the_gemm_route_pushes_no_matrix_off_the_gpu(model_file, profile, dequantizes):
+    plan = llmdeploy.plan({"model": {"source": model_file("llama-3-8b")}, "profile": profile})
+    assert plan.fits and bool(plan.kernels.dequantized_bytes) == dequantizes
+    assert {t.place for name, t in plan.tensors.items() if name.startswith("blk.")} == {"gpu:0"}

@@ -18,10 +18,10 @@ from llmdeploy.planner.guests import drafter_for
 from llmdeploy.planner.kernel_choice import check_addressable, check_sizes, choose_kernels
 from llmdeploy.planner.memory import Limits, excess
 from llmdeploy.planner.placement import Tensors
-from llmdeploy.planner.plan import CPU, HOST, Capacity, Caught, Network, Plan
+from llmdeploy.planner.plan import CPU, HOST, Capacity, Caught, Kernels, Network, Plan
 from llmdeploy.planner.projector import Choices
 from llmdeploy.planner.rules import catch
-from llmdeploy.planner.search import Search
+from llmdeploy.planner.search import Search, crowds_out_weights, is_clearly_better
 from llmdeploy.planner.speed import predict
 from llmdeploy.planner.weight_types import type_problem
 from llmdeploy.spec.loading import Loaded
@@ -73,15 +73,20 @@ def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
         ruled = {
             name: CPU for name, layer in numbered if layer is not None and layer < first
         } | ruled
-    splits = [
-        Tensors(_split(blank, header, s), header.tensors, ruled)
-        for s in _splits(
-            recipe, blank, [any(name in header.tensors for name in names) for names in caught]
-        )
-    ]
+    splits = _splits(recipe, blank, [any(n in header.tensors for n in names) for names in caught])
     limits = Limits(recipe.gpu_memory.value if recipe.gpu_memory else None, taken)
-    search = Search(recipe, splits, draft, seeing.allowed(ruled) if seeing else [None], limits)
+
+    def search_with(kernels: Kernels) -> Search:
+        own = blank.model_copy(update={"kernels": kernels})
+        tensors = [Tensors(_split(own, header, split), header.tensors, ruled) for split in splits]
+        return Search(recipe, tensors, draft, seeing.allowed(ruled) if seeing else [None], limits)
+
+    search = search_with(blank.kernels)
     best = search.best()
+    if crowds_out_weights(best):
+        lean_search = search_with(blank.kernels.model_copy(update={"dequantized_bytes": 0}))
+        if is_clearly_better(lean := lean_search.best(), best):
+            search, best = lean_search, lean
     network, fits = best.network, not excess(best.memory)
     _check_placed(network)
     notices = loaded.notices

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
+from llmdeploy.models.description import EMBEDDING
 from llmdeploy.planner.kernel_choice import step_shapes
 from llmdeploy.planner.memory import Limits, excess, usage
 from llmdeploy.planner.placement import Candidate, Placer, Tensors
-from llmdeploy.planner.plan import HOST, Capacity, Network, Projector
+from llmdeploy.planner.plan import CPU, HOST, Capacity, Network, Projector
 from llmdeploy.planner.projector import projector_usage
 from llmdeploy.planner.speed import Work
 from llmdeploy.spec.recipe import Recipe
@@ -130,6 +131,24 @@ class Search:
         least = min(excess(candidate.memory) for candidate in candidates)
         timed = ((self._seconds(c), c) for c in candidates if excess(c.memory) == least)
         return min(timed, key=lambda pair: pair[0])
+
+
+def crowds_out_weights(candidate: Candidate) -> bool:
+    """Whether the model might lie on the GPUs whole, but for the scratch of the GEMM route."""
+    network, limit = candidate.network, candidate.network.kernels.dequantized_bytes
+    spilled = sum(
+        sum(tensor.bytes.values())
+        for name, tensor in network.tensors.items()
+        if tensor.place in (CPU, HOST) and name != EMBEDDING
+    )
+    return 0 < spilled + excess(candidate.memory) <= 2 * limit
+
+
+def is_clearly_better(candidate: Candidate, other: Candidate) -> bool:
+    if excess(candidate.memory) != excess(other.memory):
+        return excess(candidate.memory) < excess(other.memory)
+    ours, theirs = (Work(each.network).typical_seconds() for each in (candidate, other))
+    return _TOLERATED_SLOWDOWN * ours < theirs
 
 
 def _halvings(start: int, least: int) -> Iterator[int]:
