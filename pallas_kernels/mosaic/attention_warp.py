@@ -115,10 +115,10 @@ class Warp:
         row = stage + (self._first_key + (lane >> 4) * 8 + (lane & 7)) * shape.row_words
         row += (lane >> 3 & 1) * 4
         for i, n in product(range(shape.warp_features // 16), range(0, shape.warp_keys // 8, 2)):
-            # Past the head's end its last features stand in, against queries of zero.
-            feature = jnp.minimum(self._first_feature, shape.heads.size - 16 - 16 * i)
-            if shape.heads.size % shape.warp_features == 0:
-                feature = self._first_feature
+            feature = self._first_feature
+            if shape.heads.size % shape.warp_features:
+                # Past the head's end its last features stand in, against queries of zero.
+                feature = jnp.minimum(feature, shape.heads.size - 16 - 16 * i)
             place = row + (feature >> 1)
             keys = t.load_matrices(self._shared, place, 8 * n * shape.row_words + 8 * i)
             for each, a in zip(scores, operands, strict=True):

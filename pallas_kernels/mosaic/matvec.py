@@ -7,6 +7,7 @@ reads only its own token's expert, and the experts' weighted sum is inside too.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,7 +19,13 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.fragments import STEP, TILE_ROWS
 from pallas_kernels.gpu_sizes import MATVEC_TOKENS, MOST_SPLITS, THREADS, WARPS
-from pallas_kernels.mosaic.activations import FLOAT16_WORDS, Row, SharedRows, copy_vectors
+from pallas_kernels.mosaic.activations import (
+    FLOAT16_WORDS,
+    Activations,
+    Row,
+    SharedRows,
+    copy_vectors,
+)
 from pallas_kernels.mosaic.launch import SplitSum, Target, launch, shared_array
 from pallas_kernels.mosaic.projection import Loaded, Projection, Segment, for_own_segment
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
@@ -72,9 +79,35 @@ def fits(target: Target, call: Projection, tokens: int) -> bool:
     return _Columns.plan(target, call, 1).shared_words(tokens) + _SUMS <= target.shared_words
 
 
+@dataclass(frozen=True)
+class _Group:
+    """The tokens of one block, or its one choice of one token."""
+
+    token: jax.Array  # the first
+    x_row: jax.Array
+    y_row: jax.Array
+    choice: Any = 0
+    matrix: Any = 0
+    is_present: Any = True  # a routed expert may be on another device, or the token padding
+
+    @classmethod
+    def of_choice(
+        cls, number: jax.Array, call: Projection, choices: Choices, groups: int
+    ) -> _Group:
+        token, choice = lax.div(number, choices.used), lax.rem(number, choices.used)
+        x_row = lax.div(number, groups // call.x.values.shape[0])
+        y_row = number if choices.weights is None else token
+        if choices.routes is None:
+            return cls(token, x_row, y_row, choice, matrix=choice)
+        route = choices.routes[token, choice]
+        is_present = (token < call.live[0]) & (route < call.linears[0].matrix.shape[0])
+        return cls(token, x_row, y_row, choice, jnp.where(is_present, route, 0), is_present)
+
+
 def matvec(target: Target, call: Projection, choices: Choices | None = None) -> jax.Array:
     """[tokens, outputs], or [tokens, used, outputs] with choices that have no weights."""
     t, x_rows, row_blocks = target.threads, len(call.x.values), call.blocks(TILE_ROWS)
+    routed = choices is not None and choices.routes is not None
     summed = choices is not None and choices.weights is not None
     if choices:
         tokens = x_rows // choices.used if choices.routes is None else len(choices.routes)
@@ -92,61 +125,57 @@ def matvec(target: Target, call: Projection, choices: Choices | None = None) -> 
 
     def body(refs: Any, y: Ref, partial_sums: Ref, shared: Ref, sums: Ref) -> None:
         call, grids, choices, counters = refs
-        group, split, block = map(lax.axis_index, ("group", "split", "rows"))
+        number, split, block = map(lax.axis_index, ("group", "split", "rows"))
         staged = SharedRows(t, shared, block_tokens, columns.share // 2)
-        token, x_row = group * block_tokens, group * block_tokens
-        expert: Any = 0
-        present: Any = True
-        routed = choices is not None and choices.routes is not None
-        if choices:
-            token, expert = lax.div(group, choices.used), lax.rem(group, choices.used)
-            choice, x_row = expert, lax.div(group, groups // x_rows)
-        if routed:
+        add_parts = partial(total.add, t, scratch=partial_sums, counters=counters)
+        if routed:  # which weights to load is an input
             t.wait_for_inputs()
-            route, experts = choices.routes[token, choice], call.linears[0].matrix.shape[0]
-            present = (token < call.live[0]) & (route < experts)
-            expert = jnp.where(present, route, 0)
+        if choices:
+            group = _Group.of_choice(number, call, choices, groups)
+        else:
+            first = number * block_tokens
+            group = _Group(token=first, x_row=first, y_row=first)
 
         def compute(segment: Segment, tile: jax.Array) -> None:
             stream = _Stream(target, segment, columns, tile, split * columns.share)
             if not routed:
                 t.wait_for_inputs()
-            live = jnp.minimum(jnp.minimum(call.live[0], tokens) - token, block_tokens)
+            live = jnp.minimum(jnp.minimum(call.live[0], tokens) - group.token, block_tokens)
             # A lone group is never padding, and a branch would hold up its first weights.
             pl.when(groups == 1 or live > 0)(partial(multiply, segment, stream, live))
 
         def multiply(segment: Segment, stream: _Stream, live: jax.Array) -> None:
-            own, row = t.index() >> 4, stream.tile * TILE_ROWS + (t.index() & 15)
+            token, row = t.index() >> 4, stream.tile * TILE_ROWS + (t.index() & 15)
             finishers = [source.finisher(row, factor) for source in segment.sources]
-            y_row = group if choices and not summed else token + own
-            output = segment.locate(y_row, row, own < live)
+            output = segment.locate(group.y_row + token, row, token < live)
 
-            @pl.loop(0, live)
-            def _(i: jax.Array) -> None:
-                source, first = Row(t, call.x, x_row + i, sums, i), stream.first_column >> 3
-                write = partial(staged.write, i)
-                copy_vectors(t, columns.share // 8, lambda v: source.pairs(first + v), write)
+            def finished(values: Sequence[jax.Array]) -> list[jax.Array]:
+                return [finish(value) for finish, value in zip(finishers, values, strict=True)]
 
-            t.sync()
-            rounds = jnp.where(present, columns.rounds, 0) if summed else columns.rounds
+            _stage(staged, call.x, group.x_row, live, stream.first_column, sums)
+            rounds = jnp.where(group.is_present, columns.rounds, 0) if summed else columns.rounds
             values = _sum_over_warps(t, stream.multiply(staged, rounds), sums)
-
-            def store(totals: Any) -> None:
-                segment.store(y, output, [f(v) for f, v in zip(finishers, totals, strict=True)])
-
-            add = partial(total.add, t, scratch=partial_sums, counters=counters)
             if summed:
-                weight = as_float(t.load(choices.weights, group)[0])
-                values = [jnp.where(t.each(present, bool), finishers[0](values[0]) * weight, 0)]
-                store_sum = partial(segment.store, y, output)
-                add(values, store_sum, group=token * row_blocks + block, part=choice)
+                weighted = finished(values)[0] * as_float(t.load(choices.weights, number)[0])
+                add_parts(
+                    [jnp.where(t.each(group.is_present, bool), weighted, 0)],
+                    partial(segment.store, y, output),
+                    group=group.token * row_blocks + block,
+                    part=group.choice,
+                )
             else:
-                add(values, store, group=group * row_blocks + block, part=split)
+                add_parts(
+                    values,
+                    lambda totals: segment.store(y, output, finished(totals)),
+                    group=number * row_blocks + block,
+                    part=split,
+                )
 
         # An expert on another device is skipped, but a sum still has to count it.
-        @pl.when((token < call.live[0]) if summed else present)
+        @pl.when(group.token < call.live[0] if summed else group.is_present)
         def _() -> None:
-            for_own_segment(t, call, grids, compute, expert=expert, block=block, rows=TILE_ROWS)
+            matrix = group.matrix
+            for_own_segment(t, call, grids, compute, expert=matrix, block=block, rows=TILE_ROWS)
 
     lead = (tokens, choices.used) if choices and not summed else (tokens,)
     return launch(
@@ -159,6 +188,21 @@ def matvec(target: Target, call: Projection, choices: Choices | None = None) -> 
         grid={"group": groups, "split": columns.splits, "rows": row_blocks},
         body_waits=True,
     )[0]
+
+
+def _stage(
+    staged: SharedRows, x: Activations, first_row: Any, rows: Any, first_column: Any, scratch: Ref
+) -> None:
+    """Copies the block's share of x to shared memory, as float16."""
+    t, first_vector = staged.t, first_column >> 3
+
+    @pl.loop(0, rows)
+    def _(i: jax.Array) -> None:
+        row = Row(t, x, first_row + i, scratch, slot=i)
+        vectors, write = staged.row_words // 4, partial(staged.write, i)
+        copy_vectors(t, vectors, lambda vector: row.pairs(first_vector + vector), write)
+
+    t.sync()
 
 
 class _Stream:
