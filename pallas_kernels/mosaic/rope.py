@@ -80,12 +80,13 @@ class NewTokens:
         key_head = head - jnp.where(is_value, heads.queries + heads.keys, heads.queries)
         plane = (lax.div(slot, PAGE) * heads.keys + key_head) * heads.planes
         row = CacheRow(t, self.cache, heads, plane + jnp.where(is_value, 1, 0), slot & PAGE - 1)
-        gain = heads.scale * math.log2(math.e)
-        for feature, (low, high) in zip(features, list(map(turned, features)), strict=True):
-            real, scaled = where & (feature < size), t.pair(low * gain, high * gain)
-            t.store(queries, query_start + (feature >> 1), [scaled], where=real & is_query)
-            # An infinite key could score minus infinity and be ignored. NaN fails the request.
-            low, high = (jnp.where(jnp.abs(x) <= _LARGEST, x, jnp.nan) for x in (low, high))
+        gain = jnp.where(is_query, heads.scale * math.log2(math.e), 1)
+        for feature, values in zip(features, list(map(turned, features)), strict=True):
+            # An infinite query or key could score minus infinity unnoticed. NaN fails the request.
+            scaled = (value * gain for value in values)
+            low, high = (jnp.where(jnp.abs(x) <= _LARGEST, x, jnp.nan) for x in scaled)
+            real, pair = where & (feature < size), t.pair(low, high)
+            t.store(queries, query_start + (feature >> 1), [pair], where=real & is_query)
             row.write(feature, low, high, real & ~is_query)
 
 

@@ -110,3 +110,14 @@ def test_the_tokens_of_an_image_see_each_other(mosaic):
 def test_the_delta_rule(mosaic, drafts):
     steps = [[5, 0, 3], [1, 2, 1]]
     assert delta_error(mosaic().delta_rule, DeltaHeads(2, 4, 64), steps, drafts) < 1e-4
+
+
+@pytest.mark.parametrize("value", [1e9, -1e9])
+def test_a_query_that_float16_cannot_hold_is_not_ignored(mosaic, value):
+    """With one of the two signs its only score is minus infinity, and a sink takes all weight."""
+    heads = Heads(1, 1, 64, 0.125, 32, adjacent_pairs=True)
+
+    def attend(qkv, *rest):
+        return mosaic().attend(qkv.at[0, 40].set(value), *rest)
+
+    assert not np.isfinite(attention_error(attend, 16, heads, "f16", [[1]], sinks=True))
