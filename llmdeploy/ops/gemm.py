@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import jax
 
 from llmdeploy.ops.interface import XlaOps
+from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
 from pallas_kernels.gate import Gate
 from pallas_kernels.gemm import attention, project, sizes
 from pallas_kernels.heads import Heads
@@ -19,14 +20,10 @@ from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions
 class GemmOps(XlaOps):
     operand_type: str = "float16"
 
-    compiler_options: ClassVar[dict[str, Any]] = XlaOps.compiler_options | {
-        "xla_gpu_enable_triton_gemm": False,  # the vendor's library has been tuned for its cards
-        # XLA drops from this list what the driver cannot capture, such as ROCm's conditionals.
-        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+    compiler_options: ClassVar[dict[str, Any]] = {
+        **XlaOps.compiler_options,
+        **GPU_COMPILER_OPTIONS,
         "xla_gpu_dot_merger_threshold_mb": 0,  # joining two GEMMs would copy their weights
-        "xla_gpu_enable_dynamic_slice_fusion": False,  # such a fusion would cut the graph in two
-        "xla_gpu_enable_cub_radix_sort": False,  # that cannot be compiled without the card
-        "xla_disable_hlo_passes": "rematerialization",  # it takes a full card for a problem
     }
 
     def project(  # type: ignore[override]

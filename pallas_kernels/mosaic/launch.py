@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu_sizes import THREADS, is_hopper_or_later, shared_memory
+from pallas_kernels.gpu_sizes import THREADS, shared_memory
 from pallas_kernels.mosaic.threads import Ref, Threads, as_float, as_word
 from pallas_kernels.tiles import Tile
 
@@ -34,10 +34,6 @@ class Target:
     @property
     def shared_words(self) -> int:
         return (shared_memory(self.architecture) - _MOSAICS_OWN_BYTES) // 4
-
-    @property
-    def prefetch(self) -> int:
-        return self.tile.prefetch if is_hopper_or_later(self.architecture) else 0
 
 
 def launch(

@@ -214,7 +214,7 @@ class _Stream:
         self._t, self._sources, self._columns = target.threads, segment.sources, columns
         self.tile, self.first_column = tile, first
         self._few_registers = target.tile.few_registers
-        self._ahead, thread = min(target.prefetch, columns.rounds - 1), self._t.index()
+        self._ahead, thread = min(target.tile.prefetch, columns.rounds - 1), self._t.index()
         self._starts = [((thread >> 5) + WARPS * i) * columns.unit for i in range(columns.depth)]
         self._loaded = [
             [source.load(tile, first + start, columns.unit) for source in self._sources]

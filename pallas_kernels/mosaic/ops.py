@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import reference_delta
+from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
 from pallas_kernels.composed import ComposedOps, Mlp
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gate import Gate
@@ -50,15 +51,9 @@ class MosaicOps(ComposedOps):
     threads: Threads = Threads()
     dequantized_bytes: int = MOST_DEQUANTIZED_BYTES  # that the GEMM route may take
 
-    # Sampling's conditionals join the kernels in one CUDA graph, however few those are.
-    compiler_options: ClassVar[dict[str, Any]] = {
-        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,CONDITIONAL,WHILE",
-        "xla_gpu_graph_min_graph_size": 1,
+    compiler_options: ClassVar[dict[str, Any]] = GPU_COMPILER_OPTIONS | {
+        "xla_gpu_graph_min_graph_size": 1,  # sampling is a graph too, however few its kernels
         "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",  # the kernels share their counters
-        "xla_gpu_enable_triton_gemm": False,  # tuning it would take most of a start
-        "xla_gpu_enable_dynamic_slice_fusion": False,  # such a fusion would cut the graph in two
-        "xla_gpu_enable_cub_radix_sort": False,  # that cannot be compiled without the card
-        "xla_disable_hlo_passes": "rematerialization",  # it takes a full card for a problem
     }
     allocate = staticmethod(jnp.zeros_like)
     convolve = staticmethod(reference_delta.convolve)
@@ -208,8 +203,9 @@ class MosaicOps(ComposedOps):
         return self._target(self.tile(key_for(self.architecture, kind, tokens)))
 
     def _target(self, tile: Tile) -> Target:
-        early = tile.dependent_launch and is_hopper_or_later(self.architecture)
-        threads = replace(self.threads, dependent_launch=early)
+        if not is_hopper_or_later(self.architecture):
+            tile = replace(tile, dependent_launch=False, prefetch=0)
+        threads = replace(self.threads, dependent_launch=tile.dependent_launch)
         return Target(threads, self.architecture, self.processors, tile)
 
 
