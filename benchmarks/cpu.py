@@ -22,8 +22,8 @@ from itertools import product
 from pathlib import Path
 
 import llmdeploy
-from llmdeploy.bench import Case
-from llmdeploy.options import Options
+from llmdeploy.bench.measure import Case
+from llmdeploy.llm.options import Options
 from llmdeploy.spec.machine import usable_threads
 from llmdeploy.text.prompting import Prompt
 from tests.kit.processes import run, server

@@ -13,8 +13,8 @@ from functools import partial
 import numpy as np
 
 from benchmarks.ggml_peer import Ggml
-from llmdeploy.engine.backend import configure_jax
 from llmdeploy.ops.cpu.ops import CpuOps
+from llmdeploy.runner.backend import configure_jax
 from llmdeploy.spec.machine import instruction_sets, usable_threads
 from llmdeploy.tune.probe import product_seconds, random_matrix, seconds
 from pallas_kernels.formats import FORMATS

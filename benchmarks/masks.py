@@ -13,9 +13,9 @@ import numpy as np
 
 from benchmarks.serving import PEOPLE
 from llmdeploy.checkpoint.source import locate
-from llmdeploy.engine.draws import mask_words
+from llmdeploy.engine.sampling_metadata import mask_words
 from llmdeploy.text.prompting import Prompt, Prompter
-from llmdeploy.text.shapes import Format
+from llmdeploy.text.reply_grammar import Format
 
 if __name__ == "__main__":
     header = locate(str(Path(sys.argv[1]).absolute()), None, None).header()

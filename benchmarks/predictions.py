@@ -12,8 +12,8 @@ import statistics
 from pathlib import Path
 
 import llmdeploy
-from llmdeploy.bench import Case, measure
-from llmdeploy.planner.speed import Work
+from llmdeploy.bench.measure import Case, measure
+from llmdeploy.planner.speed import StepCosts
 from llmdeploy.spec.profile import Host
 from llmdeploy.tune.probe import measure_host
 
@@ -22,7 +22,7 @@ def one_round(llm, case):
     profile = llm.plan.profile
     host = Host.model_validate(profile.as_data()["host"] | measure_host(profile.host, 0.15))
     probed = llm.plan.model_copy(update={"profile": profile.model_copy(update={"host": host})})
-    predicted, row = Work(probed).speed(**vars(case)), measure(llm, case, 1)
+    predicted, row = StepCosts(probed).speed(**vars(case)), measure(llm, case, 1)
     return (
         row.prefill_tps,
         predicted.prefill_tps / row.prefill_tps - 1,

@@ -16,8 +16,8 @@ import numpy as np
 from gguf import LlamaFileType
 
 import llmdeploy
-from llmdeploy.checkpoint.convert import runnable
 from llmdeploy.checkpoint.mixes import FLOATS, MIXES
+from llmdeploy.quantize.convert import runnable
 from tests.kit.logits import divergence, recipe
 
 WINDOW = 512

@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-from llmdeploy.bench import tasks
+from llmdeploy.bench.measure import tasks
 from llmdeploy.spec.machine import usable_threads
 from tests.kit.processes import raw, server, until
 

@@ -18,8 +18,8 @@ import jax
 import numpy as np
 
 import llmdeploy
-from llmdeploy.engine.lowering import lowered_step
-from llmdeploy.engine.sites import Devices, Sites
+from llmdeploy.runner.lowering import lowered_step
+from llmdeploy.runner.sites import Devices, Sites
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
 from pallas_kernels.lanes import lanes

@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 
 import llmdeploy
-from llmdeploy.engine.backend import open_devices
-from llmdeploy.vision.encoder import Encoder
-from llmdeploy.vision.images import Picture
+from llmdeploy.images.loading import PromptImage
+from llmdeploy.runner.backend import open_devices
+from llmdeploy.runner.image_encoder import ImageEncoder
 from tests.kit import make_gguf, projectors
 
 PEER = Path(__file__).with_name("mtmd_peer.py")
@@ -35,7 +35,7 @@ def ours(model, projector, quantization, picture):
     keys = {"model": {"source": model, "projector": projector}, "quantization": quantization}
     plan = llmdeploy.plan(keys | {"profile": "cpu"})
     with ThreadPoolExecutor(1) as pool:
-        encoder = Encoder(plan.projector, open_devices(plan), pool)
+        encoder = ImageEncoder(plan.projector, open_devices(plan), pool)
     start = time.perf_counter()
     list(encoder.encode(picture))
     return time.perf_counter() - start
@@ -50,7 +50,7 @@ def main(args, folder):
             pixels = np.random.default_rng(0).integers(0, 256, (32 * side, 32 * side, 3), np.uint8)
             np.save(image := folder / "image.npy", pixels)
             command = [args.peer_python, PEER, model, projector, "", image]
-            picture = Picture(pixels.copy, side, side)
+            picture = PromptImage(pixels.copy, side, side)
             rounds = [
                 (peer(command), *(ours(model, projector, q, picture) for q in QUANTIZATIONS))
                 for _ in range(args.rounds)

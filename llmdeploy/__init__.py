@@ -9,8 +9,8 @@ from llmdeploy.errors import InputError, LlmdeployError, MachineError
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from llmdeploy.llm import LLM
-    from llmdeploy.planner.plan import Plan
+    from llmdeploy.llm.api import LLM
+    from llmdeploy.plans.plan import Plan
     from llmdeploy.spec.loading import RecipeLike
 
 __all__ = ["InputError", "LlmdeployError", "MachineError", "load", "plan"]
@@ -26,11 +26,11 @@ def plan(recipe: RecipeLike, settings: Sequence[str] = ()) -> Plan:
 
 def load(recipe: RecipeLike | Plan, settings: Sequence[str] = ()) -> LLM:
     """Loads and compiles a recipe, a Plan or a saved one. Close the result, or use `with`."""
-    from llmdeploy.deploy.saved import check_pins, read_plan
-    from llmdeploy.engine.cluster_access import check_cluster_access
-    from llmdeploy.llm import LLM
+    from llmdeploy.llm.api import LLM
     from llmdeploy.planner.occupancy import plan_here
-    from llmdeploy.planner.plan import Plan
+    from llmdeploy.plans.plan import Plan
+    from llmdeploy.plans.saved import check_pins, read_plan
+    from llmdeploy.runner.cluster_access import check_cluster_access
     from llmdeploy.spec.loading import load_recipe
 
     if saved := read_plan(recipe):

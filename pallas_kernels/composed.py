@@ -9,8 +9,8 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gate import Gate
-from pallas_kernels.operands import Linear, Norm
+from pallas_kernels.activation import GatedActivation
+from pallas_kernels.operands import Linear, RMSNorm
 from pallas_kernels.routing import Routing, route, weighted_sum
 
 
@@ -19,11 +19,11 @@ from pallas_kernels.routing import Routing, route, weighted_sum
 class Mlp:
     """A gated feed-forward network with the norm before it, or a stack of experts."""
 
-    norm: Norm
+    norm: RMSNorm
     gate: Linear
     up: Linear
     down: Linear
-    activation: Gate = field(metadata={"static": True})
+    activation: GatedActivation = field(metadata={"static": True})
 
 
 class ComposedOps(Protocol):
@@ -33,8 +33,8 @@ class ComposedOps(Protocol):
         linears: Sequence[Linear],
         live: jax.Array,
         *,
-        norm: Norm | None = None,
-        gate: Gate | None = None,
+        norm: RMSNorm | None = None,
+        gate: GatedActivation | None = None,
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
@@ -46,7 +46,7 @@ class ComposedOps(Protocol):
         hidden = self.project(x, [mlp.gate, mlp.up], live, norm=mlp.norm, gate=mlp.activation)
         return self.project(hidden, [mlp.down], live, residual=residual)
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: jax.Array,
         experts: Mlp,

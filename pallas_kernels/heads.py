@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-PAGE = 64  # tokens
+PAGE_SIZE = 64  # tokens
 CACHE_BLOCK = 32  # values that share a scale in a quantized cache
 
 
@@ -42,61 +42,63 @@ CACHE_TYPES = {
 class Heads:
     """Neighbouring query heads share a key head. A token's input is queries, keys, then values."""
 
-    queries: int
-    keys: int
-    size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
-    rotary: int  # leading values of each head that RoPE turns
-    adjacent_pairs: bool  # RoPE turns neighbours; otherwise the two halves of `rotary`
-    window: int = 0  # tokens that a query sees, itself included; 0 for all
-    latent: int = 0  # if set, a value is this many trailing values of its key, stored once
+    rotary_dim: int  # leading values of each head that RoPE turns
+    interleaved_rope: bool  # RoPE turns neighbours; otherwise the two halves of `rotary`
+    sliding_window: int = 0  # tokens that a query sees, itself included; 0 for all
+    latent_dim: int = 0  # if set, a value is this many trailing values of its key, stored once
     normed_values: bool = False  # values are RMS-normed too, without weights, if the heads are
 
     @property
-    def group(self) -> int:
-        return self.queries // self.keys
+    def queries_per_kv(self) -> int:
+        return self.num_heads // self.num_kv_heads
 
     @property
-    def value_size(self) -> int:
-        return self.latent or self.size
+    def v_head_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def planes(self) -> int:
         """Arrays cached for each key head: keys, then values."""
-        return 1 if self.latent else 2
+        return 1 if self.latent_dim else 2
 
     @property
     def partners(self) -> list[int]:
         """The index that RoPE mixes into each value of a head."""
-        half = self.rotary // 2
+        half = self.rotary_dim // 2
         turned = [
-            i ^ 1 if self.adjacent_pairs else (i + half) % (2 * half) for i in range(2 * half)
+            i ^ 1 if self.interleaved_rope else (i + half) % (2 * half) for i in range(2 * half)
         ]
-        return turned + list(range(self.rotary, self.size))
+        return turned + list(range(self.rotary_dim, self.head_dim))
 
     def page_shapes(self, kind: CacheType) -> dict[str, tuple[tuple[int, ...], str]]:
         """Shape and dtype of one page. In q4_0, a byte holds values i and i + 16 of a block."""
-        lead = (self.keys, self.planes)
-        data = (*lead, PAGE, self.size // (2 if kind.bits == 4 else 1))
+        lead = (self.num_kv_heads, self.planes)
+        data = (*lead, PAGE_SIZE, self.head_dim // (2 if kind.bits == 4 else 1))
         shapes: dict[str, tuple[tuple[int, ...], str]] = {"data": (data, kind.dtype)}
         if kind.quantized:
-            shapes["scales"] = (*lead, self.size // CACHE_BLOCK, PAGE), "float16"
+            shapes["scales"] = (*lead, self.head_dim // CACHE_BLOCK, PAGE_SIZE), "float16"
         return shapes
 
     def page_bytes(self, kind: CacheType) -> int:
-        bits = kind.bits * self.size + (16 * self.size // CACHE_BLOCK if kind.quantized else 0)
-        return self.keys * self.planes * PAGE * bits // 8
+        bits = kind.bits * self.head_dim + (
+            16 * self.head_dim // CACHE_BLOCK if kind.quantized else 0
+        )
+        return self.num_kv_heads * self.planes * PAGE_SIZE * bits // 8
 
 
 @dataclass(frozen=True)
 class DeltaHeads:
     """A gated delta net. Value head v uses key head v % keys, and keeps a [size, size] state."""
 
-    keys: int
-    values: int
-    size: int
+    num_k_heads: int
+    num_v_heads: int
+    head_dim: int
 
     @property
-    def channels(self) -> int:
+    def conv_dim(self) -> int:
         """A token's input is queries, keys, then values."""
-        return (2 * self.keys + self.values) * self.size
+        return (2 * self.num_k_heads + self.num_v_heads) * self.head_dim

@@ -22,7 +22,7 @@ class Linear:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     """RMS normalization."""
 
     weight: jax.Array
@@ -32,12 +32,12 @@ class Norm:
         return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.weight
 
 
-HeadNorms = tuple[Norm, Norm]  # of each query head, and of each key head
+HeadNorms = tuple[RMSNorm, RMSNorm]  # of each query head, and of each key head
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Cache:
+class KVCache:
     """One layer's pages, shaped as `Heads.page_shapes` says."""
 
     kind: CacheType = field(metadata={"static": True})
@@ -47,7 +47,7 @@ class Cache:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Positions:
+class AttentionMetadata:
     """Where the tokens of a step stand. They are cut into tiles, each within one sequence."""
 
     live: jax.Array  # int32 [2]: how many tokens, and how many tiles, are not padding
@@ -63,7 +63,7 @@ class Positions:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Runs:
+class SequenceTable:
     """Where the tokens of a step stand, for layers that keep a state and no cache."""
 
     live: jax.Array  # int32 [2]: how many tokens, and how many sequences, are not padding

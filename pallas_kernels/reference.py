@@ -9,11 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from pallas_kernels.gate import Gate
-from pallas_kernels.heads import PAGE, Heads
+from pallas_kernels.activation import GatedActivation
+from pallas_kernels.heads import PAGE_SIZE, Heads
 from pallas_kernels.lanes import TILE_ROWS, Lanes
 from pallas_kernels.matrix import Matrix, decode_tiles
-from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, group_by_expert
+from pallas_kernels.operands import (
+    AttentionMetadata,
+    HeadNorms,
+    KVCache,
+    Linear,
+    RMSNorm,
+    group_by_expert,
+)
 from pallas_kernels.reference_cache import first_page_seen, is_visible, read_pages, rotate_and_cache
 from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE, PAGES_AT_ONCE
 
@@ -30,8 +37,8 @@ def project(
     linears: Sequence[Linear],
     live: jax.Array,
     *,
-    norm: Norm | None = None,
-    gate: Gate | None = None,
+    norm: RMSNorm | None = None,
+    gate: GatedActivation | None = None,
     residual: jax.Array | None = None,
     routes: jax.Array | None = None,
 ) -> jax.Array:
@@ -56,7 +63,7 @@ def project(
 def join_products(
     products: Sequence[jax.Array],
     linears: Sequence[Linear],
-    gate: Gate | None,
+    gate: GatedActivation | None,
     routes: jax.Array | None,
 ) -> jax.Array:
     """Applies each matrix's scale and bias, then the gate if there is one."""
@@ -170,27 +177,31 @@ def multiply_by_experts(
 
 def attend(
     qkv: jax.Array,
-    cache: Cache,
+    cache: KVCache,
     heads: Heads,
-    at: Positions,
+    at: AttentionMetadata,
     sinks: jax.Array | None = None,
     norms: HeadNorms | None = None,
-) -> tuple[jax.Array, Cache]:
+) -> tuple[jax.Array, KVCache]:
     """Norms and turns the heads, caches keys and values, and attends: [tokens, features]."""
     queries, cache = rotate_and_cache(qkv, cache, heads, at, norms)
     first, count, position, sequence = at.tiles.T
     offsets = jnp.arange(at.tile_tokens)
     tokens = jnp.where(offsets < count[:, None], first[:, None] + offsets, len(qkv))
-    queries = queries.at[tokens].get(mode="clip").reshape(*tokens.shape, heads.keys, -1, heads.size)
+    queries = (
+        queries.at[tokens]
+        .get(mode="clip")
+        .reshape(*tokens.shape, heads.num_kv_heads, -1, heads.head_dim)
+    )
     horizon = 0 * position if at.horizons is None else at.horizons[sequence]
     out = _attend_tiles(queries, cache, heads, position, count, horizon, at.pages[sequence], sinks)
-    result = zeros_after(out, (len(qkv), heads.queries * heads.value_size))
+    result = zeros_after(out, (len(qkv), heads.num_heads * heads.v_head_dim))
     return result.at[tokens].set(out.reshape(*tokens.shape, -1), mode="drop"), cache
 
 
 def _attend_tiles(
     queries: jax.Array,
-    cache: Cache,
+    cache: KVCache,
     heads: Heads,
     position: jax.Array,
     count: jax.Array,
@@ -202,22 +213,22 @@ def _attend_tiles(
     lead, own = queries.shape[:-1], position[:, None] + jnp.arange(queries.shape[1])
     first_page = first_page_seen(position, heads)
     last = jnp.maximum(position + count - 1, horizon)
-    needed = jnp.where(count > 0, last // PAGE + 1 - first_page, 0).max()
+    needed = jnp.where(count > 0, last // PAGE_SIZE + 1 - first_page, 0).max()
 
     def absorb(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         top, total, out = state
         index = first_page[:, None] + i * PAGES_AT_ONCE + jnp.arange(PAGES_AT_ONCE)
         held = read_pages(cache, jnp.take_along_axis(pages, index, 1, mode="clip"))
         held = jnp.moveaxis(held, 1, 3).reshape(
-            len(index), heads.keys, heads.planes, -1, heads.size
+            len(index), heads.num_kv_heads, heads.planes, -1, heads.head_dim
         )
-        seen = (index[..., None] * PAGE + jnp.arange(PAGE)).reshape(len(index), 1, -1)
+        seen = (index[..., None] * PAGE_SIZE + jnp.arange(PAGE_SIZE)).reshape(len(index), 1, -1)
         scores = jnp.einsum("ntkgd,nksd->ntkgs", queries, held[:, :, 0], precision=_EXACT)
         visible = is_visible(seen, own[..., None], horizon[:, None, None], heads)[:, :, None, None]
         scores = jnp.where(visible, scores * heads.scale, -jnp.inf)
         # What earlier sequences left in these pages may be anything.
         written = (seen <= last[:, None, None])[..., None]
-        values = jnp.where(written, held[:, :, -1, :, -heads.value_size :], 0)
+        values = jnp.where(written, held[:, :, -1, :, -heads.v_head_dim :], 0)
         new_top = jnp.maximum(top, scores.max(-1))
         weights, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         mixed = jnp.einsum("ntkgs,nksd->ntkgd", weights, values, precision=_EXACT)
@@ -229,7 +240,7 @@ def _attend_tiles(
     start = (
         top,
         jnp.full(lead, float(sinks is not None)),
-        zeros_after(queries, (*lead, heads.value_size)),
+        zeros_after(queries, (*lead, heads.v_head_dim)),
     )
     _, total, out = lax.fori_loop(0, -(-needed // PAGES_AT_ONCE), absorb, start)
     return out / total[..., None]

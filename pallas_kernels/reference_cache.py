@@ -9,19 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.heads import CACHE_BLOCK, PAGE, CacheType, Heads
-from pallas_kernels.operands import Cache, HeadNorms, Norm, Positions
+from pallas_kernels.heads import CACHE_BLOCK, PAGE_SIZE, CacheType, Heads
+from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache, RMSNorm
 
 
 def rotate_and_cache(
-    qkv: jax.Array, cache: Cache, heads: Heads, at: Positions, norms: HeadNorms | None
-) -> tuple[jax.Array, Cache]:
+    qkv: jax.Array, cache: KVCache, heads: Heads, at: AttentionMetadata, norms: HeadNorms | None
+) -> tuple[jax.Array, KVCache]:
     """The queries [tokens, heads, size], and the cache with this step's keys and values."""
-    split = qkv.reshape(len(qkv), -1, heads.size)
-    queries, keys, values = jnp.split(split, [heads.queries, heads.queries + heads.keys], 1)
+    split = qkv.reshape(len(qkv), -1, heads.head_dim)
+    queries, keys, values = jnp.split(
+        split, [heads.num_heads, heads.num_heads + heads.num_kv_heads], 1
+    )
     if norms:
         queries, keys = norms[0](queries), norms[1](keys)
-        values = Norm(jnp.ones(1), norms[1].epsilon)(values) if heads.normed_values else values
+        values = RMSNorm(jnp.ones(1), norms[1].epsilon)(values) if heads.normed_values else values
     cos, sin, partners = at.cos[:, None], at.sin[:, None], np.array(heads.partners)
     queries, keys = (x * cos + x[..., partners] * sin for x in (queries, keys))
     rows = _flag_overflow(keys, values, heads, cache.kind)
@@ -35,29 +37,29 @@ def _flag_overflow(keys: jax.Array, values: jax.Array, heads: Heads, kind: Cache
     and be ignored. A NaN value would also spoil earlier tokens, whose weight for it is zero.
     """
     fits = jnp.abs(keys) <= kind.largest
-    if heads.latent:  # the key's first number is not part of its value
-        flag = jnp.where(jnp.arange(heads.size) == 0, jnp.nan, 0)
+    if heads.latent_dim:  # the key's first number is not part of its value
+        flag = jnp.where(jnp.arange(heads.head_dim) == 0, jnp.nan, 0)
         return jnp.where(fits.all(-1, keepdims=True), keys, flag)[:, :, None]
     fits &= jnp.abs(values) <= kind.largest
     return jnp.stack([jnp.where(fits, keys, jnp.nan), jnp.where(fits, values, 0)], 2)
 
 
 def first_page_seen(position: jax.Array, heads: Heads) -> jax.Array:
-    if not heads.window:
+    if not heads.sliding_window:
         return jnp.zeros_like(position)
-    return jnp.maximum(position - heads.window + 1, 0) // PAGE
+    return jnp.maximum(position - heads.sliding_window + 1, 0) // PAGE_SIZE
 
 
 def is_visible(key: jax.Array, query: jax.Array, horizon: jax.Array, heads: Heads) -> jax.Array:
     """Whether the token at position `query` attends to that at position `key`."""
     reached = key <= jnp.maximum(query, horizon)
-    return reached & (query - key < heads.window) if heads.window else reached
+    return reached & (query - key < heads.sliding_window) if heads.sliding_window else reached
 
 
-def _write(cache: Cache, rows: jax.Array, at: Positions) -> Cache:
+def _write(cache: KVCache, rows: jax.Array, at: AttentionMetadata) -> KVCache:
     """Stores rows [tokens, key heads, planes, size]."""
-    page = jnp.where(jnp.arange(len(rows)) < at.live[0], at.slots // PAGE, len(cache.data))
-    offset = at.slots % PAGE
+    page = jnp.where(jnp.arange(len(rows)) < at.live[0], at.slots // PAGE_SIZE, len(cache.data))
+    offset = at.slots % PAGE_SIZE
     if cache.scales is not None:
         blocks, half = rows.reshape(*rows.shape[:-1], -1, CACHE_BLOCK), 1 << cache.kind.bits - 1
         low, high = blocks.min(-1), blocks.max(-1)
@@ -73,7 +75,7 @@ def _write(cache: Cache, rows: jax.Array, at: Positions) -> Cache:
     return replace(cache, data=cache.data.at[page, :, :, offset].set(rows, mode="drop"))
 
 
-def read_pages(cache: Cache, *index: jax.Array | int) -> jax.Array:
+def read_pages(cache: KVCache, *index: jax.Array | int) -> jax.Array:
     """float32 [..., PAGE, size], by page, and if given then by key head and plane."""
     data = cache.data[index]
     if cache.scales is None:

@@ -10,14 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.heads import DeltaHeads
-from pallas_kernels.operands import Runs, cut_into_tiles, running_total
+from pallas_kernels.operands import SequenceTable, cut_into_tiles, running_total
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def convolve(
-    x: jax.Array, taps: jax.Array, recent: jax.Array, heads: DeltaHeads, runs: Runs, epsilon: float
+    x: jax.Array,
+    taps: jax.Array,
+    recent: jax.Array,
+    heads: DeltaHeads,
+    runs: SequenceTable,
+    epsilon: float,
 ) -> jax.Array:
     """SiLU of a causal convolution of x [tokens, channels] with taps [channels, lags + 1].
 
@@ -30,10 +35,12 @@ def convolve(
     for lag in range(1, lags + 1):
         own = jnp.where(offset >= lag, token, len(x) + (runs.owner + 1) * lags + offset)
         mixed += rows.at[own - lag].get(mode="clip") * taps[:, lags - lag]
-    qkv = jax.nn.silu(mixed).reshape(len(x), -1, heads.size)
+    qkv = jax.nn.silu(mixed).reshape(len(x), -1, heads.head_dim)
     head, squares = jnp.arange(qkv.shape[1])[:, None], (qkv * qkv).sum(-1, keepdims=True)
-    scales = jnp.where(head < heads.keys, heads.size**-0.5, 1) * lax.rsqrt(squares + epsilon)
-    return qkv * jnp.where(head < 2 * heads.keys, scales, 1)
+    scales = jnp.where(head < heads.num_k_heads, heads.head_dim**-0.5, 1) * lax.rsqrt(
+        squares + epsilon
+    )
+    return qkv * jnp.where(head < 2 * heads.num_k_heads, scales, 1)
 
 
 def delta_rule(
@@ -42,7 +49,7 @@ def delta_rule(
     beta: jax.Array,
     states: jax.Array,
     heads: DeltaHeads,
-    runs: Runs,
+    runs: SequenceTable,
 ) -> tuple[jax.Array, jax.Array]:
     """For each token and value head: S *= decay; S += beta * k (v - S'k)'; the output is S'q.
 
@@ -71,7 +78,7 @@ def delta_rule(
         target = jnp.where(count[i] > 0, slot[own], len(states))
         return out.at[tokens].set(result, mode="drop"), states.at[target].set(state, mode="drop")
 
-    start = qkv[:, -heads.values :], states
+    start = qkv[:, -heads.num_v_heads :], states
     if len(count) == 1:  # on ROCm, the host waits for the GPU at every turn of a loop
         return advance(jnp.int32(0), start)
     return lax.fori_loop(0, (count > 0).sum(), advance, start)
@@ -93,8 +100,8 @@ def _causal_chunk(
 def _chunk(heads: DeltaHeads, state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each token's correction depends on the earlier ones linearly, so one solve finds them all."""
     qkv, log_decay, beta = (x.swapaxes(0, 1) for x in inputs)
-    q, k, v = jnp.split(qkv, [heads.keys, 2 * heads.keys])
-    q, k = (jnp.tile(x, (heads.values // heads.keys, 1, 1)) for x in (q, k))
+    q, k, v = jnp.split(qkv, [heads.num_k_heads, 2 * heads.num_k_heads])
+    q, k = (jnp.tile(x, (heads.num_v_heads // heads.num_k_heads, 1, 1)) for x in (q, k))
     total, beta = jnp.cumsum(log_decay, 1)[..., None], beta[..., None]
     between = jnp.exp(
         jnp.where(jnp.tri(q.shape[1], dtype=bool), total - total.swapaxes(1, 2), -jnp.inf)

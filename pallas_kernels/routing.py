@@ -13,12 +13,12 @@ LEAST_TOTAL = 2**-14  # of the chosen experts' weights, before it divides them
 
 @dataclass(frozen=True)
 class Router:
-    used: int  # experts for each token
+    top_k: int  # experts for each token
     sigmoid: bool = False  # turns scores into weights; otherwise a softmax does
     normalized: bool = True  # the chosen experts' weights add up to `scale`
     scale: float = 1.0
-    groups: int = 1  # experts come only from the groups whose two best are best
-    groups_used: int = 1
+    num_groups: int = 1  # experts come only from the groups whose two best are best
+    top_k_groups: int = 1
 
 
 @jax.tree_util.register_dataclass
@@ -32,7 +32,7 @@ class Routing:
     @property
     def chooses_by_score(self) -> bool:
         """Whether the raw scores rank the experts as their weights would."""
-        return not self.router.sigmoid and self.bias is None and self.router.groups == 1
+        return not self.router.sigmoid and self.bias is None and self.router.num_groups == 1
 
 
 def route(routing: Routing, held: int) -> tuple[jax.Array, jax.Array]:
@@ -42,13 +42,13 @@ def route(routing: Routing, held: int) -> tuple[jax.Array, jax.Array]:
     merit = scores if routing.chooses_by_score else odds
     if routing.bias is not None:
         merit += routing.bias
-    if router.groups > 1:
-        grouped = merit.reshape(len(merit), router.groups, -1)
+    if router.num_groups > 1:
+        grouped = merit.reshape(len(merit), router.num_groups, -1)
         two_best = jnp.take_along_axis(grouped, _top_k(grouped, 2), -1).sum(-1)
-        groups = _top_k(two_best, router.groups_used)
-        chosen = (groups[..., None] == jnp.arange(router.groups)).any(1)
+        groups = _top_k(two_best, router.top_k_groups)
+        chosen = (groups[..., None] == jnp.arange(router.num_groups)).any(1)
         merit = jnp.where(chosen[..., None], grouped, -jnp.inf).reshape(merit.shape)
-    routes = _top_k(merit, router.used)
+    routes = _top_k(merit, router.top_k)
     if routing.chooses_by_score and router.normalized:  # saves the softmax over all experts
         weights = jax.nn.softmax(jnp.take_along_axis(scores, routes, 1))
     else:

@@ -2,10 +2,13 @@ import functools
 import os
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from packaging.version import Version
 
 import llmdeploy
 from tests.kit import make_gguf, processes
@@ -20,6 +23,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu_kernels") and Version(metadata.version("jax")) < Version(
+        "0.11.2"
+    ):
+        pytest.skip("the GPU kernels need JAX 0.11.2, and so Python 3.12")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LLMDEPLOY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
@@ -30,7 +40,7 @@ def private_cache(tmp_path_factory):
 def unchecked_kernels(monkeypatch):
     """Skips a first start's check of the GPU kernels, which has its own tests."""
     monkeypatch.setattr(
-        "llmdeploy.engine.starting._checking_kernels", lambda *_, **__: nullcontext()
+        "llmdeploy.engine.startup._checking_kernels", lambda *_, **__: nullcontext()
     )
 
 
@@ -97,3 +107,30 @@ def public_data():
         os.environ.get("LLMDEPLOY_TEST_DATA") or Path(__file__).parents[2] / "shared/data"
     )
     return folder if folder.is_dir() else pytest.skip("no public test data")
+
+
+@pytest.fixture
+def mosaic():
+    """Makes the operations for an architecture, with `settings` over every default tile.
+
+    They run in the emulator, or with LLMDEPLOY_TEST_GPU=1 on this machine's card. There it skips
+    what that cannot run.
+    """
+    import jax
+
+    from pallas_kernels.mosaic.emulator import Emulated
+    from pallas_kernels.mosaic.ops import MosaicOps
+
+    def make(architecture="sm_86", processors=2, **settings):
+        class Adjusted(MosaicOps):
+            def tile(self, key):
+                return replace(super().tile(key), **settings)
+
+        kind = Adjusted if settings else MosaicOps
+        if not os.environ.get("LLMDEPLOY_TEST_GPU"):
+            return kind(architecture, processors, threads=Emulated())
+        if architecture == "sm_90" and jax.devices("cuda")[0].compute_capability != "9.0":
+            pytest.skip("needs a Hopper card")
+        return kind(architecture, processors)
+
+    return make

@@ -23,10 +23,10 @@ os.environ["XLA_FLAGS"] = (
 from benchmarks.gpu.models import TARGETS, prepare_models  # noqa: E402
 from benchmarks.gpu.report import CASES, FAILURES, Report  # noqa: E402
 from benchmarks.gpu.run import STAGES, Run  # noqa: E402
-from llmdeploy.bench import Case  # noqa: E402
-from llmdeploy.engine.fitness import check_machine  # noqa: E402
+from llmdeploy.bench.measure import Case  # noqa: E402
 from llmdeploy.errors import LlmdeployError  # noqa: E402
 from llmdeploy.progress import log  # noqa: E402
+from llmdeploy.runner.machine_check import check_machine  # noqa: E402
 from pallas_kernels.formats import FORMATS  # noqa: E402
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.gpu import loaded
 from benchmarks.gpu.models import H200_BANDWIDTH, TARGETS
 from benchmarks.gpu.report import CASES
-from llmdeploy.engine.check.workers import Worker
+from llmdeploy.runner.kernel_check.workers import Worker
 
 _COMPARED_WITH = "gemm"
 _LONGEST_START, _LONGEST_CASE = 180, 60  # seconds, so that one hang does not take the whole run

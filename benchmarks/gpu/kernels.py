@@ -5,16 +5,16 @@ from contextlib import suppress
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.engine.check.calls import Call
-from llmdeploy.engine.check.outline import outline
-from llmdeploy.engine.check.workers import JobFailed, OutOfTime
+from llmdeploy.runner.kernel_check.calls import Call
+from llmdeploy.runner.kernel_check.outline import outline
+from llmdeploy.runner.kernel_check.workers import JobFailed, OutOfTime
 from llmdeploy.tune.search import CURRENT, all_routes, on_route
 from llmdeploy.tune.work import work_of
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Linear, Norm
+from pallas_kernels.operands import Linear, RMSNorm
 
 
 class Routes:
@@ -93,7 +93,7 @@ class Routes:
 
 def calls_of_every_type(plan, types):
     """A square projection of the model's width, in decode and in the largest step."""
-    width = max(256, plan.model.width - plan.model.width % 256)
+    width = max(256, plan.model.hidden_size - plan.model.hidden_size % 256)
     calls = {}
     for tokens in (1, plan.capacity.steps[-1].tokens):
         for name in types or FORMATS:
@@ -104,7 +104,7 @@ def calls_of_every_type(plan, types):
                 "x": x,
                 "linears": [Linear(Matrix(words, layout, (width, width)))],
                 "live": jax.ShapeDtypeStruct((2,), jnp.int32),
-                "norm": Norm(jax.ShapeDtypeStruct((width,), jnp.float32), 1e-5),
+                "norm": RMSNorm(jax.ShapeDtypeStruct((width,), jnp.float32), 1e-5),
             }
             calls[Call.of("project", arguments)] = 1
     return calls

@@ -7,9 +7,9 @@ import numpy as np
 
 import llmdeploy
 from benchmarks.gpu.timeline import kernel_table, traced_kernels
-from llmdeploy.bench import measure
-from llmdeploy.engine.batch import Run
-from pallas_kernels.heads import PAGE
+from llmdeploy.bench.measure import measure
+from llmdeploy.runner.batch import Run
+from pallas_kernels.heads import PAGE_SIZE
 
 _LONG_CASE = 20_000  # tokens; such a case is run once
 _llm = None
@@ -34,28 +34,28 @@ def time_case(case):
 
 def last_logits(length):
     """After a seeded prompt, and after one more token. Any kernels should give the same."""
-    program = _llm.engine.programs[0]
-    tokens = np.random.default_rng(0).integers(0, _llm.plan.model.vocabulary, length + 1)
-    pages = range(length // PAGE + 1)
+    runner = _llm.engine.runners[0]
+    tokens = np.random.default_rng(0).integers(0, _llm.plan.model.vocab_size, length + 1)
+    pages = range(length // PAGE_SIZE + 1)
     size = _llm.plan.capacity.steps[-1].tokens
     starts = [*range(0, length, size), length, length + 1]
     runs = [Run(tokens[start:end], start, 0, pages) for start, end in pairwise(starts)]
-    logits = [np.asarray(program.forward(program.shape_for([run]), [run]))[0] for run in runs]
+    logits = [np.asarray(runner.forward(runner.shape_for([run]), [run]))[0] for run in runs]
     return np.array(logits[-2:])
 
 
 def step_kernels(streams, count, depth):
     """The table of a step in which each stream has `count` new tokens after `depth`."""
-    program, rng = _llm.engine.programs[0], np.random.default_rng(0)
-    pages = -(-(depth + count) // PAGE)
+    runner, rng = _llm.engine.runners[0], np.random.default_rng(0)
+    pages = -(-(depth + count) // PAGE_SIZE)
     runs = [
         Run(
-            tokens=rng.integers(0, _llm.plan.model.vocabulary, count),
+            tokens=rng.integers(0, _llm.plan.model.vocab_size, count),
             position=depth,
             slot=stream,
             pages=range(stream * pages, (stream + 1) * pages),
         )
         for stream in range(streams)
     ]
-    shape = program.shape_for(runs)
-    return kernel_table(_llm.plan, shape, traced_kernels(lambda: program.forward(shape, runs)))
+    shape = runner.shape_for(runs)
+    return kernel_table(_llm.plan, shape, traced_kernels(lambda: runner.forward(shape, runs)))

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmdeploy.bench import Case, sized_for
-from llmdeploy.engine.check.workers import JobFailed, OutOfTime, Worker
+from llmdeploy.bench.measure import Case, sized_for
+from llmdeploy.runner.kernel_check.workers import JobFailed, OutOfTime, Worker
 from llmdeploy.spec.loading import load_recipe
 from llmdeploy.storage import replacing
 from tests.kit import make_gguf

@@ -6,7 +6,7 @@ import time
 
 from benchmarks.gpu.cases import row_name
 from benchmarks.gpu.report import CASES
-from llmdeploy.engine.check.workers import JobFailed, OutOfTime
+from llmdeploy.runner.kernel_check.workers import JobFailed, OutOfTime
 
 PEER = "llama.cpp"
 _OPTIONS = ["-ngl", 999, "-fa", "on", "-b", 2048, "-ub", 2048]

@@ -8,8 +8,8 @@ import traceback
 from collections import defaultdict
 from contextlib import contextmanager
 
-from llmdeploy.engine.check.workers import OutOfTime
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.runner.kernel_check.workers import OutOfTime
 from llmdeploy.storage import replacing
 
 CASES, FAILURES, STAGES = "Cases", "Failures", "Stages"

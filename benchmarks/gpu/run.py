@@ -10,9 +10,9 @@ from benchmarks.gpu import serving
 from benchmarks.gpu.cases import Variant, row_name, time_variants
 from benchmarks.gpu.kernels import Routes, calls_of_every_type
 from benchmarks.gpu.peer import PEER, time_peer
-from llmdeploy.bench import Case
-from llmdeploy.engine.check.workers import OutOfTime, Worker
+from llmdeploy.bench.measure import Case
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.runner.kernel_check.workers import OutOfTime, Worker
 from llmdeploy.tune.command import calls_of, save_tile
 from llmdeploy.tune.measurements import Measurements, card_workers
 from llmdeploy.tune.search import Search

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jax
 
-from llmdeploy.engine.check.calls import step_calls
-from llmdeploy.engine.check.outline import outline
+from llmdeploy.runner.kernel_check.calls import step_calls
+from llmdeploy.runner.kernel_check.outline import outline
 from llmdeploy.tune.work import work_of
 
 _STEPS = 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from llmdeploy.checkpoint.header import block_size
-from llmdeploy.models.description import EMBEDDING, HEAD, layer_of
+from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD, layer_of
 
 FLOATS = ("F32", "F16", "BF16")
 MIXES = {"Q8_0": "Q8_0", "Q6_K": "Q6_K", "Q5_K_M": "Q5_K", "Q4_K_M": "Q4_K", "Q4_K_S": "Q4_K"}
@@ -30,7 +30,7 @@ def mix_types(mix: str, matrices: Mapping[str, tuple[int, ...]]) -> dict[str, st
     types = {}
     for name in (name for name in matrices if "ffn_gate_inp" not in name):
         kind = None
-        if name == (HEAD if HEAD in matrices else EMBEDDING):
+        if name == (LM_HEAD if LM_HEAD in matrices else EMBEDDING):
             kind = None if mix in ("Q8_0", *FLOATS) else "Q6_K"
         elif eight and (name in values or "attn_k." in name):
             kind = "Q8_0"

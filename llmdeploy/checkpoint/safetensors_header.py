@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, TypeAdapter, 
 
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.checkpoint.header import Header, TensorInfo
+from llmdeploy.checkpoint.tensor_names import LM_HEAD, ROPE_DIVISORS
 from llmdeploy.errors import InputError
-from llmdeploy.models.description import HEAD, ROPE_DIVISORS
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -140,7 +140,7 @@ def read_safetensors(folder: Folder) -> Header:
         for name, info in _entries(folder, file).items():
             if not name.endswith("rotary_emb.inv_freq"):
                 tensors[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = info
-    if config.tie_word_embeddings is False and HEAD not in tensors:
+    if config.tie_word_embeddings is False and LM_HEAD not in tensors:
         raise InputError(f"{folder.location} lacks lm_head.weight, and its embeddings are not tied")
     if config.rope.rope_type == "llama3":
         tensors[ROPE_DIVISORS] = TensorInfo((config.head_size // 2,), "F32", "config.json", 0)

@@ -22,8 +22,8 @@ from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.mixes import FALLBACKS, FLOATS, MIXES, fitting, mix_types
 from llmdeploy.checkpoint.safetensors_header import read_safetensors
+from llmdeploy.checkpoint.tensor_names import is_quantizable
 from llmdeploy.errors import InputError, RecipeError, suggest
-from llmdeploy.models.description import is_matrix
 from llmdeploy.spec.recipe import Quantization, Recipe
 from pallas_kernels.format_limits import unmet_need
 from pallas_kernels.formats import FORMATS
@@ -57,7 +57,9 @@ def inspect(recipe: Recipe) -> tuple[Source, Header]:
     mix = None if as_stored else wanted.weights
     types = _types(stored, wanted, mix)
     if file is None:  # llama.cpp wants vectors in F32
-        types |= {n: "F32" for n, info in stored.tensors.items() if not is_matrix(n, info.shape)}
+        types |= {
+            n: "F32" for n, info in stored.tensors.items() if not is_quantizable(n, info.shape)
+        }
     tensors = {name: replace(info, type=types[name]) for name, info in stored.tensors.items()}
     convert = not file or tensors != stored.tensors
     return replace(source, convert=convert, mix=mix), replace(stored, tensors=tensors)
@@ -132,7 +134,9 @@ def _pick_gguf(folder: Folder, models: list[str], wanted: str | None) -> str:
 
 def _types(stored: Header, wanted: Quantization, mix: str | None) -> dict[str, str]:
     matrices = {
-        name: info.shape for name, info in stored.tensors.items() if is_matrix(name, info.shape)
+        name: info.shape
+        for name, info in stored.tensors.items()
+        if is_quantizable(name, info.shape)
     }
     if mix and mix not in MIXES:
         raise RecipeError(_WEIGHTS, f"{mix} is neither stored nor made here; {suggest(mix, MIXES)}")

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from llmdeploy.engine.cluster_access import check_cluster_access
 from llmdeploy.errors import InputError
-from llmdeploy.planner.plan import Plan
+from llmdeploy.plans.plan import Plan
+from llmdeploy.runner.cluster_access import check_cluster_access
 
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in name.")

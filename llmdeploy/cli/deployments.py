@@ -25,12 +25,12 @@ from llmdeploy.cli.arguments import (
 from llmdeploy.deploy import records
 from llmdeploy.deploy.foreground import claiming
 from llmdeploy.deploy.planning import changes, memory_of, name_clash, wanted_from
-from llmdeploy.deploy.saved import check_pins, read_plan, save_plan
-from llmdeploy.engine.cluster_access import check_cluster_access
 from llmdeploy.errors import InputError, MachineError
-from llmdeploy.planner.plan import Plan
 from llmdeploy.planner.planner import make_plan
+from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.saved import check_pins, read_plan, save_plan
 from llmdeploy.progress import log
+from llmdeploy.runner.cluster_access import check_cluster_access
 from llmdeploy.spec.loading import load_recipe
 
 commands = typer.Typer()
@@ -102,9 +102,10 @@ def apply(
 
 def _run(made: Plan, rank: int, source: Path | None, target: Path | None) -> None:
     if rank:
-        from llmdeploy.engine.starting import follow
+        from llmdeploy.engine.startup import follow
+        from llmdeploy.serve.listening import announce_ready
 
-        follow(made, rank)
+        follow(made, rank, on_ready=lambda: announce_ready(""))
     elif made.serving.mode == "server":
         from llmdeploy.serve.server import serve
 

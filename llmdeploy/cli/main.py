@@ -56,7 +56,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time the program that `apply` would run."""
-    from llmdeploy.bench import Case, measure, measure_task, sized_for, tasks
+    from llmdeploy.bench.measure import Case, measure, measure_task, sized_for, tasks
 
     sweep = product(
         _parse("prompt", prompt, 1), _parse("depth", depth, 0), _parse("streams", streams, 1)

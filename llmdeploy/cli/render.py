@@ -13,14 +13,14 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from llmdeploy.models.description import block_of, is_matrix, layer_of
-from llmdeploy.planner.plan import CPU, Kernels, Memory, Plan, Prediction, format_bytes
+from llmdeploy.arch.config import block_of, is_matrix, layer_of
 from llmdeploy.planner.speed import PROMPT
+from llmdeploy.plans.plan import CPU, Kernels, Memory, Plan, Prediction, format_bytes
 from llmdeploy.spec.profile import Profile
 from pallas_kernels.gemm.sizes import operand_type
 
 if TYPE_CHECKING:
-    from llmdeploy.bench import Row, TaskRow
+    from llmdeploy.bench.measure import Row, TaskRow
 
 _WIDTH, _BAR = 100, 56
 _PARTS = {
@@ -111,7 +111,7 @@ def _summary(plan: Plan) -> Table:
         "Ever run": f"{plan.profile.ever_run}, on such hardware"
         * (plan.kernels.family == plan.profile.best_kernels),
         "Images": projector
-        and f"on {projector.site}, up to {projector.vision.most_tokens:,} tokens each",
+        and f"on {projector.site}, up to {projector.vision.max_image_tokens:,} tokens each",
         "Split": plan.split,
         "Guessing": plan.speculation
         and f"{plan.speculation}, up to {capacity.draft_tokens} tokens a step",

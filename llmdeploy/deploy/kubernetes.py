@@ -11,10 +11,10 @@ import yaml
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.deploy.processes import DRAIN_SECONDS
 from llmdeploy.deploy.records import label_of
-from llmdeploy.deploy.saved import local_files
 from llmdeploy.deploy.systemd import memory_limit
-from llmdeploy.engine.fitness import local_pools
-from llmdeploy.planner.plan import Plan
+from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.saved import local_files
+from llmdeploy.runner.machine_check import local_pools
 from llmdeploy.serve.listening import DRAIN, READY_FILE
 from llmdeploy.spec.loading import Loaded
 

@@ -13,16 +13,16 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from llmdeploy.checkpoint.convert import runnable
 from llmdeploy.deploy import processes
 from llmdeploy.deploy.planning import Wanted, changes, memory_of, name_clash
 from llmdeploy.deploy.records import Record, find, folder_of, locked, log_file, switcher, unknown
 from llmdeploy.deploy.switching import switch_to
-from llmdeploy.engine.cluster_access import check_cluster_access
-from llmdeploy.engine.fitness import check_machine
 from llmdeploy.errors import InputError
-from llmdeploy.planner.plan import Plan
+from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
+from llmdeploy.quantize.convert import runnable
+from llmdeploy.runner.cluster_access import check_cluster_access
+from llmdeploy.runner.machine_check import check_machine
 from llmdeploy.serve.listening import api_keys, bind
 from llmdeploy.storage import replacing
 from llmdeploy.text.tokenizer import Tokenizer

@@ -12,12 +12,12 @@ from typing import Any
 from llmdeploy.checkpoint.digests import content_digest, remembered_digest
 from llmdeploy.deploy.foreground import live_claims
 from llmdeploy.deploy.records import Record, every_record
-from llmdeploy.deploy.saved import check_pins, local_files, read_plan
-from llmdeploy.engine.fitness import local_pools
 from llmdeploy.errors import InputError
 from llmdeploy.planner.occupancy import Neighbour, beside_others
-from llmdeploy.planner.plan import CPU, HOST, Plan, host_pool
 from llmdeploy.planner.planner import make_plan
+from llmdeploy.plans.plan import CPU, HOST, Plan, host_pool
+from llmdeploy.plans.saved import check_pins, local_files, read_plan
+from llmdeploy.runner.machine_check import local_pools
 from llmdeploy.spec.loading import load_recipe
 
 _COMPARED = {

@@ -13,7 +13,7 @@ from pathlib import Path
 from llmdeploy.credentials import redacted
 from llmdeploy.deploy.records import label_of
 from llmdeploy.errors import InputError
-from llmdeploy.planner.plan import Plan, host_pool
+from llmdeploy.plans.plan import Plan, host_pool
 from llmdeploy.serve.listening import DRAIN
 
 # They decide which GPUs the plan means, and where its files are. None is a secret.

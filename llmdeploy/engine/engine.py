@@ -11,17 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from llmdeploy.engine.drawing import Drawing
-from llmdeploy.engine.program import Program
+from llmdeploy.engine.image_queue import ImageQueue
 from llmdeploy.engine.request import Request
-from llmdeploy.engine.sampling import NOT_A_NUMBER
-from llmdeploy.engine.scheduler import Entry, Scheduler, rewind_of
-from llmdeploy.engine.seeing import Seeing
+from llmdeploy.engine.scheduler import Entry, Scheduler
+from llmdeploy.engine.speculation.speculator import Speculator
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.planner.plan import Network
+from llmdeploy.plans.plan import ModelPlan
 from llmdeploy.progress import log
+from llmdeploy.runner.model_runner import ModelRunner
+from llmdeploy.runner.sampler import Sampler
+from llmdeploy.runner.sampling import NOT_A_NUMBER
 from llmdeploy.spec.machine import usable_threads
-from llmdeploy.speculation.speculator import Speculator
 from pallas_kernels.heads import CACHE_TYPES
 
 _IDLE_SECONDS = 1.0
@@ -37,15 +37,15 @@ class _Launched:
 class Engine:
     def __init__(
         self,
-        programs: list[Program],
-        drawing: Drawing,
+        runners: list[ModelRunner],
+        drawing: Sampler,
         speculator: Speculator | None,
-        seeing: Seeing | None,
+        seeing: ImageQueue | None,
     ) -> None:
         """The first program is the model's; any other serves it."""
-        self.programs, self.speculator, program = programs, speculator, programs[0]
-        self.program, self.drawing, network = program, drawing, program.network
-        self.scheduler = Scheduler(network.capacity, rewind_of(network.model))
+        self.runners, self.speculator, runner = runners, speculator, runners[0]
+        self.runner, self.drawing, network = runner, drawing, runner.plan
+        self.scheduler = Scheduler(network.capacity, network.model.rollback_limit)
         self.seeing = seeing
         self.failure: LlmdeployError | None = None  # why it takes no more requests
         self._launched: _Launched | None = None
@@ -91,7 +91,7 @@ class Engine:
         try:
             while self._wait_for_work():
                 self._step()
-            self.program.peers.dismiss()
+            self.runner.peers.stop_followers()
         except LlmdeployError as error:
             self._fail(error)
         except Exception as error:  # the cache was donated to the step that failed, so it is gone
@@ -114,12 +114,12 @@ class Engine:
                 self._changed.notify_all()
                 if self._changed.wait(_IDLE_SECONDS):
                     continue
-            self.program.peers.reassure()
+            self.runner.peers.heartbeat()
 
     def _step(self) -> None:
-        program, scheduler = self.program, self.scheduler
+        runner, scheduler = self.runner, self.scheduler
         while scheduler.copies:
-            program.copy(scheduler.copies.pop(0))
+            runner.copy(scheduler.copies.pop(0))
         for request in scheduler.running:
             if request.logits is not None:
                 self._collect_logits(request, request.logits)
@@ -127,7 +127,7 @@ class Engine:
             self.seeing.advance(scheduler.running)
         started = time.perf_counter()
         if not self._speculate():
-            self._launch(scheduler.next_step({}), program.runs_ahead)
+            self._launch(scheduler.next_step({}), runner.plan.async_scheduling)
         if self.speculator:
             self.speculator.earn(time.perf_counter() - started)
 
@@ -144,7 +144,7 @@ class Engine:
             return True  # some may have ended, so the next turn starts afresh
         drafts = speculator.propose(requests, scheduler.reserve)
         guesses, started = sum(map(len, drafts.values())), time.perf_counter()
-        ahead = self.program.runs_ahead and not guesses and not speculator.wants(requests)
+        ahead = self.runner.plan.async_scheduling and not guesses and not speculator.wants(requests)
         self._launch(scheduler.next_step(drafts), ahead)
         if not ahead:
             stood = sum(request.last_accepted for request in requests)
@@ -154,33 +154,37 @@ class Engine:
     def _launch(self, entries: list[Entry], ahead: bool) -> None:
         """With `ahead`, the step's tokens are left for after the next one has been queued."""
         if not entries:
-            self.program.peers.reassure()  # an image can take longer than they would wait
+            self.runner.peers.heartbeat()  # an image can take longer than they would wait
             return self._finish()
-        program, scheduler = self.program, self.scheduler
+        runner, scheduler = self.runner, self.scheduler
         runs = [entry.run for entry in entries]
-        shape = program.shape_for(runs)
+        shape = runner.shape_for(runs)
         # A forward pass that is not merely queued keeps this thread, so another makes the masks.
         # Without a core to spare, that costs more than making them afterwards.
         constrained = (
             self._spare_core and not ahead and any(entry.request.grammar for entry in entries)
         )
         early = (
-            self._masker.submit(self.drawing.masks, entries, shape.rows) if constrained else None
+            self._masker.submit(self.drawing.masks, entries, shape.logit_rows)
+            if constrained
+            else None
         )
-        logits = program.forward(shape, runs, self._launched.drawn if self._launched else None)
+        logits = runner.forward(shape, runs, self._launched.drawn if self._launched else None)
         self._finish()
         scheduler.launched(entries)
-        masks = early.result() if early else self.drawing.masks(entries, shape.rows)
+        masks = early.result() if early else self.drawing.masks(entries, shape.logit_rows)
         observed = logits if any(entry.request.observe for entry in entries) else None
         self._launched = _Launched(entries, observed, self.drawing(logits, entries, masks))
         if not ahead:
             self._finish()
 
     def _collect_logits(self, request: Request, into: list[np.ndarray]) -> None:
-        shape = self.program.logit_shape
-        run = self.scheduler.advance(request, shape.rows).run
+        shape = self.runner.logit_shape
+        run = self.scheduler.advance(request, shape.logit_rows).run
         into.append(
-            np.asarray(self.program.forward(shape, [replace(run, rows=run.count)]))[: run.count]
+            np.asarray(self.runner.forward(shape, [replace(run, logit_rows=run.num_tokens)]))[
+                : run.num_tokens
+            ]
         )
         if not np.isfinite(into[-1]).all():
             self._fail_on_nan(request)
@@ -193,7 +197,7 @@ class Engine:
         request.reuse = False
         for page in request.pages:
             page.tokens = [NOT_A_NUMBER] * len(page.tokens)
-        cause = _cause_of_nan(self.program.network)
+        cause = _cause_of_nan(self.runner.plan)
         _deliver(request, LlmdeployError(f"the model's logits are NaN: {cause}"))
 
     def _finish(self) -> None:
@@ -205,7 +209,7 @@ class Engine:
         for entry in step.entries:
             request, draft = entry.request, entry.draft
             request.drafted += len(draft)
-            for i, token in enumerate(drawn[row : row + entry.run.rows]):
+            for i, token in enumerate(drawn[row : row + entry.run.logit_rows]):
                 if request.observe and not request.ended:
                     request.observe(np.asarray(step.logits)[row + i])
                 if token == NOT_A_NUMBER:
@@ -216,7 +220,7 @@ class Engine:
                 request.scheduled += 1
                 request.accepted += 1
                 request.last_accepted, request.last_rejected = i + 1, len(draft) - i - 1
-            row += entry.run.rows
+            row += entry.run.logit_rows
 
 
 def _accept(request: Request, token: int) -> None:
@@ -244,7 +248,7 @@ def _deliver(request: Request, event: int | Exception) -> None:
         request.ended = True
 
 
-def _cause_of_nan(network: Network) -> str:
+def _cause_of_nan(network: ModelPlan) -> str:
     cache = CACHE_TYPES[network.capacity.cache_type]
     if network.kernels.family == "pallas":
         return (

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmdeploy.engine.pages import Page
+from llmdeploy.engine.kv_cache_manager import Page
+from llmdeploy.images.loading import PromptImage
 from llmdeploy.spec.recipe import Sampling
 from llmdeploy.text.grammar import Constraint
-from llmdeploy.vision.images import Picture
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Request:
     observe: Callable[[np.ndarray], None] | None = None  # gets the logits before each token
     grammar: Constraint | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
-    pictures: Sequence[Picture] = ()
+    images: Sequence[PromptImage] = ()
     reuse: bool = True  # whether it may use the prefix cache, and add to it
     cache_scope: bytes = b""  # it shares cached tokens only with requests of the same scope
     speculates: bool = True
@@ -68,17 +68,17 @@ class Request:
         return self.scheduled >= len(self.prompt)
 
     @property
-    def picture(self) -> Picture | None:
+    def picture(self) -> PromptImage | None:
         """The one that its next token belongs to."""
-        return next((p for p in self.pictures if p.start <= self.scheduled < p.end), None)
+        return next((p for p in self.images if p.start <= self.scheduled < p.end), None)
 
     @property
     def awaits_picture(self) -> bool:
         return self.embeddings is None and self.picture is not None
 
     def shift(self, position: int) -> int:
-        """See `Run`."""
-        passed = (picture for picture in self.pictures if picture.end <= position)
+        """See `SequenceChunk`."""
+        passed = (picture for picture in self.images if picture.end <= position)
         return sum(max(p.columns, p.rows) - p.columns * p.rows for p in passed)
 
     def uniform(self, position: int) -> float:

@@ -6,12 +6,11 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from llmdeploy.engine.batch import Run
-from llmdeploy.engine.pages import Copy, Match, Pages, common_length
+from llmdeploy.engine.kv_cache_manager import KVCacheManager, Match, StateCopy, common_length
 from llmdeploy.engine.request import Request
-from llmdeploy.models.description import Description
-from llmdeploy.planner.plan import Capacity
-from pallas_kernels.heads import PAGE
+from llmdeploy.plans.plan import Capacity
+from llmdeploy.runner.batch import SequenceChunk
+from pallas_kernels.heads import PAGE_SIZE
 
 # The next turn of a chat often differs from this prompt in its last few tokens.
 _UNSETTLED_TOKENS = 8
@@ -21,18 +20,11 @@ _WORTH_A_SNAPSHOT = 16  # tokens that it would save
 @dataclass(frozen=True)
 class Entry:
     request: Request
-    run: Run
+    run: SequenceChunk
 
     @property
     def draft(self) -> Sequence[int]:
-        return self.run.tokens[self.run.count - self.run.drafted :]
-
-
-def rewind_of(model: Description) -> int | None:
-    """See `Pages`."""
-    if not all(layer.heads for layer in model.layers):
-        return 0
-    return PAGE if any(heads.window for heads in model.attention_heads) else None
+        return self.run.tokens[self.run.num_tokens - self.run.num_draft_tokens :]
 
 
 class Scheduler:
@@ -43,8 +35,8 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.free_slots = list(range(capacity.parallel))
-        self.pages = Pages(capacity, rewind)
-        self.copies: list[Copy] = []  # to be made, in order, before the next step
+        self.pages = KVCacheManager(capacity, rewind)
+        self.copies: list[StateCopy] = []  # to be made, in order, before the next step
 
     def admit(self) -> None:
         for request in [request for request in self.running if request.ended]:
@@ -61,7 +53,7 @@ class Scheduler:
             if self._better_soon(request, match):
                 continue
             promised = sum(_pages_for(other) - len(other.pages) for other in self.running)
-            in_use = sum(page.users > 0 for page in match.pages[: match.length // PAGE])
+            in_use = sum(page.users > 0 for page in match.pages[: match.length // PAGE_SIZE])
             if _pages_for(request) - in_use > self.pages.available - promised:
                 return
             self._start(request, match)
@@ -76,7 +68,7 @@ class Scheduler:
 
     def _outside_images(self, request: Request, position: int) -> int:
         """Tokens that see each other cannot be parted, so this goes back to the first of them."""
-        starts = (p.start for p in request.pictures if p.start < position < p.end)
+        starts = (p.start for p in request.images if p.start < position < p.end)
         return next(starts, position) if self._capacity.image_span else position
 
     def _reuses(self, request: Request) -> bool:
@@ -84,7 +76,7 @@ class Scheduler:
 
     def _better_soon(self, request: Request, match: Match) -> bool:
         """Whether a running request is about to compute a page more of the same prompt."""
-        ahead = match.seen + PAGE
+        ahead = match.seen + PAGE_SIZE
         return (
             self._reuses(request)
             and ahead < len(request.prompt)
@@ -104,7 +96,7 @@ class Scheduler:
         request.slot, request.started = self.free_slots.pop(), time.perf_counter()
         request.pages, copy = self.pages.resume(match, request.slot, request.cache_scope)
         request.scheduled = request.cached = match.length
-        self.copies += [copy] * (copy != Copy())
+        self.copies += [copy] * (copy != StateCopy())
         if self._rewind is not None and self._reuses(request):
             request.snapshots = self._snapshot_positions(request, match)
 
@@ -115,16 +107,16 @@ class Scheduler:
             end = settled or self._page_boundary(request, end - 1)
         # Where this prompt leaves an earlier one, others probably will too.
         fork = self._page_boundary(request, match.seen)
-        positions = [fork] if match.length + PAGE <= fork < end else []
+        positions = [fork] if match.length + PAGE_SIZE <= fork < end else []
         if end >= match.length + _WORTH_A_SNAPSHOT:
             positions.append(end)
         return positions
 
     def _page_boundary(self, request: Request, position: int) -> int:
         """The last one up to `position` that parts no image."""
-        position = max(position, 0) // PAGE * PAGE
+        position = max(position, 0) // PAGE_SIZE * PAGE_SIZE
         while (outside := self._outside_images(request, position)) < position:
-            position = outside // PAGE * PAGE
+            position = outside // PAGE_SIZE * PAGE_SIZE
         return position
 
     def next_step(self, drafts: Mapping[Request, Sequence[int]]) -> list[Entry]:
@@ -138,14 +130,14 @@ class Scheduler:
             if budget >= (picture.end - picture.start if picture else 1):
                 entries.append(entry := self.advance(request, budget, drafts.get(request, ())))
                 request.row = rows
-                budget, rows = budget - entry.run.count, rows + entry.run.rows
+                budget, rows = budget - entry.run.num_tokens, rows + entry.run.logit_rows
         return entries
 
     def advance(self, request: Request, most: int, draft: Sequence[int] = ()) -> Entry:
         start = request.scheduled
         picture, edges = (
             request.picture,
-            (n for p in request.pictures for n in (p.start, p.end) if n > start),
+            (n for p in request.images for n in (p.start, p.end) if n > start),
         )
         end = min([start + min(most, request.runnable), *request.snapshots, *edges])
         tokens = request.tokens[start:end] or [-1 - request.row]
@@ -155,27 +147,31 @@ class Scheduler:
         pages = [page.number for page in request.pages]
         settled = request.last_accepted, request.last_rejected
         request.last_accepted, request.last_rejected = 0, len(draft)
-        run = Run(
-            [*tokens, *draft],
-            start,
-            request.slot,
-            pages,
-            rows,
-            len(draft),
-            *settled,
-            request.shift(start),
+        run = SequenceChunk(
+            tokens=[*tokens, *draft],
+            start_position=start,
+            slot=request.slot,
+            pages=pages,
+            logit_rows=rows,
+            num_draft_tokens=len(draft),
+            num_accepted=settled[0],
+            num_rejected=settled[1],
+            rope_offset=request.shift(start),
         )
         if picture and request.embeddings is not None:
             within, rest = start - picture.start, request.embeddings[start - picture.start :]
             run = replace(
-                run, embeddings=rest[: len(tokens)], columns=picture.columns, within=within
+                run,
+                image_embeddings=rest[: len(tokens)],
+                image_columns=picture.columns,
+                image_offset=within,
             )
             request.embeddings = request.embeddings if end < picture.end else None
         return Entry(request, run)
 
     def reserve(self, request: Request, guesses: int) -> None:
         """Gives it pages for its next token and so many more."""
-        while len(request.pages) * PAGE <= request.scheduled + guesses:
+        while len(request.pages) * PAGE_SIZE <= request.scheduled + guesses:
             self.pages.extend(request.pages, request.cache_scope)
 
     def launched(self, entries: Sequence[Entry]) -> None:
@@ -188,15 +184,15 @@ class Scheduler:
 
     def _record(self, request: Request) -> None:
         end = min(request.scheduled, len(request.tokens)) * self._reuses(request)
-        for i in reversed(range(-(-end // PAGE))):
-            if len(request.pages[i].tokens) == PAGE:
+        for i in reversed(range(-(-end // PAGE_SIZE))):
+            if len(request.pages[i].tokens) == PAGE_SIZE:
                 break
-            request.pages[i].tokens = request.tokens[i * PAGE : min(end, (i + 1) * PAGE)]
+            request.pages[i].tokens = request.tokens[i * PAGE_SIZE : min(end, (i + 1) * PAGE_SIZE)]
         if end >= (length := len(request.prompt)):
-            request.pages[(length - 1) // PAGE].ends.add(length)
+            request.pages[(length - 1) // PAGE_SIZE].ends.add(length)
             if request.ended:
-                request.pages[(end - 1) // PAGE].ends.add(end)
+                request.pages[(end - 1) // PAGE_SIZE].ends.add(end)
 
 
 def _pages_for(request: Request) -> int:
-    return -(-request.positions // PAGE)
+    return -(-request.positions // PAGE_SIZE)

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import jax
 
 from llmdeploy.ops.interface import XlaOps
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
-from pallas_kernels.gate import Gate
 from pallas_kernels.gemm import attention, project, sizes
 from pallas_kernels.heads import Heads
-from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions
+from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache, Linear, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class GemmOps(XlaOps):
         linears: Sequence[Linear],
         live: jax.Array,
         *,
-        norm: Norm | None = None,
-        gate: Gate | None = None,
+        norm: RMSNorm | None = None,
+        gate: GatedActivation | None = None,
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
@@ -51,12 +51,12 @@ class GemmOps(XlaOps):
     def attend(  # type: ignore[override]
         self,
         qkv: jax.Array,
-        cache: Cache,
+        cache: KVCache,
         heads: Heads,
-        at: Positions,
+        at: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
-    ) -> tuple[jax.Array, Cache]:
+    ) -> tuple[jax.Array, KVCache]:
         return attention.attend(self.operand_type, qkv, cache, heads, at, sinks, norms)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:

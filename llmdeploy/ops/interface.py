@@ -1,23 +1,19 @@
-"""The operations that blocks are written in, and the choice of their kernels by the Plan."""
+"""The operations that blocks are written in."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.errors import MachineError
-from llmdeploy.planner.plan import Kernels
 from pallas_kernels import reference, reference_delta
 from pallas_kernels.composed import ComposedOps
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Cache, HeadNorms, Positions, Runs
+from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache, SequenceTable
 from pallas_kernels.reference_sizes import TILE_TOKENS
-
-OLDEST_JAX_FOR_GPUS = (0, 11, 2)
 
 
 class Ops(ComposedOps, Protocol):
@@ -33,12 +29,12 @@ class Ops(ComposedOps, Protocol):
     def attend(
         self,
         qkv: jax.Array,
-        cache: Cache,
+        cache: KVCache,
         heads: Heads,
-        at: Positions,
+        at: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
-    ) -> tuple[jax.Array, Cache]: ...
+    ) -> tuple[jax.Array, KVCache]: ...
 
     def convolve(
         self,
@@ -46,7 +42,7 @@ class Ops(ComposedOps, Protocol):
         taps: jax.Array,
         recent: jax.Array,
         heads: DeltaHeads,
-        runs: Runs,
+        runs: SequenceTable,
         epsilon: float,
     ) -> jax.Array: ...
 
@@ -57,7 +53,7 @@ class Ops(ComposedOps, Protocol):
         beta: jax.Array,
         states: jax.Array,
         heads: DeltaHeads,
-        runs: Runs,
+        runs: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]: ...
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
@@ -79,32 +75,3 @@ class XlaOps(ComposedOps):
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         return min(TILE_TOKENS, -(-tokens // sequences))
-
-
-def select(kernels: Kernels) -> Ops:
-    if kernels.family == "cpu":
-        from llmdeploy.ops.cpu.ops import CpuOps
-
-        return CpuOps(kernels.target, kernels.threads, kernels.decode_threads)
-    if kernels.family == "pallas":
-        if not kernels.on_gpu and jax.__version_info__ < OLDEST_JAX_FOR_GPUS:
-            raise MachineError("emulating the pallas kernels needs Python 3.12 and a newer JAX")
-        from pallas_kernels.mosaic.ops import MosaicOps
-
-        ops = MosaicOps(
-            architecture=kernels.target,
-            processors=kernels.processors,
-            tuned=tuple(kernels.tiles.items()),
-            dequantized_bytes=kernels.dequantized_bytes,
-        )
-        if kernels.on_gpu:
-            return ops
-        from pallas_kernels.mosaic.emulator import Emulated
-
-        return replace(ops, threads=Emulated())
-    if kernels.family == "gemm":
-        from llmdeploy.ops.gemm import GemmOps
-        from pallas_kernels.gemm.sizes import operand_type
-
-        return GemmOps(operand_type(kernels.target))
-    return XlaOps()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from llmdeploy.models.description import DeltaNet, LatentAttention, Layer, Mixer
-from llmdeploy.planner.plan import Network
+from llmdeploy.arch.config import DeltaNet, LatentAttention, Layer, Mixer
+from llmdeploy.plans.plan import ModelPlan
 from pallas_kernels.gpu_sizes import gemm_bytes
 
 
-def gemm_route_bytes(network: Network, mixers: Iterable[Mixer], layers: Iterable[Layer]) -> int:
+def gemm_route_bytes(network: ModelPlan, mixers: Iterable[Mixer], layers: Iterable[Layer]) -> int:
     """At its fullest moment in those mixers, and in those layers' feed-forward networks."""
-    tokens, width = network.capacity.steps[-1].tokens, network.model.width
+    tokens, width = network.capacity.steps[-1].tokens, network.model.hidden_size
     # Rows, columns, and bytes for each value of the result. A bias needs a copy of that.
     products = [(*shape, 8) for mixer in mixers for shape in _matrices(mixer, width)]
     has_scales = any(name.endswith(".scale") for name in network.tensors)
@@ -28,13 +28,13 @@ def gemm_route_bytes(network: Network, mixers: Iterable[Mixer], layers: Iterable
 def _matrices(mixer: Mixer, width: int) -> Iterator[tuple[int, int]]:
     """The largest ones."""
     if isinstance(mixer, DeltaNet):
-        yield mixer.delta.channels, width
-        yield width, mixer.delta.values * mixer.delta.size
+        yield mixer.delta.conv_dim, width
+        yield width, mixer.delta.num_v_heads * mixer.delta.head_dim
     elif isinstance(mixer, LatentAttention):
-        queries = mixer.heads.queries
-        yield queries * (mixer.plain_size + mixer.heads.rotary), mixer.query_rank or width
+        queries = mixer.heads.num_heads
+        yield queries * (mixer.plain_size + mixer.heads.rotary_dim), mixer.query_rank or width
         yield width, queries * mixer.output_size
     else:
         heads = mixer.heads
-        yield (heads.queries + 2 * heads.keys) * heads.size, width
-        yield width, heads.queries * heads.size
+        yield (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim, width
+        yield width, heads.num_heads * heads.head_dim

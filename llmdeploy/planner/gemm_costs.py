@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from llmdeploy.models.description import DeltaNet, Experts, LatentAttention, Layer, Mixer
-from llmdeploy.planner.plan import Capacity, Kernels, StepShape
+from llmdeploy.arch.config import DeltaNet, Experts, LatentAttention, Layer, Mixer
+from llmdeploy.plans.plan import Capacity, Kernels, StepShape
 from pallas_kernels.gemm import sizes
-from pallas_kernels.heads import CACHE_TYPES, PAGE, Heads
+from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE, Heads
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 _FUSED_BY_A_PROCESSOR = 30e9  # weights a second for one row, at about six instructions each
@@ -55,21 +55,31 @@ class GemmTimes:
         return max(touched, tokens * experts.used / experts.count / tile + touched / 2), tile
 
     def attention_seconds(self, heads: Heads, tokens: int, sequences: int, depth: float) -> float:
-        seen, kind = min(depth, heads.window or depth), CACHE_TYPES[self.capacity.cache_type]
+        seen, kind = (
+            min(depth, heads.sliding_window or depth),
+            CACHE_TYPES[self.capacity.cache_type],
+        )
         # Pages are gathered into operands, which the GEMM then reads.
-        copied = heads.keys * (heads.size + heads.value_size) * 2 * _operand_bytes(self.kernels)
-        each_key = (heads.page_bytes(kind) / PAGE + copied) / self.bandwidth
-        products = 2 * (heads.size + heads.value_size) / self.operations
-        each_query = heads.queries * (_SCORE_BYTES / self.bandwidth + products)
+        copied = (
+            heads.num_kv_heads
+            * (heads.head_dim + heads.v_head_dim)
+            * 2
+            * _operand_bytes(self.kernels)
+        )
+        each_key = (heads.page_bytes(kind) / PAGE_SIZE + copied) / self.bandwidth
+        products = 2 * (heads.head_dim + heads.v_head_dim) / self.operations
+        each_query = heads.num_heads * (_SCORE_BYTES / self.bandwidth + products)
         tile = sizes.attention_tile(heads, self.padded(tokens).tokens)
         if tile == 1 or tokens == sequences:
-            keys = tokens * (seen + sizes.DECODE_PAGES * PAGE)
-            batches = keys / (sizes.decode_batches(heads, tokens)[1] * sizes.DECODE_PAGES * PAGE)
+            keys = tokens * (seen + sizes.DECODE_PAGES * PAGE_SIZE)
+            batches = keys / (
+                sizes.decode_batches(heads, tokens)[1] * sizes.DECODE_PAGES * PAGE_SIZE
+            )
             turns = math.ceil(batches) if batches > 1 else 0
             return keys * (each_key + each_query) + turns * self._turn_seconds(12)
-        chunk = sizes.PREFILL_PAGES * PAGE
+        chunk = sizes.PREFILL_PAGES * PAGE_SIZE
         tiles = sequences * math.ceil(tokens / sequences / tile)
-        turns = tiles * math.ceil((seen + (tile if heads.window else tile / 2)) / chunk)
+        turns = tiles * math.ceil((seen + (tile if heads.sliding_window else tile / 2)) / chunk)
         return turns * (chunk * (each_key + tile * each_query) + self._turn_seconds(13))
 
     def activation_seconds(self, layer: Layer, width: int, tokens: int) -> float:
@@ -105,12 +115,12 @@ def mixer_bytes(mixer: Mixer, kernels: Kernels, capacity: Capacity) -> float:
     heads, step, operand = mixer.heads, capacity.steps[-1], _operand_bytes(kernels)
     # Any cache but f16 may be stored in float32 before it is scaled.
     each_number = operand if capacity.cache_type == "f16" else 4 + operand
-    each_key = heads.keys * (heads.size + heads.value_size) * each_number
-    each_score = heads.queries * (4 + operand)
-    tile, keys = sizes.attention_tile(heads, step.tokens), sizes.PREFILL_PAGES * PAGE
-    tiled = keys * (each_key + tile * each_score) + 12 * tile * heads.queries * heads.value_size
+    each_key = heads.num_kv_heads * (heads.head_dim + heads.v_head_dim) * each_number
+    each_score = heads.num_heads * (4 + operand)
+    tile, keys = sizes.attention_tile(heads, step.tokens), sizes.PREFILL_PAGES * PAGE_SIZE
+    tiled = keys * (each_key + tile * each_score) + 12 * tile * heads.num_heads * heads.v_head_dim
     queries = max(step.sequences, sizes.FUSED_ROWS)
-    keys = sizes.decode_batches(heads, queries)[1] * sizes.DECODE_PAGES * PAGE
+    keys = sizes.decode_batches(heads, queries)[1] * sizes.DECODE_PAGES * PAGE_SIZE
     masks = queries * capacity.context
     return max(tiled, keys * (each_key + 2 * each_score)) + masks
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from llmdeploy.arch.config import DeltaNet, LatentAttention, ModelConfig
 from llmdeploy.errors import InputError, RecipeError
-from llmdeploy.models.description import DeltaNet, Description, LatentAttention
-from llmdeploy.planner.plan import CPU, Capacity, Kernels, Network, StepShape, format_bytes
+from llmdeploy.plans.plan import CPU, Capacity, Kernels, ModelPlan, StepShape, format_bytes
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import Family, Recipe
 from pallas_kernels.gpu_sizes import MOST_DEQUANTIZED_BYTES
@@ -67,27 +67,27 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
     return on_gpu, on_cpu
 
 
-def check_sizes(family: Family, model: Description, cache_type: str) -> None:
+def check_sizes(family: Family, model: ModelConfig, cache_type: str) -> None:
     columns, key, value = _MULTIPLES[family]
     for layer in set(model.layers):
         mixer, experts = layer.mixer, layer.experts
         widths = [
-            model.width,
+            model.hidden_size,
             layer.hidden,
             *((experts.hidden, experts.shared_hidden) if experts else ()),
         ]
         needs = [("widths", size, columns) for size in widths]
         if isinstance(mixer, DeltaNet):
-            needs.append(("states", mixer.delta.size, key))
+            needs.append(("states", mixer.delta.head_dim, key))
         else:
             heads = mixer.heads
-            needs += [("heads", heads.size, key), ("values", heads.value_size, value)]
-            needs.append(("rotary parts", heads.rotary, 4 if family == "pallas" else 2))
-            if CACHE_TYPES[cache_type].quantized and heads.size % CACHE_BLOCK:
+            needs += [("heads", heads.head_dim, key), ("values", heads.v_head_dim, value)]
+            needs.append(("rotary parts", heads.rotary_dim, 4 if family == "pallas" else 2))
+            if CACHE_TYPES[cache_type].quantized and heads.head_dim % CACHE_BLOCK:
                 raise RecipeError(
                     ("quantization", "kv_cache"),
                     f"{cache_type} needs a head size that is a multiple of "
-                    f"{CACHE_BLOCK}, and this model's is {heads.size}",
+                    f"{CACHE_BLOCK}, and this model's is {heads.head_dim}",
                 )
         if isinstance(mixer, LatentAttention):
             needs += [
@@ -102,10 +102,10 @@ def check_sizes(family: Family, model: Description, cache_type: str) -> None:
                 )
 
 
-def check_addressable(network: Network) -> None:
+def check_addressable(network: ModelPlan) -> None:
     model, kernels = network.model, network.kernels
     on_gpus = ((name, t) for name, t in network.tensors.items() if t.site != CPU)
-    sizes = {name: sum(tensor.bytes.values()) // model.devices for name, tensor in on_gpus}
+    sizes = {name: sum(tensor.bytes.values()) // model.tp_size for name, tensor in on_gpus}
     layers = (x for x, site in zip(model.layers, network.layer_sites, strict=True) if site != CPU)
     sizes["one layer's cache"] = max(map(network.capacity.state_bytes, layers), default=0)
     name = max(sizes, key=sizes.__getitem__)
@@ -114,7 +114,9 @@ def check_addressable(network: Network) -> None:
         raise InputError(f"{name} takes {format_bytes(sizes[name])}, past the GPU kernels' {limit}")
 
 
-def step_shapes(kernels: Kernels, capacity: Capacity, pictured: int) -> tuple[StepShape, ...]:
+def step_shapes(
+    kernels: Kernels, capacity: Capacity, image_embed_dim: int
+) -> tuple[StepShape, ...]:
     sizes, parallel = _STEP_TOKENS[kernels.family], capacity.parallel
     rows = parallel + min(parallel * capacity.draft_tokens, _MOST_GUESSES)
     enough = next((size for size in sizes if size >= capacity.context * parallel), sizes[-1])
@@ -127,8 +129,8 @@ def step_shapes(kernels: Kernels, capacity: Capacity, pictured: int) -> tuple[St
         StepShape(
             tokens=n,
             sequences=min(n, parallel),
-            rows=min(n, rows),
-            pictured=pictured * (n >= min(_CHUNK, kept[-1])),
+            logit_rows=min(n, rows),
+            image_embed_dim=image_embed_dim * (n >= min(_CHUNK, kept[-1])),
         )
         for n in kept
     )

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llmdeploy.planner.plan import CPU, GPU, HOST, Memory, Network, host_pool, pools_of
 from llmdeploy.planner.scratch import scratch_bytes
+from llmdeploy.plans.plan import CPU, GPU, HOST, Memory, ModelPlan, host_pool, pools_of
 from llmdeploy.spec.profile import Gpu, Profile
 
 # Python, JAX and its compiler, the tokenizer, the loader's buffers, and the server's requests.
@@ -36,7 +36,7 @@ class Limits:
     taken: Mapping[str, int] = field(default_factory=dict)  # by other processes
 
 
-def usage(network: Network) -> Usage:
+def usage(network: ModelPlan) -> Usage:
     used: Usage = defaultdict(Counter)
     for tensor in network.tensors.values():
         for pool, nbytes in tensor.bytes.items():
@@ -71,7 +71,7 @@ def gpu_pool_bytes(pool: Memory) -> int:
     return pool.total - pool.reserve + _GPU_POOL_SLACK if pool.total else 0
 
 
-def pinned_pool_bytes(network: Network) -> int:
+def pinned_pool_bytes(network: ModelPlan) -> int:
     """The most that XLA may pin on one host: weights that GPUs read there, and staged copies."""
     sizes = [max(t.bytes.values()) for t in network.tensors.values() if t.pinned]
     return sum(sizes) + _pinned_gaps(sizes) + 2 * _LARGEST_STAGED_COPY
@@ -81,7 +81,7 @@ def _pinned_gaps(sizes: Sequence[int]) -> int:
     return sum(sorted(sizes)[-_PINNED_REGIONS:]) // 2
 
 
-def count_memory(network: Network, guests: Sequence[Usage], limits: Limits) -> dict[str, Memory]:
+def count_memory(network: ModelPlan, guests: Sequence[Usage], limits: Limits) -> dict[str, Memory]:
     """`guests` run beside the network: a draft model, or a projector."""
     profile, used = network.profile, usage(network)
     for pool, amounts in (item for guest in guests for item in guest.items()):
@@ -98,7 +98,7 @@ def count_memory(network: Network, guests: Sequence[Usage], limits: Limits) -> d
     return {pool: Memory(capacity=size, **used[pool]) for pool, size in sizes.items()}
 
 
-def capacities(network: Network, limits: Limits, totals: Mapping[str, int]) -> dict[str, int]:
+def capacities(network: ModelPlan, limits: Limits, totals: Mapping[str, int]) -> dict[str, int]:
     """What a plan may use of each pool. `totals` is what it needs of them."""
     profile = network.profile
     cards = profile.cards if network.kernels.backend != CPU else []
@@ -116,18 +116,18 @@ def capacities(network: Network, limits: Limits, totals: Mapping[str, int]) -> d
     return {pool: max(0, int(size)) for pool, size in sizes.items()}
 
 
-def _host_pools(network: Network) -> list[str]:
+def _host_pools(network: ModelPlan) -> list[str]:
     hosts = network.profile.hosts if network.kernels.backend != CPU else 1
     return [host_pool(rank) for rank in range(hosts)]
 
 
-def _host_reserve(network: Network) -> int:
+def _host_reserve(network: ModelPlan) -> int:
     if network.kernels.on_gpu:
         pinned = [max(t.bytes.values()) for t in network.tensors.values() if t.pinned]
         largest = max((n for t in network.tensors.values() for n in t.bytes.values()), default=0)
         staged = min(2 * _LARGEST_STAGED_COPY, 4 * largest)
         return _HOST_RESERVE_WITH_GPU + _pinned_gaps(pinned) + staged
-    vocabulary = _RESERVE_FOR_EACH_TOKEN * network.model.vocabulary
+    vocabulary = _RESERVE_FOR_EACH_TOKEN * network.model.vocab_size
     return _HOST_RESERVE[network.kernels.family] + vocabulary
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from llmdeploy.errors import MachineError
 from llmdeploy.planner.memory import Limits, capacities, usable_bytes
-from llmdeploy.planner.plan import Plan, format_bytes
 from llmdeploy.planner.planner import make_plan
+from llmdeploy.plans.plan import Plan, format_bytes
 from llmdeploy.spec import machine
 from llmdeploy.spec.loading import Loaded
 

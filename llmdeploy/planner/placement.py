@@ -9,26 +9,26 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, product
 
-from llmdeploy.checkpoint.header import TensorInfo
-from llmdeploy.models.description import (
+from llmdeploy.arch.config import (
     EMBEDDING,
     DeltaNet,
-    Description,
+    ModelConfig,
     block_of,
     is_matrix,
     layer_of,
 )
-from llmdeploy.models.parts import parts_of
+from llmdeploy.arch.parts import parts_of
+from llmdeploy.checkpoint.header import TensorInfo
 from llmdeploy.planner.memory import Limits, Usage, count_memory
-from llmdeploy.planner.plan import (
+from llmdeploy.plans.plan import (
     ALL_GPUS,
     CPU,
     GPU,
     HOST,
     Memory,
-    Network,
+    ModelPlan,
     PlacedTensor,
-    Projector,
+    ProjectorPlan,
     pools_of,
 )
 from pallas_kernels.layout import packed_shape
@@ -39,16 +39,16 @@ Unit = list[str]  # matrices that move together
 
 @dataclass(frozen=True)
 class Candidate:
-    network: Network
+    network: ModelPlan
     memory: dict[str, Memory]
-    projector: Projector | None = None
+    projector: ProjectorPlan | None = None
 
 
 @dataclass
 class Tensors:
     """A model's tensors under one split, with all that does not depend on the context."""
 
-    blank: Network  # without placement
+    blank: ModelPlan  # without placement
     stored: Mapping[str, TensorInfo]
     ruled: Places
     _placed: dict[tuple[str, str, bool], PlacedTensor] = field(default_factory=dict)
@@ -101,7 +101,7 @@ class Tensors:
         return [first + rest + head for first, rest in product(firsts, (dense + mixers, layers))]
 
 
-def mixer_output(model: Description, layer: int) -> str:
+def mixer_output(model: ModelConfig, layer: int) -> str:
     recurrent = isinstance(model.layers[layer].mixer, DeltaNet)
     return f"blk.{layer}.{'ssm_out' if recurrent else 'attn_output'}.weight"
 
@@ -111,7 +111,7 @@ class Placer:
     """Places tensors for one capacity."""
 
     tensors: Tensors
-    blank: Network
+    blank: ModelPlan
     shares: Sequence[float]
     guests: Sequence[Usage]
     limits: Limits

@@ -7,23 +7,23 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
+from llmdeploy.arch.architectures import describe
+from llmdeploy.arch.config import layer_of
+from llmdeploy.arch.parts import parts_of
+from llmdeploy.arch.tensor_parallel import divide
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.source import inspect
 from llmdeploy.errors import InputError, RecipeError
-from llmdeploy.models.architectures import describe
-from llmdeploy.models.description import layer_of
-from llmdeploy.models.parts import parts_of
-from llmdeploy.planner.dividing import divide
-from llmdeploy.planner.guests import drafter_for
+from llmdeploy.planner.draft_model import drafter_for
 from llmdeploy.planner.kernel_choice import check_addressable, check_sizes, choose_kernels
 from llmdeploy.planner.memory import Limits, excess
 from llmdeploy.planner.placement import Tensors
-from llmdeploy.planner.plan import CPU, HOST, Capacity, Caught, Kernels, Network, Plan
 from llmdeploy.planner.projector import Choices
 from llmdeploy.planner.rules import catch
 from llmdeploy.planner.search import Search, crowds_out_weights, is_clearly_better
 from llmdeploy.planner.speed import predict
 from llmdeploy.planner.weight_types import type_problem
+from llmdeploy.plans.plan import CPU, HOST, Capacity, Caught, Kernels, ModelPlan, Plan
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.recipe import (
@@ -90,7 +90,7 @@ def _plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
     network, fits = best.network, not excess(best.memory)
     _check_placed(network)
     notices = loaded.notices
-    if network.capacity.context > (trained := network.model.trained_context):
+    if network.capacity.context > (trained := network.model.trained_context_length):
         notices += (f"The model was trained on {trained} tokens, fewer than the context.",)
     held = network.tensors | (best.projector.tensors if best.projector else {})
     sizes = {name: sum(tensor.bytes.values()) for name, tensor in held.items()}
@@ -133,13 +133,13 @@ def _interface(serving: Serving, header: Header) -> Interface:
     )
 
 
-def _unplaced(recipe: Recipe, profile: Profile) -> tuple[Network, Header]:
+def _unplaced(recipe: Recipe, profile: Profile) -> tuple[ModelPlan, Header]:
     source, header = inspect(recipe)
     speculative = recipe.serving.speculative
     model = describe(header, drafting=speculative is not None and speculative.type == "mtp")
     kernels, cpu_kernels = choose_kernels(recipe, profile)
     check_sizes(kernels.family, model, recipe.quantization.kv_cache)
-    network = Network(
+    network = ModelPlan(
         capacity=Capacity(context=1, parallel=1, cache_tokens=1, cache_type="f16", steps=()),
         layer_sites=(),
         tensors={},
@@ -156,7 +156,7 @@ def _unplaced(recipe: Recipe, profile: Profile) -> tuple[Network, Header]:
 
 def _draft(
     recipe: Recipe, profile: Profile, target: Header
-) -> Callable[[Capacity], Network] | None:
+) -> Callable[[Capacity], ModelPlan] | None:
     if not (speculative := recipe.serving.speculative) or not speculative.source:
         return None
     own = {
@@ -176,7 +176,7 @@ def _draft(
     return drafter_for(blank, header, target)
 
 
-def _loaded_names(network: Network, header: Header) -> list[str]:
+def _loaded_names(network: ModelPlan, header: Header) -> list[str]:
     names = [name for name, t in header.tensors.items() if parts_of(network.model, name, t.shape)]
     for name in names:
         kind = header.tensors[name].type
@@ -185,7 +185,7 @@ def _loaded_names(network: Network, header: Header) -> list[str]:
     return names
 
 
-def _splits(recipe: Recipe, network: Network, of_model: Sequence[bool]) -> list[Split | None]:
+def _splits(recipe: Recipe, network: ModelPlan, of_model: Sequence[bool]) -> list[Split | None]:
     """The splits that the recipe allows. Rules not `of_model` catch only the projector."""
     profile = network.profile
     cards = 0 if network.kernels.backend == CPU else len(profile.cards)
@@ -218,14 +218,14 @@ def _splits(recipe: Recipe, network: Network, of_model: Sequence[bool]) -> list[
     return [*alone, "layer", *(together if apart is None and recipe.gpu_layers is None else [])]
 
 
-def _split(network: Network, header: Header, split: Split | None) -> Network:
+def _split(network: ModelPlan, header: Header, split: Split | None) -> ModelPlan:
     model = network.model
     if split in ("tensor", "expert"):
         model = divide(model, header.tensors, split, len(network.profile.cards))
     return network.model_copy(update={"split": split, "model": model})
 
 
-def _check_placed(network: Network) -> None:
+def _check_placed(network: ModelPlan) -> None:
     check_addressable(network)
     if CPU in network.sites:
         check_sizes(network.cpu_kernels.family, network.model, network.capacity.cache_type)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from llmdeploy.models.description import DeltaNet, LatentAttention, Layer
+from llmdeploy.arch.config import DeltaNet, LatentAttention, Layer
 from llmdeploy.planner.gemm_costs import GemmTimes
-from llmdeploy.planner.plan import CPU, Network, cards_of
+from llmdeploy.plans.plan import CPU, ModelPlan, cards_of
 from llmdeploy.spec.profile import Host, Profile
 from pallas_kernels.formats import FORMATS, Format
 
@@ -99,7 +99,7 @@ def _rows_worth(fmt: Format, rows: float, instruction_set: str) -> float:
     return decoding + rows * (1 + 0.12 * bool(fmt.minimum) + 0.08 * (fmt.group < 32))
 
 
-def rates_at(network: Network, site: str, ideal: bool) -> Rates:
+def rates_at(network: ModelPlan, site: str, ideal: bool) -> Rates:
     profile, family = network.profile, network.kernels_at(site).family
     name = CPU if site == CPU else "gpu"
     efficiency = _IDEAL if ideal else _EFFICIENCIES[family, CPU if family == CPU else name]
@@ -108,7 +108,9 @@ def rates_at(network: Network, site: str, ideal: bool) -> Rates:
         own = Rates(name, efficiency, profile.host.bandwidth.value, floats, floats)
         if family != CPU:
             return own
-        narrow = (1 + _ROW_OVERHEAD / network.model.width) / (1 + _ROW_OVERHEAD / PROBED_COLUMNS)
+        narrow = (1 + _ROW_OVERHEAD / network.model.hidden_size) / (
+            1 + _ROW_OVERHEAD / PROBED_COLUMNS
+        )
         return replace(
             own,
             quantized=quantized / (1 if ideal else narrow),

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 
 import regex
 
+from llmdeploy.arch.config import layer_of
 from llmdeploy.errors import RecipeError, suggest
-from llmdeploy.models.description import layer_of
 from llmdeploy.spec.recipe import Rule
 
 MAX_SECONDS = 2.0  # for all rules together: a regex can backtrack for years

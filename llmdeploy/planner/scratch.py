@@ -5,14 +5,14 @@ XLA lays them out, so these are counts of what the blocks make, checked against 
 
 from __future__ import annotations
 
-from llmdeploy.models.description import DeltaNet, Experts, LatentAttention, Layer, Mixer, layer_of
+from llmdeploy.arch.config import DeltaNet, Experts, LatentAttention, Layer, Mixer, layer_of
 from llmdeploy.planner import gemm_costs
 from llmdeploy.planner.dequantizing import gemm_route_bytes
-from llmdeploy.planner.plan import Capacity, Kernels, Network, StepShape
+from llmdeploy.plans.plan import Capacity, Kernels, ModelPlan, StepShape
 from pallas_kernels import reference_sizes as xla
 from pallas_kernels.gemm.sizes import FUSED_ROWS
 from pallas_kernels.gpu_sizes import gemm_bytes
-from pallas_kernels.heads import PAGE
+from pallas_kernels.heads import PAGE_SIZE
 
 _RESIDUALS = 3  # the stream before and after a block, and a normed copy
 # Tables, partial sums and gaps.
@@ -23,7 +23,7 @@ _PARTS = 4 * 64 * 2  # vectors for each CPU thread, where attention is split ove
 _SAMPLING_COPIES = 3  # of the logits: masked, and two sets of weights
 
 
-def scratch_bytes(network: Network, site: str) -> int:
+def scratch_bytes(network: ModelPlan, site: str) -> int:
     model, kernels, step = network.model, network.kernels_at(site), network.capacity.steps[-1]
     mixers = {
         x.mixer for x, own in zip(model.layers, network.layer_sites, strict=True) if own == site
@@ -34,30 +34,36 @@ def scratch_bytes(network: Network, site: str) -> int:
         if t.site == site and ".ffn_" in n and len(t.shape) > 1
     }
     sparse = {layer_of(n) for n, t in network.tensors.items() if t.site == site and "_exps" in n}
-    blocks = [_mixer(mixer, model.width, kernels, network.capacity) for mixer in mixers]
+    blocks = [_mixer(mixer, model.hidden_size, kernels, network.capacity) for mixer in mixers]
     layers = {
         (model.layers[i], i in sparse) for i in numbers if i is not None and i < len(model.layers)
     }
     for layer, routed in layers:
-        blocks.append(_feed_forward(layer, routed, model.width, kernels, step.tokens))
+        blocks.append(_feed_forward(layer, routed, model.hidden_size, kernels, step.tokens))
     if kernels.family == "pallas":
         blocks.append(gemm_route_bytes(network, mixers, [layer for layer, _ in layers]))
     if kernels.family == "gemm" and any(t.pinned for t in network.tensors.values()):
         for experts in {layer.experts for layer in model.layers if layer.experts}:
             blocks.append(
-                gemm_costs.pinned_experts_bytes(experts, model.width, kernels, step.tokens)
+                gemm_costs.pinned_experts_bytes(experts, model.hidden_size, kernels, step.tokens)
             )
-    forward = max(blocks, default=0) + 4 * step.tokens * (_RESIDUALS * model.width + step.pictured)
+    forward = max(blocks, default=0) + 4 * step.tokens * (
+        _RESIDUALS * model.hidden_size + step.image_embed_dim
+    )
     if kernels.family == "xla":
         forward += _decoding(network, kernels, step)
-    logits = 4 * model.vocabulary * (site == network.head_site)
-    if kernels.family == "gemm" and logits and step.rows > FUSED_ROWS:
-        forward = max(forward, gemm_costs.decoded_bytes(kernels, model.vocabulary * model.width))
+    logits = 4 * model.vocab_size * (site == network.head_site)
+    if kernels.family == "gemm" and logits and step.logit_rows > FUSED_ROWS:
+        forward = max(
+            forward, gemm_costs.decoded_bytes(kernels, model.vocab_size * model.hidden_size)
+        )
     if kernels.family == "pallas" and logits:
-        head = gemm_bytes(step.rows, model.vocabulary * model.width, kernels.dequantized_bytes)
+        head = gemm_bytes(
+            step.logit_rows, model.vocab_size * model.hidden_size, kernels.dequantized_bytes
+        )
         forward = max(forward, head)
-    sampling = logits * _SAMPLING_COPIES * (step.rows if kernels.on_gpu else 1)
-    return round(max(forward, sampling)) + logits * step.rows + _SMALL[kernels.family]
+    sampling = logits * _SAMPLING_COPIES * (step.logit_rows if kernels.on_gpu else 1)
+    return round(max(forward, sampling)) + logits * step.logit_rows + _SMALL[kernels.family]
 
 
 def _mixer(mixer: Mixer, width: int, kernels: Kernels, capacity: Capacity) -> float:
@@ -67,27 +73,32 @@ def _mixer(mixer: Mixer, width: int, kernels: Kernels, capacity: Capacity) -> fl
         # Plain XLA has a gather for each tap.
         copies = 2 + (mixer.taps if kernels.family in ("xla", "gemm") else 0)
         rows = copies * step.tokens + 3 * step.sequences * mixer.taps
-        activations = 4 * (rows * delta.channels + step.tokens * delta.values * delta.size)
+        activations = 4 * (rows * delta.conv_dim + step.tokens * delta.num_v_heads * delta.head_dim)
         if kernels.family == "gemm":
-            return activations + gemm_costs.decoded_bytes(kernels, width * delta.channels)
+            return activations + gemm_costs.decoded_bytes(kernels, width * delta.conv_dim)
         return activations
     heads = mixer.heads
-    floats = (2 * heads.queries + 2 * heads.keys) * heads.size
+    floats = (2 * heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
     if isinstance(mixer, LatentAttention):
-        floats = heads.queries * (heads.size + heads.latent + mixer.plain_size + heads.rotary)
+        floats = heads.num_heads * (
+            heads.head_dim + heads.latent_dim + mixer.plain_size + heads.rotary_dim
+        )
     elif mixer.gated:
-        floats += heads.queries * heads.size
+        floats += heads.num_heads * heads.head_dim
     if kernels.family == "gemm":
         projecting = gemm_costs.decoded_bytes(kernels, width * floats)
         attending = gemm_costs.mixer_bytes(mixer, kernels, capacity)
         return 4 * step.tokens * floats + max(projecting, attending)
     if kernels.family != "xla":
-        parts = kernels.threads * _PARTS * (heads.size + 16) * (kernels.family == "cpu")
+        parts = kernels.threads * _PARTS * (heads.head_dim + 16) * (kernels.family == "cpu")
         return 4 * (step.tokens * floats + parts)
     size = min(xla.TILE_TOKENS, -(-step.tokens // step.sequences))
-    tiles, keys = step.sequences + (step.tokens - step.sequences) // size, xla.PAGES_AT_ONCE * PAGE
-    queries = size * heads.queries * (heads.size + 2 * heads.value_size + 1.5 * keys)
-    return 4 * tiles * (queries + 2.75 * keys * heads.keys * heads.size)
+    tiles, keys = (
+        step.sequences + (step.tokens - step.sequences) // size,
+        xla.PAGES_AT_ONCE * PAGE_SIZE,
+    )
+    queries = size * heads.num_heads * (heads.head_dim + 2 * heads.v_head_dim + 1.5 * keys)
+    return 4 * tiles * (queries + 2.75 * keys * heads.num_kv_heads * heads.head_dim)
 
 
 def _feed_forward(layer: Layer, routed: bool, width: int, kernels: Kernels, tokens: int) -> float:
@@ -113,8 +124,8 @@ def _sorted_rows(experts: Experts, pairs: int) -> int:
     return pairs + count * min(_WIDEST_TILE, max(16, 2 * pairs // count))
 
 
-def _decoding(network: Network, kernels: Kernels, step: StepShape) -> int:
+def _decoding(network: ModelPlan, kernels: Kernels, step: StepShape) -> int:
     """Plain XLA decodes a piece of a matrix at a time, and fetches a whole expert."""
     model = network.model
-    largest = model.width * max(model.vocabulary, *(layer.hidden for layer in model.layers))
+    largest = model.hidden_size * max(model.vocab_size, *(layer.hidden for layer in model.layers))
     return 12 * min(largest, xla.DECODED_AT_ONCE["gpu" if kernels.on_gpu else "cpu"])

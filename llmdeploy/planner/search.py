@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from llmdeploy.models.description import EMBEDDING
+from llmdeploy.arch.config import EMBEDDING
 from llmdeploy.planner.kernel_choice import step_shapes
 from llmdeploy.planner.memory import Limits, excess, usage
 from llmdeploy.planner.placement import Candidate, Placer, Tensors
-from llmdeploy.planner.plan import CPU, HOST, Capacity, Network, Projector
 from llmdeploy.planner.projector import projector_usage
-from llmdeploy.planner.speed import Work
+from llmdeploy.planner.speed import StepCosts
+from llmdeploy.plans.plan import CPU, HOST, Capacity, ModelPlan, ProjectorPlan
 from llmdeploy.spec.recipe import Recipe
 from pallas_kernels.heads import CACHE_BLOCK
 
@@ -30,8 +30,8 @@ _SLOW_IMAGES = 1.05  # a projector leaves the GPU only if text gains more than t
 class Search:
     recipe: Recipe
     splits: Sequence[Tensors]
-    draft: Callable[[Capacity], Network] | None
-    projectors: Sequence[Projector | None]  # where it may run, the best first
+    draft: Callable[[Capacity], ModelPlan] | None
+    projectors: Sequence[ProjectorPlan | None]  # where it may run, the best first
     limits: Limits
 
     def best(self) -> Candidate:
@@ -40,9 +40,9 @@ class Search:
             return self._fastest(self._capacity(context))[1]
         network = self.splits[0].blank
         context = min(
-            network.model.trained_context,
+            network.model.trained_context_length,
             _LARGEST_DEFAULT_CONTEXT[network.kernels.on_gpu],
-            self.recipe.serving.cache_tokens or network.model.trained_context,
+            self.recipe.serving.cache_tokens or network.model.trained_context_length,
         )
         if self.recipe.serving.cache_tokens:
             return self._fastest(self._capacity(context))[1]
@@ -71,7 +71,7 @@ class Search:
         contexts = list(_halvings(1 << (context - 1).bit_length() - 1, _SMALLEST_ADVISED_CONTEXT))
         first("serving.context", contexts, self._capacity)
         heads = self.splits[0].blank.model.attention_heads
-        kinds = ["f16"] + ["q8_0", "q4_0"] * all(h.size % CACHE_BLOCK == 0 for h in heads)
+        kinds = ["f16"] + ["q8_0", "q4_0"] * all(h.head_dim % CACHE_BLOCK == 0 for h in heads)
         first("quantization.kv_cache", kinds, lambda kind: self._capacity(context, cache_type=kind))
         streams = list(_halvings(parallel // 2, 1))
         first("serving.parallel", streams, lambda n: self._capacity(context, parallel=n))
@@ -101,10 +101,10 @@ class Search:
             cache_type=cache_type or self.recipe.quantization.kv_cache,
             steps=(),
             prefix_cache=serving.prefix_cache,
-            image_span=vision.most_tokens if vision and vision.family.bidirectional else 0,
+            image_span=vision.max_image_tokens if vision and vision.family.bidirectional else 0,
             draft_tokens=serving.speculative.most if serving.speculative else 0,
         )
-        steps = step_shapes(blank.kernels, capacity, blank.model.width if vision else 0)
+        steps = step_shapes(blank.kernels, capacity, blank.model.hidden_size if vision else 0)
         return capacity.model_copy(update={"steps": steps})
 
     def _candidates(self, capacity: Capacity) -> Iterator[Candidate]:
@@ -112,7 +112,7 @@ class Search:
         for projector, tensors in product(self.projectors, self.splits):
             blank = tensors.blank.model_copy(update={"capacity": capacity})
             seeing = (
-                [projector_usage(projector, blank.model.width, capacity.parallel)]
+                [projector_usage(projector, blank.model.hidden_size, capacity.parallel)]
                 if projector
                 else []
             )
@@ -121,7 +121,7 @@ class Search:
 
     def _seconds(self, candidate: Candidate) -> float:
         displaced = candidate.projector is not self.projectors[0]
-        return Work(candidate.network).typical_seconds() * (_SLOW_IMAGES if displaced else 1)
+        return StepCosts(candidate.network).typical_seconds() * (_SLOW_IMAGES if displaced else 1)
 
     def _fits(self, capacity: Capacity) -> bool:
         return any(not excess(candidate.memory) for candidate in self._candidates(capacity))
@@ -147,7 +147,7 @@ def crowds_out_weights(candidate: Candidate) -> bool:
 def is_clearly_better(candidate: Candidate, other: Candidate) -> bool:
     if excess(candidate.memory) != excess(other.memory):
         return excess(candidate.memory) < excess(other.memory)
-    ours, theirs = (Work(each.network).typical_seconds() for each in (candidate, other))
+    ours, theirs = (StepCosts(each.network).typical_seconds() for each in (candidate, other))
     return _TOLERATED_SLOWDOWN * ours < theirs
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from llmdeploy.models.description import EMBEDDING, DeltaNet, Mixer, block_of, is_matrix, layer_of
+from llmdeploy.arch.config import EMBEDDING, DeltaNet, Mixer, block_of, is_matrix, layer_of
 from llmdeploy.planner.gemm_costs import GemmTimes
-from llmdeploy.planner.plan import ALL_GPUS, CPU, Network, PlacedTensor, Prediction, Speed, cards_of
 from llmdeploy.planner.rates import Rates, link_rate, passes, peer_rate, rates_at
+from llmdeploy.plans.plan import ALL_GPUS, CPU, ModelPlan, PlacedTensor, Prediction, Speed, cards_of
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.heads import CACHE_TYPES, PAGE
+from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 PROMPT, ANSWER = 512, 64  # the headline prediction is for one stream of these lengths
@@ -33,10 +33,10 @@ class Matrices:
     head: bool
 
 
-class Work:
+class StepCosts:
     """The time that steps take. With `ideal`, at the profile's figures and with no overhead."""
 
-    def __init__(self, network: Network, ideal: bool = False) -> None:
+    def __init__(self, network: ModelPlan, ideal: bool = False) -> None:
         self._network, self._ideal = network, ideal
         self._rates = {site: rates_at(network, site, ideal) for site in network.sites}
         self._layers = Counter(zip(network.model.layers, network.layer_sites, strict=True))
@@ -46,7 +46,7 @@ class Work:
             experts = model.layers[layer_of(name) or 0].experts
             share = experts.used / experts.count if experts and "_exps" in name else 1.0
             kind = Matrices(tensor.site, tensor.pinned, tensor.type, share, name == model.head)
-            nbytes = sum(tensor.bytes.values()) / model.devices
+            nbytes = sum(tensor.bytes.values()) / model.tp_size
             self._bytes[kind] += round(nbytes)
             self._weights[kind] += round(nbytes / _bytes_for_each_weight(tensor.type))
 
@@ -83,7 +83,7 @@ class Work:
             n * self._mixing(x.mixer, tokens, tokens, depth)[0]
             for (x, _), n in self._layers.items()
         )
-        return (weights + states) * self._network.model.devices
+        return (weights + states) * self._network.model.tp_size
 
     def seconds(
         self, tokens: int, sequences: int, depth: float, every_logit: bool = False
@@ -116,7 +116,7 @@ class Work:
         for (layer, site), count in self._layers.items():
             rates = self._rates[site]
             if gemm := rates.gemm:
-                moving = gemm.activation_seconds(layer, self._network.model.width, tokens)
+                moving = gemm.activation_seconds(layer, self._network.model.hidden_size, tokens)
                 if layer.heads:
                     moving += gemm.attention_seconds(layer.heads, tokens, sequences, depth)
                 else:  # the recurrence is in float32, and passes over its state several times
@@ -131,7 +131,7 @@ class Work:
         if not self._ideal:
             head = self._rates[self._network.head_site]
             spent["launch overhead"] += head.seconds_per_step(
-                logits * self._network.model.vocabulary
+                logits * self._network.model.vocab_size
             )
             spent["transfers between devices"] += self._transfers(tokens)
         return spent
@@ -139,7 +139,7 @@ class Work:
     def _gemm_seconds(self, gemm: GemmTimes, kind: Matrices, tokens: int) -> tuple[float, float]:
         """Of reading, and of computing, such matrices with the gemm kernels."""
         shape, touched = gemm.padded(tokens), _touched(kind.share, tokens)
-        reads, rows = 1.0, shape.rows if kind.head else shape.tokens
+        reads, rows = 1.0, shape.logit_rows if kind.head else shape.tokens
         if kind.share < 1:
             experts = next(layer.experts for layer, _ in self._layers if layer.experts)
             reads, rows = gemm.expert_products(tokens, experts, touched)
@@ -160,24 +160,24 @@ class Work:
         if kind.share == 1 or not experts or not experts.held or self._ideal:
             return 1
         mean = experts.held * _touched(kind.share, rows)
-        spread = math.sqrt(1.3 * math.log(model.devices) * (1 - mean / experts.held) / mean)
-        return min(1 + spread, model.devices)
+        spread = math.sqrt(1.3 * math.log(model.tp_size) * (1 - mean / experts.held) / mean)
+        return min(1 + spread, model.tp_size)
 
     def _mixing(
         self, mixer: Mixer, tokens: int, sequences: int, depth: float
     ) -> tuple[float, float]:
         """The bytes of state that a layer moves, and the operations that it does on them."""
         if isinstance(mixer, DeltaNet):
-            values = mixer.delta.values * mixer.delta.size**2
+            values = mixer.delta.num_v_heads * mixer.delta.head_dim**2
             return 8 * sequences * values, 14 * tokens * values
         heads, kind = mixer.heads, CACHE_TYPES[self._network.capacity.cache_type]
-        seen = min(depth, heads.window or depth)
-        operations = 2 * tokens * heads.queries * (heads.size + heads.value_size) * seen
-        return sequences * seen * heads.page_bytes(kind) / PAGE, operations
+        seen = min(depth, heads.sliding_window or depth)
+        operations = 2 * tokens * heads.num_heads * (heads.head_dim + heads.v_head_dim) * seen
+        return sequences * seen * heads.page_bytes(kind) / PAGE_SIZE, operations
 
     def _transfers(self, tokens: int) -> float:
         network, model = self._network, self._network.model
-        nbytes = 4 * tokens * model.width
+        nbytes = 4 * tokens * model.hidden_size
         if ALL_GPUS in network.sites:
             sums = sum(
                 1 + ("mixer" in x.divided and len(x.divided) > 1) for x in model.layers if x.divided
@@ -227,8 +227,8 @@ def _bytes_for_each_weight(type_name: str) -> float:
     return FORMATS[type_name].nbytes / FORMATS[type_name].block
 
 
-def predict(network: Network) -> Prediction:
-    work, capacity = Work(network), network.capacity
+def predict(network: ModelPlan) -> Prediction:
+    work, capacity = StepCosts(network), network.capacity
     deepest = max(0, capacity.context - PROMPT - ANSWER)
     cases = [(depth, 1) for depth in sorted({min(deepest, 4096), min(deepest, 32768)}) if depth]
     cases += [(0, capacity.parallel)] * (capacity.parallel > 1)
@@ -239,7 +239,7 @@ def predict(network: Network) -> Prediction:
     )
 
 
-def _assumptions(network: Network) -> tuple[str, ...]:
+def _assumptions(network: ModelPlan) -> tuple[str, ...]:
     profile, figures = network.profile, {}
     on_gpus = network.sites != [CPU]
     if CPU in network.sites:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from llmdeploy.planner.plan import Network
+from llmdeploy.plans.plan import ModelPlan
 from pallas_kernels.format_limits import unmet_need
 from pallas_kernels.formats import FORMATS
 
 
-def type_problem(type_name: str, network: Network) -> str | None:
+def type_problem(type_name: str, network: ModelPlan) -> str | None:
     """The end of a message, or None. The planner may move any tensor to the CPU's kernels."""
     if type_name not in FORMATS:
         return f"which is not supported; llmdeploy runs {', '.join(FORMATS)}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 
-from llmdeploy.planner.plan import HOST, Plan
+from llmdeploy.images import image_memory
+from llmdeploy.plans.plan import HOST, Plan
 from llmdeploy.serve.bodies import Refusal
-from llmdeploy.vision import image_memory
 
 _SMALL_BYTES = 512 << 10  # such a request is never refused for memory
 _LEAST_RESERVE = 512 << 20

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.llm import LLM
+from llmdeploy.llm.api import LLM
 from llmdeploy.serve.admission import Admission, Ticket
 from llmdeploy.serve.bodies import Refusal, parse_json
 from llmdeploy.serve.generating import Endpoint, failure_response
@@ -63,7 +63,10 @@ def create_app(llm: LLM, keys: Sequence[str] | None) -> ASGIApp:
         "created": int(time.time()),
         "owned_by": "llmdeploy",
     }
-    card["meta"] = {"n_ctx": plan.capacity.context, "n_ctx_train": plan.model.trained_context}
+    card["meta"] = {
+        "n_ctx": plan.capacity.context,
+        "n_ctx_train": plan.model.trained_context_length,
+    }
 
     def health(_: Request) -> Json:
         if llm.engine.failure:

@@ -12,8 +12,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from llmdeploy.errors import InputError, LlmdeployError
-from llmdeploy.llm import LLM
-from llmdeploy.planner.plan import Plan
+from llmdeploy.llm.api import LLM
+from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log, stage
 from llmdeploy.serve.app import ENDPOINTS
 from llmdeploy.serve.batch_input import Line, read_lines

@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from llmdeploy.errors import InputError
-from llmdeploy.planner.model_identity import model_identity
-from llmdeploy.planner.plan import Plan
+from llmdeploy.plans.model_identity import model_identity
+from llmdeploy.plans.plan import Plan
 from llmdeploy.serve.batch_input import Line
 from llmdeploy.storage import replacing
 from llmdeploy.text.dialects import Json
@@ -194,5 +194,5 @@ def _setup_digest(plan: Plan) -> str:
     }
     if plan.projector:
         setup["projector"] = model_identity(plan.projector)
-        setup["image_tokens"] = plan.projector.vision.most_tokens
+        setup["image_tokens"] = plan.projector.vision.max_image_tokens
     return hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:12]

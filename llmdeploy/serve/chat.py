@@ -7,11 +7,11 @@ import sys
 from contextlib import suppress
 
 from llmdeploy.errors import InputError
-from llmdeploy.llm import LLM
-from llmdeploy.options import Options
-from llmdeploy.planner.plan import Plan
+from llmdeploy.llm.api import LLM
+from llmdeploy.llm.messages import read_chat
+from llmdeploy.llm.options import Options
+from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
-from llmdeploy.serve.messages import read_chat
 from llmdeploy.serve.standard_input import text_input
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

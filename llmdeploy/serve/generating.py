@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.llm import LLM
+from llmdeploy.llm.api import LLM
 from llmdeploy.progress import log
 from llmdeploy.serve.admission import Admission, Ticket
 from llmdeploy.serve.bodies import explain, parse_json

@@ -13,12 +13,12 @@ from functools import partial
 
 from llmdeploy.engine.request import Request
 from llmdeploy.errors import InputError, LlmdeployError
-from llmdeploy.llm import LLM
-from llmdeploy.options import Options
+from llmdeploy.llm.api import LLM
+from llmdeploy.llm.options import Options
 from llmdeploy.serve.admission import Ticket
 from llmdeploy.text.dialects import Call, Json
 from llmdeploy.text.prompting import Prompt
-from llmdeploy.text.reply import Piece
+from llmdeploy.text.reply import ReplyDelta
 
 MAX_PROMPT_TOKENS = 1 << 22  # of one request, counted for each answer
 _TICK_SECONDS = 0.03
@@ -39,7 +39,7 @@ class Choice:
 
     index: int
     request: Request
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[ReplyDelta] = field(default_factory=list)
     calls: list[tuple[str, Call]] = field(default_factory=list)  # each with its id
     length: int = 0  # of its text
 
@@ -51,7 +51,7 @@ class Choice:
     def reasoning(self) -> str:
         return "".join(piece.reasoning for piece in self.pieces)
 
-    def new_calls(self, piece: Piece) -> list[tuple[int, str, Call]]:
+    def new_calls(self, piece: ReplyDelta) -> list[tuple[int, str, Call]]:
         """Those of the latest piece, with their places and ids."""
         first = len(self.calls) - len(piece.calls)
         return [(i, *call) for i, call in enumerate(self.calls[first:], first)]
@@ -99,7 +99,7 @@ class Job:
 
     def __init__(self, llm: LLM, prompts: Sequence[Prompt], options: Options, each: int) -> None:
         self.llm, self.id, self.created, self._each = llm, new_id(""), int(time.time()), each
-        self._events: deque[tuple[int, Piece | Exception]] = deque()
+        self._events: deque[tuple[int, ReplyDelta | Exception]] = deque()
         self._arrived, self._impatient = asyncio.Event(), False
         self.before_waiting: Callable[[], Awaitable[None]] | None = None
         self._send: Callable[..., object]
@@ -129,7 +129,7 @@ class Job:
             self.choices.append(Choice(i, request))
         self._later = deque(choice.request for choice in self.choices[self._at_once :])
 
-    def _listen(self, index: int, event: Piece | Exception) -> None:
+    def _listen(self, index: int, event: ReplyDelta | Exception) -> None:
         """On the engine's thread."""
         if not isinstance(event, Exception):
             self._uncounted += self._piece_size
@@ -194,7 +194,7 @@ class Job:
             self._arrived.clear()
         self._impatient = False
 
-    async def pieces(self) -> AsyncIterator[tuple[Choice, Piece]]:
+    async def pieces(self) -> AsyncIterator[tuple[Choice, ReplyDelta]]:
         unfinished = len(self.choices)
         while unfinished:
             while not self._events:

@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from llmdeploy.llm import LLM
+from llmdeploy.llm.api import LLM
 from llmdeploy.progress import log
 from llmdeploy.serve.job import Usage
 

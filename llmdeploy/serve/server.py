@@ -10,8 +10,8 @@ from types import FrameType
 
 import uvicorn
 
-from llmdeploy.llm import LLM
-from llmdeploy.planner.plan import Plan
+from llmdeploy.llm.api import LLM
+from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.serve.app import create_app
 from llmdeploy.serve.connections import Connection

@@ -8,18 +8,18 @@ import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from llmdeploy.arch.vision import VisionConfig
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
+from llmdeploy.images.loading import MAX_IMAGES, PromptImage, read_image
 from llmdeploy.text.chat import IMAGE, Chat
 from llmdeploy.text.dialects import HARMONY, HARMONY_ANSWER, dialect_of
 from llmdeploy.text.grammar import Grammars, Matcher
 from llmdeploy.text.reader import Reader, Start, reader_for
 from llmdeploy.text.reply import Reply
-from llmdeploy.text.shapes import Format, Shape
+from llmdeploy.text.reply_grammar import Format, Shape
 from llmdeploy.text.template import ChatTemplate
 from llmdeploy.text.tokenizer import Tokenizer
-from llmdeploy.vision.description import Vision
-from llmdeploy.vision.images import MAX_IMAGES, Picture, read_picture
 
 _TOKENIZED_BYTES, _TOKENIZED_BYTES_FOR_EACH_TOKEN = 2 << 20, 16
 
@@ -33,7 +33,7 @@ class Prompt:
     ids: list[int]
     chat: Chat | None = None
     start: Start = "answer"
-    pictures: Sequence[Picture] = ()
+    images: Sequence[PromptImage] = ()
 
 
 class Prompter:
@@ -42,7 +42,7 @@ class Prompter:
         header: Header,
         vocabulary: int,
         context: int,
-        vision: Vision | None = None,
+        vision: VisionConfig | None = None,
         image_sources: Sequence[str] = (),
     ) -> None:
         self._vision, self._image_sources = vision, image_sources
@@ -88,17 +88,17 @@ class Prompter:
         text = self._bounded(text) if limited else self.tokenizable(text)
         first, *rest = re.split(rf"{mark}(\d+);", text)
         before, after = self._vision.family.markers if self._vision and rest else ("", "")
-        ids, pictures = self.tokenizer.encode_prompt(first + before), []
+        ids, images = self.tokenizer.encode_prompt(first + before), []
         for i, (number, following) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
             assert self._vision
-            picture = read_picture(addresses[int(number)], self._vision, self._image_sources)
+            picture = read_image(addresses[int(number)], self._vision, self._image_sources)
             if limited:  # only the pixels of a prompt that can run are kept
                 self._fitting(ids + picture.ids(), 1)
-                pictures.append(replace(picture, start=len(ids)))
+                images.append(replace(picture, start=len(ids)))
             ids += picture.ids() + self.tokenizer.encode(
                 after + following + before * (2 * i < len(rest))
             )
-        return Prompt(self._fitting(ids, 1) if limited else ids, chat, start, pictures)
+        return Prompt(self._fitting(ids, 1) if limited else ids, chat, start, images)
 
     def of_text(self, prompt: str | Sequence[int]) -> Prompt:
         if isinstance(prompt, str):

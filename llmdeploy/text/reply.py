@@ -16,7 +16,7 @@ Finish = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
-class Odds:
+class Logprobs:
     """Natural logarithms of the model's own probabilities, before penalties and filters.
 
     A long answer holds many, so the likeliest tokens are kept in arrays, likeliest first.
@@ -32,7 +32,7 @@ class Odds:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class ReplyDelta:
     """What one token adds."""
 
     token: int
@@ -41,7 +41,7 @@ class Piece:
     calls: Sequence[Call] = ()
     finish: Finish | None = None
     stop: str | None = None  # the stop string that ended it
-    odds: Odds | None = None
+    odds: Logprobs | None = None
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Reply:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._count, self._called = "", 0, False
 
-    def add(self, token: int, odds: Odds | None = None) -> Piece:
+    def add(self, token: int, odds: Logprobs | None = None) -> ReplyDelta:
         self._count += 1
         ended = token in self.tokenizer.turn_ends and not self.ignore_eos
         ended = ended or token in self.stop_token_ids
@@ -82,4 +82,6 @@ class Reply:
             (end, start, stop), finish = min(found), "stop"
             cut = end if self.include_stop else start
         self._held = text[cut:]
-        return Piece(token, text[:cut], parts.reasoning, tuple(parts.calls), finish, stop, odds)
+        return ReplyDelta(
+            token, text[:cut], parts.reasoning, tuple(parts.calls), finish, stop, odds
+        )

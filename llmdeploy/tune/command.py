@@ -11,13 +11,13 @@ from typing import Any
 
 import tomli_w
 
-from llmdeploy.engine.check.calls import Call, projector_calls, step_calls
-from llmdeploy.engine.check.outline import outline
-from llmdeploy.engine.check.workers import JobFailed
-from llmdeploy.engine.fitness import check_machine
 from llmdeploy.errors import InputError, LlmdeployError
-from llmdeploy.planner.plan import Plan
+from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import stage
+from llmdeploy.runner.kernel_check.calls import Call, projector_calls, step_calls
+from llmdeploy.runner.kernel_check.outline import outline
+from llmdeploy.runner.kernel_check.workers import JobFailed
+from llmdeploy.runner.machine_check import check_machine
 from llmdeploy.spec.loading import load_profile
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.syntax import read_toml

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import psutil
 
-from llmdeploy.engine.check.calls import Call, size_of
-from llmdeploy.engine.check.outline import outline, with_tiles
-from llmdeploy.engine.check.passed import Passed, subject_of
-from llmdeploy.engine.check.workers import JobFailed, Workers
-from llmdeploy.planner.plan import Kernels, Plan
+from llmdeploy.plans.plan import Kernels, Plan
+from llmdeploy.runner.kernel_check.calls import Call, size_of
+from llmdeploy.runner.kernel_check.outline import outline, with_tiles
+from llmdeploy.runner.kernel_check.passed import Passed, subject_of
+from llmdeploy.runner.kernel_check.workers import JobFailed, Workers
 from llmdeploy.spec.machine import usable_threads
 from llmdeploy.tune.on_card import Timing, check_call, time_call
 from pallas_kernels.tiles import look_up

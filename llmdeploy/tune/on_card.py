@@ -18,15 +18,21 @@ import jax
 import numpy as np
 from filelock import FileLock
 
-from llmdeploy.engine.check.calls import Call, arrays_in, size_of
-from llmdeploy.engine.check.outline import outline
-from llmdeploy.engine.check.random_inputs import RandomInputs
-from llmdeploy.engine.check.sequences import Sequences
-from llmdeploy.engine.check.shrinking import with_state_for
-from llmdeploy.engine.check.trials import TOLERANCE, put_on, relative_error, shapes_on, trials_of
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.ops.interface import select
-from llmdeploy.planner.plan import Kernels
+from llmdeploy.plans.plan import Kernels
+from llmdeploy.runner.kernel_check.calls import Call, arrays_in, size_of
+from llmdeploy.runner.kernel_check.outline import outline
+from llmdeploy.runner.kernel_check.random_inputs import RandomInputs
+from llmdeploy.runner.kernel_check.sequences import Sequences
+from llmdeploy.runner.kernel_check.shrinking import with_state_for
+from llmdeploy.runner.kernel_check.trials import (
+    TOLERANCE,
+    put_on,
+    relative_error,
+    shapes_on,
+    trials_of,
+)
+from llmdeploy.runner.kernels import ops_for
 from llmdeploy.storage import cache_dir
 from llmdeploy.tune.work import work_of
 from pallas_kernels.gpu_sizes import DECODE_TOKENS
@@ -88,7 +94,7 @@ class Chain:
     """
 
     def __init__(self, kernels: Kernels, call: Call) -> None:
-        self._ops, self.live = select(kernels), call.tokens
+        self._ops, self.live = ops_for(kernels), call.tokens
         if call.state_name:
             sequences = Sequences.timed(call)
             call, self.live = with_state_for(call, sequences), sum(sequences.counts)

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from llmdeploy.engine.backend import configure_jax, start_platform
-from llmdeploy.engine.weights import Arena
 from llmdeploy.ops.cpu.ops import CpuOps
 from llmdeploy.planner.rates import PROBED_COLUMNS
 from llmdeploy.progress import stage
+from llmdeploy.runner.backend import configure_jax, start_platform
+from llmdeploy.runner.loader import Arena
 from llmdeploy.spec.profile import Host, Profile
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.lanes import TILE_ROWS, lanes

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from llmdeploy.engine.check.calls import Call
-from llmdeploy.engine.check.outline import outline, with_tiles
-from llmdeploy.engine.check.workers import JobFailed, OutOfTime
-from llmdeploy.planner.plan import Kernels
+from llmdeploy.plans.plan import Kernels
 from llmdeploy.progress import log
+from llmdeploy.runner.kernel_check.calls import Call
+from llmdeploy.runner.kernel_check.outline import outline, with_tiles
+from llmdeploy.runner.kernel_check.workers import JobFailed, OutOfTime
 from llmdeploy.tune.measurements import Measurements
 from pallas_kernels.tiles import Tile, alternatives, look_up, routes
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmdeploy.engine.check.calls import Call, size_of
-from llmdeploy.engine.check.sequences import Sequences
 from llmdeploy.planner.rates import link_rate
+from llmdeploy.runner.kernel_check.calls import Call, size_of
+from llmdeploy.runner.kernel_check.sequences import Sequences
 from llmdeploy.spec.profile import Profile
-from pallas_kernels.heads import PAGE
+from pallas_kernels.heads import PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def work_of(call: Call) -> CallWork:
         return CallWork(size_of(call.matrices) * call.tokens / call.matrices[0].rows, 0)
     share = 1.0  # of a stack, that one token uses
     if routing := arguments.get("routing"):
-        share = routing.router.used / routing.scores.shape[1]
+        share = routing.router.top_k / routing.scores.shape[1]
     elif (routes := arguments.get("routes")) is not None:
         share = routes.shape[1] / call.matrices[0].shape[0]
     weights = sum(math.prod(matrix.shape) for matrix in call.matrices)
@@ -57,10 +57,10 @@ def _attention(call: Call) -> CallWork:
     sequences = Sequences.timed(call)
     keys_read = keys_seen = 0
     for depth, count in zip(sequences.depths, sequences.counts, strict=True):
-        seen = np.minimum(depth + 1 + np.arange(count), heads.window or depth + count)
+        seen = np.minimum(depth + 1 + np.arange(count), heads.sliding_window or depth + count)
         keys_read += int(seen[0]) + count - 1
         keys_seen += int(seen.sum())
     return CallWork(
-        bytes=keys_read * heads.page_bytes(kind) / PAGE,
-        operations=2 * keys_seen * heads.queries * (heads.size + heads.value_size),
+        bytes=keys_read * heads.page_bytes(kind) / PAGE_SIZE,
+        operations=2 * keys_seen * heads.num_heads * (heads.head_dim + heads.v_head_dim),
     )

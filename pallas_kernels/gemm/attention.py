@@ -16,8 +16,8 @@ from jax import lax
 
 from pallas_kernels.gemm import sizes
 from pallas_kernels.gemm.products import Operand, gemm, to_operand
-from pallas_kernels.heads import PAGE, Heads
-from pallas_kernels.operands import Cache, HeadNorms, Positions, cut_into_tiles
+from pallas_kernels.heads import PAGE_SIZE, Heads
+from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache, cut_into_tiles
 from pallas_kernels.reference import zeros_after
 from pallas_kernels.reference_cache import (
     first_page_seen,
@@ -71,15 +71,15 @@ class Softmax(NamedTuple):
 def attend(
     dtype: str,
     qkv: jax.Array,
-    cache: Cache,
+    cache: KVCache,
     heads: Heads,
-    at: Positions,
+    at: AttentionMetadata,
     sinks: jax.Array | None,
     norms: HeadNorms | None,
-) -> tuple[jax.Array, Cache]:
+) -> tuple[jax.Array, KVCache]:
     """`reference.attend`, where `dtype` is that of the GEMMs' operands."""
     rotated, cache = rotate_and_cache(qkv, cache, heads, at, norms)
-    rotated = rotated.reshape(len(qkv), heads.keys, -1, heads.size)
+    rotated = rotated.reshape(len(qkv), heads.num_kv_heads, -1, heads.head_dim)
     if cache.data.dtype == jnp.float16:  # an infinite query could score minus infinity unnoticed
         rotated = jnp.where(jnp.abs(rotated) <= cache.kind.largest, rotated, jnp.nan)
     queries = _operand(rotated, cache, dtype, -1)
@@ -101,9 +101,9 @@ def attend(
 
 def _attend_tiles(
     queries: Operand,
-    cache: Cache,
+    cache: KVCache,
     heads: Heads,
-    at: Positions,
+    at: AttentionMetadata,
     tiles: Tiles,
     sinks: jax.Array | None,
 ) -> jax.Array:
@@ -119,7 +119,7 @@ def _attend_tiles(
 
         def gathered(array: jax.Array) -> jax.Array:
             own = array.at[rows].get(mode="clip").swapaxes(0, 1)
-            return own.reshape(1, heads.keys, size * heads.group, -1)
+            return own.reshape(1, heads.num_kv_heads, size * heads.queries_per_kv, -1)
 
         own = jax.tree.map(gathered, queries)
 
@@ -129,26 +129,26 @@ def _attend_tiles(
 
         chunks = -(-_pages_seen(heads, tile)[0] // pages_at_once)
         out = lax.fori_loop(0, chunks, add_chunk, _nothing(own, heads)).result(sinks)
-        out = out.reshape(heads.keys, size, -1).swapaxes(0, 1).reshape(size, -1)
+        out = out.reshape(heads.num_kv_heads, size, -1).swapaxes(0, 1).reshape(size, -1)
         return result.at[rows].set(out, mode="drop")
 
-    empty = zeros_after(queries.values, (tokens, heads.queries * heads.value_size))
+    empty = zeros_after(queries.values, (tokens, heads.num_heads * heads.v_head_dim))
     return lax.fori_loop(0, is_wanted.sum(), add_tile, empty)
 
 
 def _attend_lone(
     queries: Operand,
-    cache: Cache,
+    cache: KVCache,
     heads: Heads,
-    at: Positions,
+    at: AttentionMetadata,
     tiles: Tiles,
     sinks: jax.Array | None,
 ) -> jax.Array:
     """The results [tiles, features] of tiles of at most one token, with a query for each."""
     count, pages = len(tiles.length), at.pages
     most_pages = pages.shape[1]
-    if heads.window and at.horizons is None:
-        most_pages = min(most_pages, -(-(heads.window - 1) // PAGE) + 1)
+    if heads.sliding_window and at.horizons is None:
+        most_pages = min(most_pages, -(-(heads.sliding_window - 1) // PAGE_SIZE) + 1)
     size = min(sizes.DECODE_PAGES, most_pages)
     most = count * -(-most_pages // size)
     small, large = (min(batch, most) for batch in sizes.decode_batches(heads, count))
@@ -188,7 +188,9 @@ def _last_key(tiles: Tiles) -> jax.Array:
 
 
 def _pages_seen(heads: Heads, tiles: Tiles) -> jax.Array:
-    return jnp.maximum(_last_key(tiles) // PAGE + 1 - first_page_seen(tiles.position, heads), 0)
+    return jnp.maximum(
+        _last_key(tiles) // PAGE_SIZE + 1 - first_page_seen(tiles.position, heads), 0
+    )
 
 
 def _chunks(
@@ -197,34 +199,38 @@ def _chunks(
     """For each tile of `tokens`, `size` pages from `offset` past the first that it sees."""
     first, last_key = first_page_seen(tiles.position, heads) + offset, _last_key(tiles)
     # Past its end a chunk repeats one page, which is then read from the GPU's cache.
-    last_page = jnp.maximum(last_key // PAGE, 0)
+    last_page = jnp.maximum(last_key // PAGE_SIZE, 0)
     index = jnp.minimum(first[:, None] + jnp.arange(size), last_page[:, None])
-    key = (first * PAGE)[:, None, None] + jnp.arange(size * PAGE)
+    key = (first * PAGE_SIZE)[:, None, None] + jnp.arange(size * PAGE_SIZE)
     query = tiles.position[:, None, None] + jnp.arange(tokens)[:, None]
     visible = is_visible(key, query, tiles.horizon[:, None, None], heads)
     return Chunks(pages[tiles.sequence[:, None], index], visible & (key <= last_key[:, None, None]))
 
 
-def _softmax(queries: Operand, cache: Cache, heads: Heads, chunks: Chunks) -> Softmax:
+def _softmax(queries: Operand, cache: KVCache, heads: Heads, chunks: Chunks) -> Softmax:
     """Queries [chunks, key heads, tokens * group, size] attend, each to its own chunk."""
     dtype = queries.values.dtype.name
 
     def read(plane: int) -> jax.Array:
-        held = read_pages(cache, chunks.pages[:, None], jnp.arange(heads.keys)[:, None], plane)
-        return held.reshape(len(held), heads.keys, -1, heads.size)
+        held = read_pages(
+            cache, chunks.pages[:, None], jnp.arange(heads.num_kv_heads)[:, None], plane
+        )
+        return held.reshape(len(held), heads.num_kv_heads, -1, heads.head_dim)
 
     scores = gemm(queries, _operand(read(0), cache, dtype, -1)) * heads.scale
-    scores = jnp.where(jnp.repeat(chunks.visible, heads.group, 1)[:, None], scores, -jnp.inf)
+    scores = jnp.where(
+        jnp.repeat(chunks.visible, heads.queries_per_kv, 1)[:, None], scores, -jnp.inf
+    )
     top = scores.max(-1, keepdims=True, initial=_NO_SCORE)
     weights = jnp.exp(scores - top)
     # What earlier sequences left in these pages may be anything.
-    values = read(heads.planes - 1)[..., -heads.value_size :]
+    values = read(heads.planes - 1)[..., -heads.v_head_dim :]
     values = jnp.where(chunks.visible.any(1)[:, None, :, None], values, 0)
     out = gemm(Operand(weights.astype(dtype)), _operand(values, cache, dtype, -2), transposed=False)
     return Softmax(top, weights.sum(-1, keepdims=True), out)
 
 
-def _operand(x: jax.Array, cache: Cache, dtype: str, axis: int) -> Operand:
+def _operand(x: jax.Array, cache: KVCache, dtype: str, axis: int) -> Operand:
     """With a float16 cache, attention has float16's range, and saves the launches that scale."""
     if cache.data.dtype == jnp.float16:
         return Operand(x.astype(dtype))
@@ -242,5 +248,5 @@ def _joined_by_owner(parts: Softmax, owner: jax.Array, count: int) -> Softmax:
 
 def _nothing(queries: Operand, heads: Heads) -> Softmax:
     lead = queries.values.shape[:-1]
-    out = zeros_after(queries.values, (*lead, heads.value_size))
+    out = zeros_after(queries.values, (*lead, heads.v_head_dim))
     return Softmax(jnp.full((*lead, 1), _NO_SCORE), jnp.zeros((*lead, 1)), out)

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gate import Gate
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.gemm import sizes
 from pallas_kernels.gemm.matvec import matvec
 from pallas_kernels.gemm.products import Operand, decoded, gemm, to_operand
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Linear, Norm, group_by_expert
+from pallas_kernels.operands import Linear, RMSNorm, group_by_expert
 from pallas_kernels.reference import in_pieces, join_products, multiply_by_experts, zeros_after
 
 
@@ -25,8 +25,8 @@ def project(
     linears: Sequence[Linear],
     live: jax.Array,
     *,
-    norm: Norm | None = None,
-    gate: Gate | None = None,
+    norm: RMSNorm | None = None,
+    gate: GatedActivation | None = None,
     residual: jax.Array | None = None,
     routes: jax.Array | None = None,
 ) -> jax.Array:
@@ -58,7 +58,7 @@ def _project_experts(
     dtype: str,
     x: jax.Array,
     linears: Sequence[Linear],
-    gate: Gate | None,
+    gate: GatedActivation | None,
     routes: jax.Array,
     live: jax.Array,
 ) -> jax.Array:
@@ -83,7 +83,7 @@ def _grouped(
     dtype: str,
     x: jax.Array,
     linears: Sequence[Linear],
-    gate: Gate | None,
+    gate: GatedActivation | None,
     routes: jax.Array,
     live: jax.Array,
     tile: int,

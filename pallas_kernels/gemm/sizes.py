@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pallas_kernels.heads import PAGE, Heads
+from pallas_kernels.heads import PAGE_SIZE, Heads
 
 # Decoding inside the sum costs about six instructions a weight for each row. From here on it is
 # cheaper to write the weights out and read them back.
@@ -46,11 +46,15 @@ def attention_tile(heads: Heads, tokens: int) -> int:
     """Tokens of one sequence that attend together."""
     if tokens <= _UNTILED_TOKENS:
         return 1
-    fitting = _SCORES_AT_ONCE // (heads.queries * PREFILL_PAGES * PAGE)
+    fitting = _SCORES_AT_ONCE // (heads.num_heads * PREFILL_PAGES * PAGE_SIZE)
     return min(tokens, _LARGEST_TILE, 1 << max(fitting, 2).bit_length() - 1)
 
 
 def decode_batches(heads: Heads, queries: int) -> tuple[int, int]:
     """Chunks in a batch: for short contexts, and for any other."""
-    most = max(1, _CACHED_AT_ONCE // (DECODE_PAGES * PAGE * heads.keys * heads.planes * heads.size))
+    most = max(
+        1,
+        _CACHED_AT_ONCE
+        // (DECODE_PAGES * PAGE_SIZE * heads.num_kv_heads * heads.planes * heads.head_dim),
+    )
     return min(4 * queries, most, 64), min(16 * queries, most, 64)

@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gpu_sizes import THREADS, WARPS
-from pallas_kernels.mosaic.decoding import ROUNDER
+from pallas_kernels.mosaic.dequantize import ROUNDER
 from pallas_kernels.mosaic.launch import launch, shared_array
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
-from pallas_kernels.operands import Norm
+from pallas_kernels.operands import RMSNorm
 
 # float16 ends at 65,504, and Gemma's activations reach a million. They are divided by this before
 # rounding. Larger ones become infinite, which fails the request.
@@ -33,11 +33,11 @@ class Activations:
     """They stand for norm(values) * factor."""
 
     values: jax.Array  # float32 or float16 [rows, columns], or int32 from `round_rows`
-    norm: Norm | None = None
+    norm: RMSNorm | None = None
     factor: float = field(default=1.0, metadata={"static": True})
 
     @classmethod
-    def of(cls, x: jax.Array, norm: Norm | None = None, factor: float = 1.0) -> Activations:
+    def of(cls, x: jax.Array, norm: RMSNorm | None = None, factor: float = 1.0) -> Activations:
         """Padded with zeros to whole steps, as the weights are."""
         x = x.reshape(-1, x.shape[-1])
         if missing := -x.shape[1] % STEP:

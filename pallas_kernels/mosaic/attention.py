@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu_sizes import DECODE_TOKENS, FUSED_ROPE_TOKENS, MOST_KEY_SPLITS, WARPS
-from pallas_kernels.heads import PAGE
+from pallas_kernels.heads import PAGE_SIZE
 from pallas_kernels.mosaic.attention_shape import Shape
 from pallas_kernels.mosaic.attention_warp import Queries, Warp
 from pallas_kernels.mosaic.cache_rows import CacheRow
@@ -37,10 +37,10 @@ def attention(target: Target, new: NewTokens, sinks: jax.Array | None) -> jax.Ar
     shape = Shape.choose(heads, target.tile, tokens, target.shared_words)
     fused = tokens <= FUSED_ROPE_TOKENS and at.starts is not None and at.horizons is None
     rotated = None if fused else rotate_and_cache(t, new)
-    query_blocks = -(-at.tile_tokens * heads.group // shape.queries)
-    groups, splits = len(at.tiles) * heads.keys * query_blocks, 1
+    query_blocks = -(-at.tile_tokens * heads.queries_per_kv // shape.queries)
+    groups, splits = len(at.tiles) * heads.num_kv_heads * query_blocks, 1
     if tokens <= DECODE_TOKENS:
-        worthwhile = -(-at.pages.shape[1] * PAGE // _LEAST_KEYS[shape.split])
+        worthwhile = -(-at.pages.shape[1] * PAGE_SIZE // _LEAST_KEYS[shape.split])
         wanted = -(-target.tile.waves * target.processors // groups)
         splits = min(wanted, worthwhile, MOST_KEY_SPLITS)
     part_words = groups * splits * shape.queries * shape.result_words if splits > 1 else 1
@@ -52,7 +52,7 @@ def attention(target: Target, new: NewTokens, sinks: jax.Array | None) -> jax.Ar
         key_head, query_block = lax.axis_index("head"), lax.div(work, splits)
         block = _Block(t, shape, new, shared, tile, key_head, query_block)
         block.take_split(lax.rem(work, splits), splits)
-        group = (tile * heads.keys + key_head) * query_blocks + query_block
+        group = (tile * heads.num_kv_heads + key_head) * query_blocks + query_block
         merge_rows = partial(merge, t, shape, rows=block.queries.count)
         merge_warps = partial(merge_rows, shared, first_part=0, parts=shape.results)
         finish = partial(block.store, y, sinks)
@@ -78,11 +78,11 @@ def attention(target: Target, new: NewTokens, sinks: jax.Array | None) -> jax.Ar
         "attention",
         (new, rotated, sinks, zeroed_counters(groups if splits > 1 else 0)),
         out_type=[
-            jax.ShapeDtypeStruct((tokens, heads.queries * heads.value_size), jnp.float16),
+            jax.ShapeDtypeStruct((tokens, heads.num_heads * heads.v_head_dim), jnp.float16),
             jax.ShapeDtypeStruct((part_words,), jnp.float32),
         ],
         scratch_types=[shared_array(shape.shared_words)],
-        grid={"tile": len(at.tiles), "head": heads.keys, "work": query_blocks * splits},
+        grid={"tile": len(at.tiles), "head": heads.num_kv_heads, "work": query_blocks * splits},
     )[0]
 
 
@@ -105,7 +105,7 @@ class _Block:
         self.queries = Queries(
             key_head=key_head,
             first=first,
-            count=jnp.minimum(count * shape.heads.group - first, shape.queries),
+            count=jnp.minimum(count * shape.heads.queries_per_kv - first, shape.queries),
             token=token,
             position=position,
             last_position=position + count - 1,
@@ -117,7 +117,7 @@ class _Block:
 
     def take_split(self, split: jax.Array, most: int) -> None:
         """Stages of keys go to the splits in turn. A short sequence uses fewer splits."""
-        keys, window = self._shape.keys, self._heads.window
+        keys, window = self._shape.keys, self._heads.sliding_window
         oldest = jnp.maximum(self.queries.position - window + 1, 0) if window else 0
         self._first_stage = lax.div(oldest, keys)
         self._stages = lax.div(self._last_key, keys) + 1 - self._first_stage
@@ -136,7 +136,9 @@ class _Block:
             starts = [start + row * shape.row_words for row in warp.real_rows]
         else:
             source = rotated
-            starts = [self._query_number(row) * (shape.heads.size // 2) for row in warp.real_rows]
+            starts = [
+                self._query_number(row) * (shape.heads.head_dim // 2) for row in warp.real_rows
+            ]
         steps = lax.div(self._stages - self.split + self.splits - 1, self.splits)
 
         def first_key(step: Any) -> jax.Array:
@@ -166,15 +168,15 @@ class _Block:
     def store(self, y: Ref, sinks: Ref, merged: Merged) -> None:
         t, total, number = self._t, merged.total, self._query_number(merged.row)
         if sinks is not None:  # a sink is a key that is always seen, and has no value
-            (sink,) = t.load(sinks, lax.rem(number, self._heads.queries))
+            (sink,) = t.load(sinks, lax.rem(number, self._heads.num_heads))
             total += jnp.exp2(as_float(sink) * math.log2(math.e) - merged.top)
         factor = 1 / total
         scaled = [value * factor for value in merged.outputs]
-        place = number * (self._heads.value_size // 2) + (merged.feature >> 1)
+        place = number * (self._heads.v_head_dim // 2) + (merged.feature >> 1)
         t.store(y, place, list(map(t.pair, scaled[::2], scaled[1::2])), where=merged.valid)
 
     def _token_and_head(self, row: Word) -> tuple[Word, Word]:
-        queries, group = self.queries, self._heads.group
+        queries, group = self.queries, self._heads.queries_per_kv
         number = queries.first + row
         token = queries.token + lax.div(number, group)
         return token, queries.key_head * group + lax.rem(number, group)
@@ -182,7 +184,7 @@ class _Block:
     def _query_number(self, row: Word) -> Word:
         """Among all of the step's."""
         token, head = self._token_and_head(row)
-        return token * self._heads.queries + head
+        return token * self._heads.num_heads + head
 
     def _rotate(self, query_start: int) -> None:
         """Puts the queries in shared memory, and the new keys and values in the cache.
@@ -208,7 +210,9 @@ class _Block:
             is_query, row = job < queries.count, job - queries.count
             query_token, query_head = self._token_and_head(job)
             token = queries.token + start - queries.position + lax.div(row, heads.planes)
-            head = heads.queries + lax.rem(row, heads.planes) * heads.keys + queries.key_head
+            head = (
+                heads.num_heads + lax.rem(row, heads.planes) * heads.num_kv_heads + queries.key_head
+            )
             self._new.rotate(
                 t,
                 jnp.where(is_query, query_token, token),
@@ -222,19 +226,19 @@ class _Block:
         """Fills a stage with float16, eight threads to a key. Other types are converted."""
         t, shape, heads, cache = self._t, self._shape, self._heads, self._new.cache
         pages, vector = self._new.at.pages, t.index() & 7
-        page = pages[self._sequence, lax.div(first_key, PAGE)]
-        first_plane = (page * heads.keys + self.queries.key_head) * heads.planes
+        page = pages[self._sequence, lax.div(first_key, PAGE_SIZE)]
+        first_plane = (page * heads.num_kv_heads + self.queries.key_head) * heads.planes
         is_float16 = cache.kind.dtype == "float16"
 
         def sixteen_keys(i: jax.Array) -> None:
             key, stores = 16 * i + (t.index() >> 3), list[Callable[[], None]]()
             # Places past the sequence's end may hold NaN, so its last key stands in for them.
-            offset = jnp.minimum(first_key + key, self._last_key) & PAGE - 1
+            offset = jnp.minimum(first_key + key, self._last_key) & PAGE_SIZE - 1
             for plane in range(heads.planes):
                 row = CacheRow(t, cache, heads, t.each(first_plane + plane), offset)
                 place = stage + (plane * shape.keys + key) * shape.row_words + 4 * vector
-                for more in range(0, heads.size, 64):
-                    ragged = more + 64 > heads.size
+                for more in range(0, heads.head_dim, 64):
+                    ragged = more + 64 > heads.head_dim
                     where, own = (vector < 4, vector & 3) if ragged else (None, vector)
                     if is_float16:
                         row.copy_async(8 * own, more, self._shared, place, where)
@@ -244,6 +248,6 @@ class _Block:
             for store in stores:
                 store()
 
-        bits = heads.planes * shape.keys * heads.size * cache.kind.bits
+        bits = heads.planes * shape.keys * heads.head_dim * cache.kind.bits
         unroll = is_float16 or bits <= _CONVERTED_AT_ONCE
         pl.loop(0, shape.keys // 16, unroll=unroll)(sixteen_keys)

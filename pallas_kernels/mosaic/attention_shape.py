@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pallas_kernels.gpu_sizes import DECODE_TOKENS, THREADS, WARPS
-from pallas_kernels.heads import PAGE, Heads
+from pallas_kernels.heads import PAGE_SIZE, Heads
 from pallas_kernels.tiles import Tile
 
 _LARGEST_WHOLE_HEAD = 128  # one warp's registers hold the queries and outputs of such heads
@@ -29,8 +29,8 @@ class Shape:
     @classmethod
     def choose(cls, heads: Heads, tile: Tile, tokens: int, shared_words: int) -> Shape:
         decode = tokens <= DECODE_TOKENS
-        stacked, keys = 1 if decode else tile.rows // 64, min(tile.columns, PAGE)
-        if heads.size > _LARGEST_WHOLE_HEAD:
+        stacked, keys = 1 if decode else tile.rows // 64, min(tile.columns, PAGE_SIZE)
+        if heads.head_dim > _LARGEST_WHOLE_HEAD:
             shape = cls(heads, "features", stacked, keys, tile.stages)
         elif decode:
             shape = cls(heads, "keys", stacked, 16 * WARPS, tile.stages)
@@ -53,18 +53,18 @@ class Shape:
 
     @property
     def warp_features(self) -> int:
-        size = self.heads.size
+        size = self.heads.head_dim
         return 16 * -(-size // (16 * WARPS)) if self.split == "features" else size
 
     @property
     def warp_columns(self) -> int:
         """Of the values."""
-        return self.heads.value_size // (WARPS if self.split == "features" else 1)
+        return self.heads.v_head_dim // (WARPS if self.split == "features" else 1)
 
     @property
     def row_words(self) -> int:
         """Of a key or a value. The padding puts eight rows in different banks."""
-        return self.heads.size // 2 + 4
+        return self.heads.head_dim // 2 + 4
 
     @property
     def stage_words(self) -> int:
@@ -73,7 +73,7 @@ class Shape:
     @property
     def result_words(self) -> int:
         """Of one query's partial result: its outputs, its top score and its sum of weights."""
-        return self.heads.value_size + 4
+        return self.heads.v_head_dim + 4
 
     @property
     def results(self) -> int:

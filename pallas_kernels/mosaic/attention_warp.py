@@ -50,7 +50,10 @@ class Warp:
 
     def load_queries(self, source: Ref, starts: list[Word]) -> list[list[list[Word]]]:
         """[stacked tile][16 features]: `mma` operands, from the word at which each row starts."""
-        size, ragged = self._shape.heads.size, self._shape.heads.size % self._shape.warp_features
+        size, ragged = (
+            self._shape.heads.head_dim,
+            self._shape.heads.head_dim % self._shape.warp_features,
+        )
 
         def word(start: Word, more: int) -> Word:
             feature = self._first_feature + more + 2 * self._q
@@ -80,8 +83,8 @@ class Warp:
         if shape.split == "features":
             scores = self._add_quarters(scores)
         hidden = first_key + shape.keys - 1 > queries.position
-        if shape.heads.window:
-            hidden |= first_key + shape.heads.window <= queries.last_position
+        if shape.heads.sliding_window:
+            hidden |= first_key + shape.heads.sliding_window <= queries.last_position
         scores = lax.cond(hidden, lambda: self._masked(scores, first_key), lambda: scores)
         softened = [
             self._soften([x for four in scores[i // 2] for x in four[i % 2 * 2 :][:2]], *running)
@@ -103,7 +106,7 @@ class Warp:
         for i, row in enumerate(self._rows):
             start, total = (first + row) * shape.result_words, t.over_lanes(totals[i], jnp.add, 4)
             summary = [as_word(tops[i]), as_word(total)]
-            t.store(self._shared, start + shape.heads.value_size, summary, where=leads)
+            t.store(self._shared, start + shape.heads.v_head_dim, summary, where=leads)
             for j, four in enumerate(outputs[i // 2]):
                 two = list(map(as_word, four[i % 2 * 2 :][:2]))
                 t.store(self._shared, start + self._first_column + 2 * self._q + 8 * j, two)
@@ -116,9 +119,9 @@ class Warp:
         row += (lane >> 3 & 1) * 4
         for i, n in product(range(shape.warp_features // 16), range(0, shape.warp_keys // 8, 2)):
             feature = self._first_feature
-            if shape.heads.size % shape.warp_features:
+            if shape.heads.head_dim % shape.warp_features:
                 # Past the head's end its last features stand in, against queries of zero.
-                feature = jnp.minimum(feature, shape.heads.size - 16 - 16 * i)
+                feature = jnp.minimum(feature, shape.heads.head_dim - 16 - 16 * i)
             place = row + (feature >> 1)
             keys = t.load_matrices(self._shared, place, 8 * n * shape.row_words + 8 * i)
             for each, a in zip(scores, operands, strict=True):
@@ -146,14 +149,16 @@ class Warp:
         own_key = first_key + self._first_key + 2 * self._q
         masked = [[list(four) for four in each] for each in scores]
         for i, row in enumerate(self.real_rows):
-            age = ahead = queries.position + lax.div(queries.first + row, heads.group) - own_key
+            age = ahead = (
+                queries.position + lax.div(queries.first + row, heads.queries_per_kv) - own_key
+            )
             if queries.horizon is not None:
                 ahead = jnp.maximum(age, queries.horizon - own_key)
             for (n, four), odd in product(enumerate(masked[i // 2]), range(2)):
                 key, register = 8 * n + odd, i % 2 * 2 + odd
                 visible = ahead >= key
-                if heads.window:
-                    visible &= age < key + heads.window
+                if heads.sliding_window:
+                    visible &= age < key + heads.sliding_window
                 four[register] = jnp.where(visible, four[register], 2 * NEVER)
         return masked
 
@@ -167,7 +172,7 @@ class Warp:
     def _mix(self, outputs: list[list[Any]], weights: list[list[Word]], stage: jax.Array) -> None:
         t, shape, heads = self._t, self._shape, self._shape.heads
         key = (heads.planes - 1) * shape.keys + self._first_key + (self._lane & 15)
-        column = heads.size - heads.value_size + self._first_column + (self._lane >> 4) * 8
+        column = heads.head_dim - heads.v_head_dim + self._first_column + (self._lane >> 4) * 8
         place = stage + key * shape.row_words + (column >> 1)
         for n, j in product(
             range(0, shape.warp_keys // 8, 2), range(0, shape.warp_columns // 8, 2)

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.heads import CACHE_BLOCK, PAGE, Heads
-from pallas_kernels.mosaic.decoding import MINUS_ZERO, ROUNDER, float_pairs, small_integers
+from pallas_kernels.heads import CACHE_BLOCK, PAGE_SIZE, Heads
+from pallas_kernels.mosaic.dequantize import MINUS_ZERO, ROUNDER, float_pairs, small_integers
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_word
-from pallas_kernels.operands import Cache
+from pallas_kernels.operands import KVCache
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,20 @@ class CacheRow:
     """One token's row of one plane, for each thread."""
 
     t: Threads
-    cache: Cache  # holding refs
+    cache: KVCache  # holding refs
     heads: Heads
     plane: Word  # counted through the whole array: (page, key head, keys or values)
     offset: Word  # within the page
 
     def _start(self, bits: int) -> Word:
-        return (self.plane * PAGE + self.offset) * (self.heads.size * self.cache.kind.bits // bits)
+        return (self.plane * PAGE_SIZE + self.offset) * (
+            self.heads.head_dim * self.cache.kind.bits // bits
+        )
 
     def _scale_place(self, feature: Word) -> Word:
-        return (self.plane * (self.heads.size // CACHE_BLOCK) + (feature >> 5)) * PAGE + self.offset
+        return (
+            self.plane * (self.heads.head_dim // CACHE_BLOCK) + (feature >> 5)
+        ) * PAGE_SIZE + self.offset
 
     def copy_async(self, feature: Word, more: int, shared: Ref, place: Word, where: Any) -> None:
         """Starts copying what `read` would give to word place + more / 2. float16 only."""
@@ -51,7 +55,7 @@ class CacheRow:
         if kind.bits == 4:
             words = [word >> (feature >> 2 & 4) & 0x0F0F0F0F for word in words]
         zero, place = 1 << kind.bits - 1, self._scale_place(feature)
-        (scale,) = t.load(self.cache.scales, place, offset=more // CACHE_BLOCK * PAGE, bits=16)
+        (scale,) = t.load(self.cache.scales, place, offset=more // CACHE_BLOCK * PAGE_SIZE, bits=16)
         halves = (t.permute(word, 0, selector) for word in words for selector in (0x4140, 0x4342))
         levels = (small_integers(t, [(half ^ zero * 0x10001, 0x00FF00FF)], zero) for half in halves)
         return [t.pair_fma(level, scale * 0x10001, MINUS_ZERO) for level in levels]

@@ -15,7 +15,7 @@ from pallas_kernels.gpu_sizes import THREADS
 from pallas_kernels.heads import DeltaHeads
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.threads import Ref, Threads, as_float, as_word
-from pallas_kernels.operands import Runs
+from pallas_kernels.operands import SequenceTable
 
 _COLUMNS = THREADS // 4  # of a block
 
@@ -27,9 +27,9 @@ def delta_rule(
     beta: jax.Array,
     states: jax.Array,
     heads: DeltaHeads,
-    runs: Runs,
+    runs: SequenceTable,
 ) -> tuple[jax.Array, jax.Array]:
-    size, strips = heads.size, heads.values * heads.size // _COLUMNS
+    size, strips = heads.head_dim, heads.num_v_heads * heads.head_dim // _COLUMNS
 
     def body(refs: Any, y: Ref) -> None:
         qkv, log_decay, beta, states, table, kept = refs
@@ -43,7 +43,7 @@ def delta_rule(
         ]
 
         def features(token: jax.Array, number: jax.Array) -> list[jax.Array]:
-            place = token * heads.channels + number * size + 4 * quarter
+            place = token * heads.conv_dim + number * size + 4 * quarter
             return [
                 as_float(word)
                 for at in range(0, size, 16)
@@ -56,12 +56,17 @@ def delta_rule(
             return t.over_lanes((w + x) + (y + z), jnp.add, 4)
 
         def advance(token: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-            q, k = (features(token, lax.rem(head, heads.keys) + n) for n in (0, heads.keys))
+            q, k = (
+                features(token, lax.rem(head, heads.num_k_heads) + n)
+                for n in (0, heads.num_k_heads)
+            )
             (v,) = map(
-                as_float, t.load(qkv, token * heads.channels + 2 * heads.keys * size + column)
+                as_float,
+                t.load(qkv, token * heads.conv_dim + 2 * heads.num_k_heads * size + column),
             )
             rate, strength = (
-                as_float(t.load(ref, token * heads.values + head)[0]) for ref in (log_decay, beta)
+                as_float(t.load(ref, token * heads.num_v_heads + head)[0])
+                for ref in (log_decay, beta)
             )
             decay = jnp.exp(rate)
             correction = strength * (v - decay * dot(k, state))
@@ -88,7 +93,7 @@ def delta_rule(
         body,
         "delta_rule",
         (qkv, log_decay, beta, held, runs.table, runs.kept),
-        out_type=jax.ShapeDtypeStruct((len(qkv), heads.values, size), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, size), jnp.float32),
         grid={"sequence": len(runs.table), "strip": strips},
     )
     return y, jax.freeze(held)

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.fragments import STEP
 from pallas_kernels.gpu_sizes import THREADS
 from pallas_kernels.mosaic.activations import INT8_WORDS, Activations, SharedRows
-from pallas_kernels.mosaic.decoding import Record
+from pallas_kernels.mosaic.dequantize import Record
 from pallas_kernels.mosaic.launch import Target, divisor, shared_array
 from pallas_kernels.mosaic.projection import Loaded, Source
 from pallas_kernels.mosaic.threads import Ref, Word

@@ -35,7 +35,7 @@ class Merged:
         start = (part * shape.queries + self.row) * shape.result_words
         t.store(memory, start + self.feature, list(map(as_word, self.outputs)), where=self.valid)
         summary, leads = [as_word(self.top), as_word(self.total)], self.valid & (self.feature == 0)
-        t.store(memory, start + shape.heads.value_size, summary, where=leads)
+        t.store(memory, start + shape.heads.v_head_dim, summary, where=leads)
 
 
 def merge(
@@ -49,7 +49,7 @@ def merge(
     rows: jax.Array,
 ) -> None:
     """`memory` holds [part, a block's queries, `result_words`]."""
-    size, vectors = shape.heads.value_size, shape.heads.value_size // 4
+    size, vectors = shape.heads.v_head_dim, shape.heads.v_head_dim // 4
     at_once = parts if isinstance(parts, int) else _AT_ONCE
 
     @pl.loop(0, lax.div(rows * vectors + THREADS - 1, THREADS))

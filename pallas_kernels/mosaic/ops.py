@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import reference_delta
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
 from pallas_kernels.composed import ComposedOps, Mlp
 from pallas_kernels.fragments import STEP
-from pallas_kernels.gate import Gate
 from pallas_kernels.gpu_sizes import (
     DECODE_TOKENS,
     MATVEC_TOKENS,
@@ -23,7 +23,7 @@ from pallas_kernels.gpu_sizes import (
 )
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.mosaic import dequantized, embedding, matvec
+from pallas_kernels.mosaic import embedding, gemm_route, matvec
 from pallas_kernels.mosaic.activations import HEADROOM, Activations
 from pallas_kernels.mosaic.attention import attention
 from pallas_kernels.mosaic.attention_shape import Shape
@@ -35,7 +35,15 @@ from pallas_kernels.mosaic.rope import NewTokens
 from pallas_kernels.mosaic.routing import route, supports
 from pallas_kernels.mosaic.threads import Threads
 from pallas_kernels.mosaic.token_tiles import ByExpert, InOrder
-from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs, group_by_expert
+from pallas_kernels.operands import (
+    AttentionMetadata,
+    HeadNorms,
+    KVCache,
+    Linear,
+    RMSNorm,
+    SequenceTable,
+    group_by_expert,
+)
 from pallas_kernels.routing import Routing, weighted_sum
 from pallas_kernels.tiles import BATCHES, Tile, has_int8_route, key_for, look_up
 
@@ -69,8 +77,8 @@ class MosaicOps(ComposedOps):
         linears: Sequence[Linear],
         live: jax.Array,
         *,
-        norm: Norm | None = None,
-        gate: Gate | None = None,
+        norm: RMSNorm | None = None,
+        gate: GatedActivation | None = None,
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
@@ -92,7 +100,7 @@ class MosaicOps(ComposedOps):
         hidden = self._dense(_first_half(x, mlp, live))
         return self._dense(_second_half(hidden, mlp, live, residual))
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: jax.Array,
         experts: Mlp,
@@ -101,8 +109,8 @@ class MosaicOps(ComposedOps):
         residual: jax.Array | None = None,
     ) -> jax.Array:
         if not supports(routing.router):
-            return super().mix_experts(x, experts, routing, live, residual)
-        tokens, used, held = len(x), routing.router.used, experts.down.matrix.shape[0]
+            return super().fused_moe(x, experts, routing, live, residual)
+        tokens, used, held = len(x), routing.router.top_k, experts.down.matrix.shape[0]
         first = _first_half(x, experts, live)
         if tokens <= MATVEC_TOKENS:
             target = self._for_weights(first.linears, 1)
@@ -135,12 +143,12 @@ class MosaicOps(ComposedOps):
     def attend(
         self,
         qkv: jax.Array,
-        cache: Cache,
+        cache: KVCache,
         heads: Heads,
-        at: Positions,
+        at: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
-    ) -> tuple[jax.Array, Cache]:
+    ) -> tuple[jax.Array, KVCache]:
         held, target = jax.tree.map(jax.new_ref, cache), self._for_attention(heads, len(qkv))
         mixed = attention(target, NewTokens(qkv, held, at, norms, heads), sinks)
         return mixed, jax.tree.map(jax.freeze, held)
@@ -152,14 +160,14 @@ class MosaicOps(ComposedOps):
         beta: jax.Array,
         states: jax.Array,
         heads: DeltaHeads,
-        runs: Runs,
+        runs: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
         return delta_rule(self.threads, qkv, log_decay, beta, states, heads, runs)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         target = self._for_attention(heads, tokens)
         shape = Shape.choose(heads, target.tile, tokens, target.shared_words)
-        return max(1, shape.queries // heads.group)
+        return max(1, shape.queries // heads.queries_per_kv)
 
     def _dense(self, call: Projection) -> jax.Array:
         tokens = len(call.x.values)
@@ -171,7 +179,7 @@ class MosaicOps(ComposedOps):
         target = self._for_weights(call.linears, max(tokens, 2 * MATVEC_TOKENS))
         weights = sum(linear.matrix.rows for linear in call.linears) * call.x.columns
         if target.tile.gemm and gemm_bytes(tokens, weights, self.dequantized_bytes):
-            return dequantized.gemm(target, call)
+            return gemm_route.gemm(target, call)
         return matmul(target, call, InOrder(tokens))
 
     def _for_experts(self, linears: Sequence[Linear], tokens: int, used: int) -> Target:
@@ -199,7 +207,7 @@ class MosaicOps(ComposedOps):
         return self._target(tile)
 
     def _for_attention(self, heads: Heads, tokens: int) -> Target:
-        kind = f"attention-{heads.size}"
+        kind = f"attention-{heads.head_dim}"
         return self._target(self.tile(key_for(self.architecture, kind, tokens)))
 
     def _target(self, tile: Tile) -> Target:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.fragments import TILE_ROWS, Fragments, fragments
-from pallas_kernels.gate import Gate
 from pallas_kernels.mosaic.activations import HEADROOM, Activations
-from pallas_kernels.mosaic.decoding import Record, grid_pairs, load_section
+from pallas_kernels.mosaic.dequantize import Record, grid_pairs, load_section
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.operands import Linear
 
@@ -30,7 +30,7 @@ class Projection:
     linears: Sequence[Linear]
     live: jax.Array
     residual: jax.Array | None = None
-    gate: Gate | None = field(default=None, metadata={"static": True})
+    gate: GatedActivation | None = field(default=None, metadata={"static": True})
     # The result only feeds another matmul, so it is stored as float16, divided by HEADROOM.
     as_hidden: bool = field(default=False, metadata={"static": True})
 

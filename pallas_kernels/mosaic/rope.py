@@ -12,11 +12,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu_sizes import WARPS
-from pallas_kernels.heads import CACHE_TYPES, PAGE, Heads
+from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE, Heads
 from pallas_kernels.mosaic.cache_rows import CacheRow
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float
-from pallas_kernels.operands import Cache, HeadNorms, Positions
+from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache
 
 _LARGEST = CACHE_TYPES["f16"].largest  # attention reads every type of cache as float16
 
@@ -27,14 +27,14 @@ class NewTokens:
     """A step's projections, and the KV cache that they join. The cache holds `jax.Ref`s."""
 
     qkv: jax.Array
-    cache: Cache
-    at: Positions
+    cache: KVCache
+    at: AttentionMetadata
     norms: HeadNorms | None
     heads: Heads = field(metadata={"static": True})
 
     @property
     def head_count(self) -> int:
-        return self.heads.queries + self.heads.planes * self.heads.keys
+        return self.heads.num_heads + self.heads.planes * self.heads.num_kv_heads
 
     def rotate(
         self, t: Threads, token: Word, head: Word, *, where: Any, queries: Ref, query_start: Word
@@ -44,8 +44,8 @@ class NewTokens:
         A key or a value goes to the cache. A query goes to word `query_start` of `queries`, scaled
         so that its scores come out in powers of two.
         """
-        heads, size = self.heads, self.heads.size
-        is_query, is_value = head < heads.queries, head >= heads.queries + heads.keys
+        heads, size = self.heads, self.heads.head_dim
+        is_query, is_value = head < heads.num_heads, head >= heads.num_heads + heads.num_kv_heads
         features = [(t.index() & 31) * 2 + first for first in range(0, size, 64)]
 
         def two(ref: Ref, row: Any, feature: Word) -> list[jax.Array]:
@@ -69,17 +69,19 @@ class NewTokens:
             return [value * factor for value, factor in zip(raw(feature), factors, strict=True)]
 
         def turned(feature: Word) -> list[jax.Array]:
-            x, half = normed(feature), heads.rotary // 2
+            x, half = normed(feature), heads.rotary_dim // 2
             across = jnp.where(feature < half, feature + half, feature - half)
-            partners = x[::-1] if heads.adjacent_pairs else normed(across)
+            partners = x[::-1] if heads.interleaved_rope else normed(across)
             cosines, sines = two(self.at.cos, token, feature), two(self.at.sin, token, feature)
             terms = zip(x, cosines, partners, sines, strict=True)
             return [jnp.where(is_value, v, v * cos + p * sin) for v, cos, p, sin in terms]
 
         (slot,) = t.load(self.at.slots, token)
-        key_head = head - jnp.where(is_value, heads.queries + heads.keys, heads.queries)
-        plane = (lax.div(slot, PAGE) * heads.keys + key_head) * heads.planes
-        row = CacheRow(t, self.cache, heads, plane + jnp.where(is_value, 1, 0), slot & PAGE - 1)
+        key_head = head - jnp.where(is_value, heads.num_heads + heads.num_kv_heads, heads.num_heads)
+        plane = (lax.div(slot, PAGE_SIZE) * heads.num_kv_heads + key_head) * heads.planes
+        row = CacheRow(
+            t, self.cache, heads, plane + jnp.where(is_value, 1, 0), slot & PAGE_SIZE - 1
+        )
         gain = jnp.where(is_query, heads.scale * math.log2(math.e), 1)
         for feature, values in zip(features, list(map(turned, features)), strict=True):
             # An infinite query or key could score minus infinity unnoticed. NaN fails the request.
@@ -100,7 +102,7 @@ def rotate_and_cache(t: Threads, new: NewTokens) -> jax.Array:
         @pl.when(token < new.at.live[0])
         def _() -> None:
             head = jnp.minimum(number, count - 1)
-            start = (token * heads.queries + head) * (heads.size // 2)
+            start = (token * heads.num_heads + head) * (heads.head_dim // 2)
             new.rotate(
                 t, t.each(token), head, where=number < count, queries=queries, query_start=start
             )
@@ -110,6 +112,8 @@ def rotate_and_cache(t: Threads, new: NewTokens) -> jax.Array:
         body,
         "rope",
         new,
-        out_type=jax.ShapeDtypeStruct((len(new.qkv), heads.queries * heads.size), jnp.float16),
+        out_type=jax.ShapeDtypeStruct(
+            (len(new.qkv), heads.num_heads * heads.head_dim), jnp.float16
+        ),
         grid={"token": len(new.qkv), "heads": -(-count // WARPS)},
     )

@@ -27,14 +27,14 @@ _EXCLUDED = -(2**31)  # as a key: below every float's
 
 def supports(router: Router) -> bool:
     """Each choice takes a lane, and each group a bit of a word."""
-    return router.used <= 32 and router.groups <= 16
+    return router.top_k <= 32 and router.num_groups <= 16
 
 
 def route(
     t: Threads, routing: Routing, live: jax.Array, held: int, tile_tokens: int = 0
 ) -> tuple[jax.Array, jax.Array, ByExpert | None]:
     """As `routing.route`, and with `tile_tokens` as `group_by_expert` too."""
-    tokens, used = len(routing.scores), routing.router.used
+    tokens, used = len(routing.scores), routing.router.top_k
     blocks = -(-tokens // WARPS)
     outputs = [jax.ShapeDtypeStruct((tokens, used), dtype) for dtype in (jnp.int32, jnp.float32)]
     if tile_tokens:
@@ -120,19 +120,19 @@ def _choose(t: Threads, routing: Routing, token: Word) -> tuple[Word, jax.Array]
     if routing.bias is not None:
         merits = [merit + bias for merit, bias in zip(merits, load(routing.bias, 0), strict=True)]
     keys = only(real, map(_key, merits))
-    if router.groups > 1:
-        groups = [lax.div(n, experts // router.groups) for n in numbers]
+    if router.num_groups > 1:
+        groups = [lax.div(n, experts // router.num_groups) for n in numbers]
         group_keys = t.each(_EXCLUDED)  # lane i holds group i's
-        for group in range(router.groups):
+        for group in range(router.num_groups):
             own = only([each == group for each in groups], keys)
             two_best: Any = sum(_value(_take_best(t, own, numbers)[0]) for _ in range(2))
             group_keys = jnp.where(lane == group, _key(two_best), group_keys)
         left = [group_keys]
-        allowed_bits = sum(1 << _take_best(t, left, [lane])[1] for _ in range(router.groups_used))
+        allowed_bits = sum(1 << _take_best(t, left, [lane])[1] for _ in range(router.top_k_groups))
         keys = only([allowed_bits >> each & 1 != 0 for each in groups], keys)
 
     expert, weight, total = t.each(0), t.each(0, jnp.float32), t.each(0, jnp.float32)
-    for i in range(router.used):
+    for i in range(router.top_k):
         _, chosen = _take_best(t, keys, numbers)
         own = only([n == chosen for n in numbers], map(_key, odds))
         value = _value(t.warp_max(reduce(jnp.maximum, own)))

@@ -20,28 +20,28 @@ import jax
 import jax.numpy as jnp
 
 import llmdeploy
-from llmdeploy.engine.program import stage_step
-from llmdeploy.engine.sites import Devices, Sites
+from llmdeploy.runner.image_encoder import load_projector, lowered_blocks
+from llmdeploy.runner.model_runner import stage_step
+from llmdeploy.runner.sites import Devices, Sites
 from llmdeploy.spec.loading import load_profile
 from llmdeploy.spec.machine import instruction_sets
-from llmdeploy.vision.encoder import load_projector, lowered_blocks
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
-from pallas_kernels.gate import Gate
 from pallas_kernels.heads import CACHE_TYPES, Heads
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic.ops import MosaicOps
-from pallas_kernels.operands import Cache, Linear, Norm, Positions
+from pallas_kernels.operands import AttentionMetadata, KVCache, Linear, RMSNorm
 from pallas_kernels.tiles import key_for, routes
 from tests.kit.absent_gpu import AbsentGpu
 
 HEADS = {
     "q4_0": Heads(32, 8, 128, 0.1, 128, True),
-    "f32": Heads(8, 2, 64, 0.1, 64, False, window=128),
+    "f32": Heads(8, 2, 64, 0.1, 64, False, sliding_window=128),
     "f16": Heads(16, 2, 512, 0.1, 128, False),
     "bf16": Heads(24, 4, 256, 0.1, 64, False),
-    "q8_0": Heads(128, 1, 576, 0.1, 64, True, latent=512),
+    "q8_0": Heads(128, 1, 576, 0.1, 64, True, latent_dim=512),
 }
 
 
@@ -103,7 +103,7 @@ def _most_between_attentions(launches):
 
 def projector_blocks(card, projector):
     weights = jax.tree.map(lambda x: card.spec(x.shape, x.dtype), load_projector(projector))
-    cache = Cache(projector.cache_type, card.spec(*projector.cache_shape))
+    cache = KVCache(projector.cache_type, card.spec(*projector.cache_shape))
     for (name, _), lowered in lowered_blocks(projector, weights, cache):
         yield {"name": name, "tokens": projector.chunk} | card.compile(lowered)[1]
 
@@ -123,17 +123,22 @@ def single_kernels(card, gpu, tokens, wanted):
         layout = fragments(fmt)
         linear = Linear(Matrix(integers(packed_shape(layout, shape)), layout, shape))
         for name, ops in each_route(fmt.name):
-            gated, norm = jax.jit(partial(ops.project, gate=Gate())), Norm(floats((4096,)), 1e-5)
+            gated, norm = (
+                jax.jit(partial(ops.project, gate=GatedActivation())),
+                RMSNorm(floats((4096,)), 1e-5),
+            )
             yield name, gated.lower(floats((tokens, 4096)), [linear] * 2, live, norm=norm)
     for cache_type, heads in HEADS.items():
-        for name, ops in each_route(f"attention-{heads.size}"):
+        for name, ops in each_route(f"attention-{heads.head_dim}"):
             kind, size = CACHE_TYPES[cache_type], ops.tile_tokens(heads, tokens, 1)
             shapes = heads.page_shapes(kind).items()
-            cache = Cache(kind, **{k: card.spec((512, *s), dtype) for k, (s, dtype) in shapes})
+            cache = KVCache(kind, **{k: card.spec((512, *s), dtype) for k, (s, dtype) in shapes})
             tables = integers((1 + tokens // size, 4)), integers((1, 512)), integers((tokens,))
-            rotation = [floats((tokens, heads.size))] * 2
-            at = Positions(live, *tables, *rotation, size, starts=integers((1,)))
-            qkv = floats((tokens, (heads.queries + heads.planes * heads.keys) * heads.size))
+            rotation = [floats((tokens, heads.head_dim))] * 2
+            at = AttentionMetadata(live, *tables, *rotation, size, starts=integers((1,)))
+            qkv = floats(
+                (tokens, (heads.num_heads + heads.planes * heads.num_kv_heads) * heads.head_dim)
+            )
             attend = jax.jit(ops.attend, static_argnums=2)
             yield name, attend.lower(qkv, cache, heads, at, None, None)
 

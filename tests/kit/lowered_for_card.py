@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 import llmdeploy
-from llmdeploy.engine.lowering import lowered_step
-from llmdeploy.engine.program import trace_step
-from llmdeploy.engine.sites import Devices, Sites
+from llmdeploy.runner.lowering import lowered_step
+from llmdeploy.runner.model_runner import trace_step
+from llmdeploy.runner.sites import Devices, Sites
 from llmdeploy.spec.machine import instruction_sets
 from tests.kit.absent_gpu import AbsentGpu
 

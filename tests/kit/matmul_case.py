@@ -5,7 +5,7 @@ import numpy as np
 
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Linear, Norm
+from pallas_kernels.operands import Linear, RMSNorm
 from tests.kit.blocks import random_matrix
 
 
@@ -24,7 +24,7 @@ def matmul_error(
     exact, norm = x.astype(np.float64), None
     if "norm" in extras:
         x = 30 * x
-        norm = Norm(rng.uniform(0.5, 1.5, columns).astype(np.float32), 1e-5)
+        norm = RMSNorm(rng.uniform(0.5, 1.5, columns).astype(np.float32), 1e-5)
         exact = exact / np.sqrt((exact**2).mean(-1, keepdims=True)) * norm.weight
     linears, products = [], []
     for name in types:

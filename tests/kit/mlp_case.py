@@ -1,13 +1,13 @@
-"""One call of `feed_forward`, `mix_experts` or `project_heads`, beside its float64 answer."""
+"""One call of `feed_forward`, `fused_moe` or `project_heads`, beside its float64 answer."""
 
 import jax
 import numpy as np
 
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.composed import Mlp
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.gate import Gate
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Linear, Norm
+from pallas_kernels.operands import Linear, RMSNorm
 from pallas_kernels.routing import Routing
 from tests.kit.blocks import random_matrix
 
@@ -29,10 +29,10 @@ def choose(router, scores, bias):
     routes, weights = [], []
     for row in np.float64(scores):
         odds = 1 / (1 + np.exp(-row)) if router.sigmoid else np.exp(row) / np.exp(row).sum()
-        merit = (odds if bias is None else odds + bias).reshape(router.groups, -1).copy()
+        merit = (odds if bias is None else odds + bias).reshape(router.num_groups, -1).copy()
         group_merit = np.sort(merit)[:, -2:].sum(1)
-        merit[np.argsort(-group_merit, kind="stable")[router.groups_used :]] = -np.inf
-        chosen = np.argsort(-merit.ravel(), kind="stable")[: router.used]
+        merit[np.argsort(-group_merit, kind="stable")[router.top_k_groups :]] = -np.inf
+        chosen = np.argsort(-merit.ravel(), kind="stable")[: router.top_k]
         routes.append(chosen)
         weights.append(
             odds[chosen] * router.scale / (odds[chosen].sum() if router.normalized else 1)
@@ -67,14 +67,14 @@ def mlp_error(
     )
     x, residual = rng.standard_normal((2, tokens, width), np.float32)
     x[live:] = np.nan
-    norm = Norm(np.float32(gain * rng.uniform(0.5, 1.5, width)), 1e-5)
+    norm = RMSNorm(np.float32(gain * rng.uniform(0.5, 1.5, width)), 1e-5)
     normed = x[:live] / np.sqrt(np.mean(np.float64(x[:live]) ** 2, 1, keepdims=True)) * norm.weight
 
     def network(row, expert=()):
         gate, up = (values[i][expert] @ row + biases[i][expert] for i in range(2))
         return values[2][expert] @ (gate * (1 + np.tanh(gate / 2)) / 2 * up) + biases[2][expert]
 
-    mlp, counts = Mlp(norm, *linears, Gate()), np.int32([live, 0])
+    mlp, counts = Mlp(norm, *linears, GatedActivation()), np.int32([live, 0])
     if not router:
         got = jax.jit(ops.feed_forward)(x, mlp, counts, residual)
         return worst_error(got, residual[:live] + np.array(list(map(network, normed))))
@@ -86,7 +86,7 @@ def mlp_error(
             if expert in held:
                 expected[token] += weight * network(normed[token], expert - held.start)
     first = np.int32([held.start]) if len(held) < experts else None
-    got = jax.jit(ops.mix_experts)(x, mlp, Routing(router, scores, None, first), counts, residual)
+    got = jax.jit(ops.fused_moe)(x, mlp, Routing(router, scores, None, first), counts, residual)
     return worst_error(got, expected)
 
 

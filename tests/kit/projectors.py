@@ -5,13 +5,13 @@ import math
 import gguf
 import numpy as np
 
-from llmdeploy.vision.description import GEMMA, POSITIONS, QWEN, Vision, vision_shapes
+from llmdeploy.arch.vision import GEMMA, POSITIONS, QWEN, VisionConfig, vision_shapes
 
 TINY = {
-    QWEN: Vision(QWEN, 2, 144, 2, 208, 16, 1e-6, (0.5, 0.4, 0.6), (0.5, 0.3, 0.4), 6, 0),
-    GEMMA: Vision(GEMMA, 2, 144, 2, 208, 16, 1e-6, (0.0,) * 3, (1.0,) * 3, 128, 0),
+    QWEN: VisionConfig(QWEN, 2, 144, 2, 208, 16, 1e-6, (0.5, 0.4, 0.6), (0.5, 0.3, 0.4), 6, 0),
+    GEMMA: VisionConfig(GEMMA, 2, 144, 2, 208, 16, 1e-6, (0.0,) * 3, (1.0,) * 3, 128, 0),
 }
-QWEN_27B = Vision(QWEN, 27, 1152, 16, 4304, 16, 1e-6, (0.5,) * 3, (0.5,) * 3, 48, 0)
+QWEN_27B = VisionConfig(QWEN, 27, 1152, 16, 4304, 16, 1e-6, (0.5,) * 3, (0.5,) * 3, 48, 0)
 
 
 def write(path, vision, output, matrices="F32", flat_positions=False):

@@ -24,7 +24,7 @@ class Convolution(Handler):
 
     def _mix_token(self, f: Function, buffers: Buffers, token: Value) -> None:
         heads, n, lags = self.heads, self.isa.lanes, self.taps - 1
-        floats, row_bytes, head_bytes = vector(F32, n), 4 * heads.channels, 4 * heads.size
+        floats, row_bytes, head_bytes = vector(F32, n), 4 * heads.conv_dim, 4 * heads.head_dim
         owner = f.index(buffers["owner"], token)
         offset = token - f.index(buffers["runs"], 4 * owner)
         rows = [
@@ -47,9 +47,9 @@ class Convolution(Handler):
                 mixed /= 1.0 + (mixed * -1.0).exp()
                 squares.add(mixed * mixed)
                 f.store(y + at, mixed)
-            with f.when(head < 2 * heads.keys * head_bytes):
+            with f.when(head < 2 * heads.num_k_heads * head_bytes):
                 length = (squares.get().sum() + self.epsilon).apply("sqrt")
-                query = head < heads.keys * head_bytes
-                scale = query.choose(f.constant(F32, heads.size**-0.5), 1.0) / length
+                query = head < heads.num_k_heads * head_bytes
+                scale = query.choose(f.constant(F32, heads.head_dim**-0.5), 1.0) / length
                 with f.loop(head + head_bytes, start=head, step=4 * n) as at:
                     f.store(y + at, f.load(y + at, floats) * scale)

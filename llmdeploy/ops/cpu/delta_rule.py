@@ -19,11 +19,11 @@ class DeltaRule(Handler):
 
     @property
     def _strip(self) -> int:
-        return 4 * self.isa.lanes if self.heads.size % (4 * self.isa.lanes) == 0 else 16
+        return 4 * self.isa.lanes if self.heads.head_dim % (4 * self.isa.lanes) == 0 else 16
 
     @property
     def _strips(self) -> int:
-        return self.heads.values * self.heads.size // self._strip
+        return self.heads.num_v_heads * self.heads.head_dim // self._strip
 
     def run(self, f: Function, buffers: Buffers) -> None:
         self.parallel(buffers, self._advance, f.index(buffers["live"], 1) * self._strips, None)
@@ -34,8 +34,8 @@ class DeltaRule(Handler):
             f.index(buffers["runs"], task // self._strips * 4 + i) for i in range(4)
         )
         strip = task % self._strips
-        head = strip * self._strip // heads.size
-        nbytes = heads.size * row_bytes
+        head = strip * self._strip // heads.head_dim
+        nbytes = heads.head_dim * row_bytes
         place = Variable(buffers["states"] + (slot * self._strips + strip) * nbytes)
         with f.when(position.equals(0)):
             f.call("memset", place.get(), 0, nbytes)
@@ -44,18 +44,21 @@ class DeltaRule(Handler):
                 with f.when((token - first).equals(f.index(buffers["kept"], task // self._strips))):
                     place.set(f.call("memcpy", f.stack(nbytes), place.get(), nbytes))
             state = place.get()
-            row = buffers["qkv"] + token * (4 * heads.channels)
-            q, k = (row + (head % heads.keys + n) * (4 * heads.size) for n in (0, heads.keys))
-            v = f.load(row + 8 * heads.keys * heads.size + strip * row_bytes, floats)
+            row = buffers["qkv"] + token * (4 * heads.conv_dim)
+            q, k = (
+                row + (head % heads.num_k_heads + n) * (4 * heads.head_dim)
+                for n in (0, heads.num_k_heads)
+            )
+            v = f.load(row + 8 * heads.num_k_heads * heads.head_dim + strip * row_bytes, floats)
             log_decay, beta = (
-                f.load(buffers[n] + (token * heads.values + head) * 4, F32)
+                f.load(buffers[n] + (token * heads.num_v_heads + head) * 4, F32)
                 for n in ("log_decay", "beta")
             )
             recalled, out, decay = f.variable(floats), f.variable(floats), log_decay.exp()
-            with f.loop(heads.size) as i:
+            with f.loop(heads.head_dim) as i:
                 recalled.add(f.load(state + i * row_bytes, floats) * f.load(k + 4 * i, F32))
             correction = (v - recalled.get() * decay) * beta
-            with f.loop(heads.size) as i:
+            with f.loop(heads.head_dim) as i:
                 faded = f.load(state + i * row_bytes, floats) * decay
                 updated = faded + correction * f.load(k + 4 * i, F32)
                 f.store(state + i * row_bytes, updated)

@@ -20,12 +20,19 @@ from llmdeploy.ops.cpu.unpacking import is_worth_unpacking
 from llmdeploy.ops.cpu.untouched import Untouched
 from llmdeploy.ops.interface import XlaOps
 from pallas_kernels import reference
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.composed import ComposedOps
-from pallas_kernels.gate import Gate
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.lanes import TILE_ROWS
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import Cache, HeadNorms, Linear, Norm, Positions, Runs
+from pallas_kernels.operands import (
+    AttentionMetadata,
+    HeadNorms,
+    KVCache,
+    Linear,
+    RMSNorm,
+    SequenceTable,
+)
 
 _DECODE_TOKENS = 4
 
@@ -64,8 +71,8 @@ class CpuOps(ComposedOps):
         linears: Sequence[Linear],
         live: jax.Array,
         *,
-        norm: Norm | None = None,
-        gate: Gate | None = None,
+        norm: RMSNorm | None = None,
+        gate: GatedActivation | None = None,
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
@@ -112,12 +119,12 @@ class CpuOps(ComposedOps):
     def attend(
         self,
         qkv: jax.Array,
-        cache: Cache,
+        cache: KVCache,
         heads: Heads,
-        at: Positions,
+        at: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
-    ) -> tuple[jax.Array, Cache]:
+    ) -> tuple[jax.Array, KVCache]:
         arrays = _present(
             qkv=qkv, old_data=cache.data, old_scales=cache.scales, sinks=sinks, horizons=at.horizons
         )
@@ -131,11 +138,11 @@ class CpuOps(ComposedOps):
         out = handler(
             arrays,
             parts=scratch(handler.parts_bytes),
-            y=jax.ShapeDtypeStruct((len(qkv), heads.queries * heads.value_size), jnp.float32),
+            y=jax.ShapeDtypeStruct((len(qkv), heads.num_heads * heads.v_head_dim), jnp.float32),
             data="old_data",
             scales="old_scales",
         )
-        return out["y"], Cache(cache.kind, out["data"], out.get("scales"))
+        return out["y"], KVCache(cache.kind, out["data"], out.get("scales"))
 
     def convolve(
         self,
@@ -143,7 +150,7 @@ class CpuOps(ComposedOps):
         taps: jax.Array,
         recent: jax.Array,
         heads: DeltaHeads,
-        runs: Runs,
+        runs: SequenceTable,
         epsilon: float,
     ) -> jax.Array:
         arrays = _present(
@@ -151,7 +158,7 @@ class CpuOps(ComposedOps):
         )
         threads, y = self._threads_for(len(x)), jax.ShapeDtypeStruct(x.shape, jnp.float32)
         handler = Convolution(self._isa, threads, tuple(arrays), heads, taps.shape[1], epsilon)
-        return handler(arrays, y=y)["y"].reshape(len(x), -1, heads.size)
+        return handler(arrays, y=y)["y"].reshape(len(x), -1, heads.head_dim)
 
     def delta_rule(
         self,
@@ -160,7 +167,7 @@ class CpuOps(ComposedOps):
         beta: jax.Array,
         states: jax.Array,
         heads: DeltaHeads,
-        runs: Runs,
+        runs: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
         arrays = _present(
             qkv=qkv,
@@ -171,14 +178,14 @@ class CpuOps(ComposedOps):
             runs=runs.table,
             kept=runs.kept,
         )
-        y = jax.ShapeDtypeStruct((len(qkv), heads.values, heads.size), jnp.float32)
+        y = jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, heads.head_dim), jnp.float32)
         out = DeltaRule(self._isa, self._threads_for(len(qkv)), tuple(arrays), heads)(
             arrays, y=y, states="old_states"
         )
         return out["y"], out["states"]
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
-        return max(1, TILE_QUERIES // heads.group)
+        return max(1, TILE_QUERIES // heads.queries_per_kv)
 
 
 def _present(**arrays: jax.Array | None) -> dict[str, jax.Array]:

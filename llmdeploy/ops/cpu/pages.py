@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from llmdeploy.ops.cpu.code import F16, F32, I8, I32, Operand, Value, vector
 from llmdeploy.ops.cpu.handler import Buffers
 from llmdeploy.ops.cpu.numbers import load_floats, narrow
-from pallas_kernels.heads import CACHE_BLOCK, PAGE, CacheType, Heads
+from pallas_kernels.heads import CACHE_BLOCK, PAGE_SIZE, CacheType, Heads
 
 _HALF_BLOCK = CACHE_BLOCK // 2
 _SQUARE = 16
@@ -25,7 +25,7 @@ class Floats:
     keys: Value
     values: Value
     encoding: str
-    value_size: int
+    v_head_dim: int
 
     def _load(self, base: Value, index: Value, lanes: int) -> Value:
         return load_floats(
@@ -33,34 +33,38 @@ class Floats:
         )
 
     def key_columns(self, feature: Value, first_key: Operand, lanes: int) -> Value:
-        return self._load(self.keys, feature * PAGE + first_key, lanes)
+        return self._load(self.keys, feature * PAGE_SIZE + first_key, lanes)
 
     def value_row(self, key: Value, first_feature: int, lanes: int) -> Value:
-        return self._load(self.values, key * self.value_size + first_feature, lanes)
+        return self._load(self.values, key * self.v_head_dim + first_feature, lanes)
 
 
 class Page:
     def __init__(
         self, buffers: Buffers, heads: Heads, kind: CacheType, page: Value, head: Value
     ) -> None:
-        self._f, self._size, self._kind = page.f, heads.size, kind
-        self.plane_bytes = PAGE * heads.size * kind.bits // 8
-        planes = [(page * heads.keys + head) * heads.planes + n for n in range(heads.planes)]
-        self._latent = heads.latent
+        self._f, self._size, self._kind = page.f, heads.head_dim, kind
+        self.plane_bytes = PAGE_SIZE * heads.head_dim * kind.bits // 8
+        planes = [
+            (page * heads.num_kv_heads + head) * heads.planes + n for n in range(heads.planes)
+        ]
+        self._latent = heads.latent_dim
         self.data = [buffers["data"] + plane * self.plane_bytes for plane in planes]
         if kind.quantized:
-            scale_bytes = 2 * PAGE * heads.size // CACHE_BLOCK
+            scale_bytes = 2 * PAGE_SIZE * heads.head_dim // CACHE_BLOCK
             self._scales = [buffers["scales"] + plane * scale_bytes for plane in planes]
 
     def write(self, offset: Value, rows: list[Value]) -> None:
         f = self._f
         rows = self._flag_overflow(rows)
         stored = [self._encode(plane, offset, row) for plane, row in enumerate(rows)]
-        row_bytes, element = self.plane_bytes // PAGE, stored[0].type.element
+        row_bytes, element = self.plane_bytes // PAGE_SIZE, stored[0].type.element
         each, spare = row_bytes // stored[0].type.count, f.stack(row_bytes)
         f.store(spare, stored[0])
         for i in range(stored[0].type.count):
-            f.store(self.data[0] + (offset + i * PAGE) * each, f.load(spare + i * each, element))
+            f.store(
+                self.data[0] + (offset + i * PAGE_SIZE) * each, f.load(spare + i * each, element)
+            )
         if not self._latent:
             f.store(self.data[1] + offset * row_bytes, stored[1])
 
@@ -83,27 +87,27 @@ class Page:
             low, high = x.fold(Value.at_most), x.fold(Value.at_least)
             scale, total = (high + low > 0.0).choose(high, low) / float(-half), x.sum()
             scale = total.equals(total).choose(scale, math.nan).to(F16)  # the folds can drop a NaN
-            f.store(self._scales[plane] + (offset + block * PAGE) * 2, scale)
+            f.store(self._scales[plane] + (offset + block * PAGE_SIZE) * 2, scale)
             divisor = scale.to(F32).differs(0.0).choose(scale.to(F32), 1.0)
             q = (x / divisor).to(I32).at_least(-half).at_most(half - 1)
             if self._kind.bits == 4:
                 first, second = (q.shuffle(range(i, i + _HALF_BLOCK)) for i in (0, _HALF_BLOCK))
                 q = first & 15 | second << 4
             f.store(codes + block * block_bytes, q.to(I8))
-        return f.load(codes, vector(I8, self.plane_bytes // PAGE))
+        return f.load(codes, vector(I8, self.plane_bytes // PAGE_SIZE))
 
     def floats(self) -> Floats:
         """The page itself or, if it is quantized or latent, a decoded copy on the stack."""
         f, size, latent = self._f, self._size, self._latent
         if not self._kind.quantized and not latent:
             return Floats(self.data[0], self.data[1], self._kind.dtype, size)
-        keys, values = (f.stack(4 * PAGE * size) for _ in range(2))
+        keys, values = (f.stack(4 * PAGE_SIZE * size) for _ in range(2))
         self._decode_keys(keys)
         if latent:
-            with f.loop(latent, step=_SQUARE) as feature, f.loop(PAGE, step=_SQUARE) as key:
-                source = keys + ((feature + (size - latent)) * PAGE + key) * 4
+            with f.loop(latent, step=_SQUARE) as feature, f.loop(PAGE_SIZE, step=_SQUARE) as key:
+                source = keys + ((feature + (size - latent)) * PAGE_SIZE + key) * 4
                 square = [
-                    f.load(source + 4 * PAGE * i, vector(F32, _SQUARE)) for i in range(_SQUARE)
+                    f.load(source + 4 * PAGE_SIZE * i, vector(F32, _SQUARE)) for i in range(_SQUARE)
                 ]
                 for i, row in enumerate(_transposed(square)):
                     f.store(values + ((key + i) * latent + feature) * 4, row)
@@ -115,21 +119,23 @@ class Page:
         f, kind, block_bytes = self._f, self._kind, CACHE_BLOCK * self._kind.bits // 8
         if not kind.quantized:
             with f.loop(self._size) as i:
-                row = load_floats(self.data[0] + i * (PAGE * kind.bits // 8), kind.dtype, PAGE)
-                f.store(keys + i * (4 * PAGE), row)
+                row = load_floats(
+                    self.data[0] + i * (PAGE_SIZE * kind.bits // 8), kind.dtype, PAGE_SIZE
+                )
+                f.store(keys + i * (4 * PAGE_SIZE), row)
             return
         with f.loop(self._size // CACHE_BLOCK) as block, f.loop(block_bytes) as i:
-            scales = load_floats(self._scales[0] + block * (2 * PAGE), "float16", PAGE)
-            parts = self._levels(self.data[0] + (block * block_bytes + i) * PAGE, PAGE)
+            scales = load_floats(self._scales[0] + block * (2 * PAGE_SIZE), "float16", PAGE_SIZE)
+            parts = self._levels(self.data[0] + (block * block_bytes + i) * PAGE_SIZE, PAGE_SIZE)
             for n, part in enumerate(parts):
                 feature = block * CACHE_BLOCK + i + n * _HALF_BLOCK
-                f.store(keys + feature * (4 * PAGE), part * scales)
+                f.store(keys + feature * (4 * PAGE_SIZE), part * scales)
 
     def _decode_values(self, values: Value) -> None:
         f, size, block_bytes = self._f, self._size, CACHE_BLOCK * self._kind.bits // 8
-        with f.loop(PAGE) as key, f.loop(size // CACHE_BLOCK) as block:
-            scale = f.load(self._scales[1] + (block * PAGE + key) * 2, F16).to(F32)
-            at = key * (self.plane_bytes // PAGE) + block * block_bytes
+        with f.loop(PAGE_SIZE) as key, f.loop(size // CACHE_BLOCK) as block:
+            scale = f.load(self._scales[1] + (block * PAGE_SIZE + key) * 2, F16).to(F32)
+            at = key * (self.plane_bytes // PAGE_SIZE) + block * block_bytes
             for n, part in enumerate(self._levels(self.data[1] + at, block_bytes)):
                 feature = block * CACHE_BLOCK + n * _HALF_BLOCK
                 f.store(values + (key * size + feature) * 4, part * scale)

@@ -15,8 +15,8 @@ from llmdeploy.ops.cpu.handler import Buffers, Handler
 from llmdeploy.ops.cpu.records import PREFETCH_BYTES
 from llmdeploy.ops.cpu.tile import Tile
 from llmdeploy.ops.cpu.unpacking import Unpack
+from pallas_kernels.activation import GatedActivation
 from pallas_kernels.formats import Format
-from pallas_kernels.gate import Gate
 from pallas_kernels.lanes import TILE_ROWS, lanes
 
 _ROWS_WORTH_SHARING = 4
@@ -35,7 +35,7 @@ class Project(Handler):
     tiles: tuple[int, ...]
     unpacked: tuple[bool, ...]
     epsilon: float
-    gate: Gate | None
+    gate: GatedActivation | None
     experts: int = 0
     used: int = 1
     x_per_pair: bool = False

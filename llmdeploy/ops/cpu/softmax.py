@@ -9,7 +9,7 @@ from llvmlite import ir
 from llmdeploy.ops.cpu import jit
 from llmdeploy.ops.cpu.code import F32, I32, LINE_BYTES, Function, Value, vector
 from llmdeploy.ops.cpu.pages import Floats
-from pallas_kernels.heads import PAGE
+from pallas_kernels.heads import PAGE_SIZE
 
 _ROWS = 4  # queries in registers at once
 NEVER = -1e30
@@ -48,7 +48,7 @@ class Absorb(jit.Unit):
     """symbol(queries, count, keys, values, first position, next page) attends to one page."""
 
     size: int
-    value_size: int
+    v_head_dim: int
     window: int
     encoding: str
     stored_bits: int  # of a value in the cache, which the page may be a decoded copy of
@@ -57,20 +57,20 @@ class Absorb(jit.Unit):
     def emit(self, module: ir.Module) -> None:
         f = Function(module, self.symbol, 6)
         start, count, keys, values, position, ahead = f.args
-        page = Floats(keys, values, self.encoding, self.value_size)
+        page = Floats(keys, values, self.encoding, self.v_head_dim)
         with f.loop(count, step=_ROWS) as first:
             for rows in range(1, _ROWS + 1):
                 with f.when((count - first).at_most(_ROWS).equals(rows)):
                     queries = [Query.at(start, first + r, self.size) for r in range(rows)]
                     visible = f.index(queries[-1].field("last"), 0) - position + 1
                     with f.when(visible > 0):
-                        weights = f.stack(4 * PAGE * rows)
+                        weights = f.stack(4 * PAGE_SIZE * rows)
                         self._score(queries, page, weights, ahead)
                         fades = [
-                            self._soften(query, weights + 4 * PAGE * r, position)
+                            self._soften(query, weights + 4 * PAGE_SIZE * r, position)
                             for r, query in enumerate(queries)
                         ]
-                        self._mix(queries, page, weights, fades, visible.at_most(PAGE), ahead)
+                        self._mix(queries, page, weights, fades, visible.at_most(PAGE_SIZE), ahead)
         f.finish()
 
     @property
@@ -84,7 +84,7 @@ class Absorb(jit.Unit):
 
     def _score(self, queries: list[Query], page: Floats, scores: Value, ahead: Value) -> None:
         f, span = scores.f, self._span
-        with f.loop(PAGE, step=span) as key:
+        with f.loop(PAGE_SIZE, step=span) as key:
             # A lone query alternates between two sums, to hide the latency of each.
             ways = 2 if len(queries) == 1 else 1
             sums = [[f.variable(vector(F32, span)) for _ in range(ways)] for _ in queries]
@@ -98,22 +98,22 @@ class Absorb(jit.Unit):
                         )
             for r, total in enumerate(sums):
                 score = total[0].get() + total[1].get() if ways == 2 else total[0].get()
-                f.store(scores + 4 * (key + r * PAGE), score)
+                f.store(scores + 4 * (key + r * PAGE_SIZE), score)
 
     def _soften(self, query: Query, scores: Value, position: Value) -> Value:
         """Turns scores into weights in place. Returns the factor that fades earlier pages."""
         f, lanes = scores.f, self.isa.lanes
-        offsets = f.constant(vector(I32, PAGE), list(range(PAGE)))
+        offsets = f.constant(vector(I32, PAGE_SIZE), list(range(PAGE_SIZE)))
         keys = position.to(I32) + offsets
         visible = keys <= f.load(query.field("last"), I32)
         if self.window:
             visible &= f.load(query.field("at"), I32) - keys < self.window
-        masked = visible.choose(f.load(scores, vector(F32, PAGE)), 2 * NEVER)
+        masked = visible.choose(f.load(scores, vector(F32, PAGE_SIZE)), 2 * NEVER)
         before = f.load(query.field("top"), F32)
         top = masked.fold(Value.at_least).at_least(before)
         weights, fade = (masked - top).exp(), (before - top).exp()
         total = f.load(query.field("total"), vector(F32, lanes)) * fade
-        for i in range(0, PAGE, lanes):
+        for i in range(0, PAGE_SIZE, lanes):
             total += weights.shuffle(range(i, i + lanes))
         f.store(scores, weights)
         f.store(query.field("top"), top)
@@ -130,16 +130,16 @@ class Absorb(jit.Unit):
         ahead: Value,
     ) -> None:
         f = weights.f
-        for first in range(0, self.value_size, self._span):
-            floats = vector(F32, min(self._span, self.value_size - first))
+        for first in range(0, self.v_head_dim, self._span):
+            floats = vector(F32, min(self._span, self.v_head_dim - first))
             sums = [f.variable(floats) for _ in queries]
             with f.loop(keys) as key:
                 if self.planes > 1:
-                    at = key * floats.count + PAGE * (self.size + first)
+                    at = key * floats.count + PAGE_SIZE * (self.size + first)
                     self._prefetch(ahead, at, floats.count)
                 row = page.value_row(key, first, floats.count)
                 for r, total in enumerate(sums):
-                    total.add(row * f.load(weights + 4 * (key + r * PAGE), F32))
+                    total.add(row * f.load(weights + 4 * (key + r * PAGE_SIZE), F32))
             for query, total, fade in zip(queries, sums, fades, strict=True):
                 out = query.field("out") + 4 * first
                 f.store(out, f.load(out, floats) * fade + total.get())

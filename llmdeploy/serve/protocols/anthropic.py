@@ -11,9 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from llmdeploy.errors import InputError
-from llmdeploy.serve.bodies import Body, Many, names
-from llmdeploy.serve.job import Job
-from llmdeploy.serve.messages import (
+from llmdeploy.llm.messages import (
     CACHE_MARKS,
     Content,
     Conversation,
@@ -23,13 +21,15 @@ from llmdeploy.serve.messages import (
     join_parts,
     read_part,
 )
+from llmdeploy.serve.bodies import Body, Many, names
+from llmdeploy.serve.job import Job
 from llmdeploy.serve.protocols.blocks import Block, blocks
 from llmdeploy.serve.protocols.formats import ResponseFormat
 from llmdeploy.serve.protocols.generation import ChatGeneration
 from llmdeploy.serve.writing import RawJson
 from llmdeploy.text.chat import Chat, Turn
 from llmdeploy.text.dialects import Call, Json
-from llmdeploy.text.shapes import Format
+from llmdeploy.text.reply_grammar import Format
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

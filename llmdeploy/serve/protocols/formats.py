@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from llmdeploy.errors import InputError
 from llmdeploy.serve.bodies import Body, Many, names, parse_json
 from llmdeploy.text.dialects import Json
-from llmdeploy.text.shapes import Format
+from llmdeploy.text.reply_grammar import Format
 
 _ANY_OBJECT = {"type": "object"}
 # A schema is always enforced, and neither it nor its labels are shown to the model.

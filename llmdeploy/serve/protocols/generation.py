@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field, StrictInt, model_validator
 
-from llmdeploy.engine.draws import MAX_LOGIT_BIASES
+from llmdeploy.engine.sampling_metadata import MAX_LOGIT_BIASES
 from llmdeploy.errors import InputError
-from llmdeploy.llm import LLM
-from llmdeploy.options import Options
+from llmdeploy.llm.api import LLM
+from llmdeploy.llm.options import Options
 from llmdeploy.serve.bodies import Many
 from llmdeploy.serve.job import Job
 from llmdeploy.serve.protocols.formats import Formatted
@@ -24,7 +24,7 @@ from llmdeploy.spec.recipe import PENALTY_WINDOW
 from llmdeploy.text.chat import Chat
 from llmdeploy.text.dialects import Json
 from llmdeploy.text.prompting import Prompt
-from llmdeploy.text.reply import Piece
+from llmdeploy.text.reply import ReplyDelta
 from llmdeploy.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
@@ -160,14 +160,16 @@ class ChatGeneration(Generation):
         return [llm.prompter.of_chat(self.chat())]
 
 
-def for_each(pieces: Sequence[Piece], entry: Callable[[Piece], Any]) -> list[Any] | LazyList:
+def for_each(
+    pieces: Sequence[ReplyDelta], entry: Callable[[ReplyDelta], Any]
+) -> list[Any] | LazyList:
     """Logprobs take far more room as JSON, so those of many tokens are made as they are written."""
     if len(pieces) > 1:
         return LazyList(lambda: map(entry, pieces))
     return list(map(entry, pieces))
 
 
-def logprob_entries(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> list[Json] | LazyList:
+def logprob_entries(tokenizer: Tokenizer, pieces: Sequence[ReplyDelta]) -> list[Json] | LazyList:
     """Empty if none were asked for."""
     if not pieces or pieces[0].odds is None:
         return []
@@ -181,7 +183,7 @@ def logprob_entries(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> list[Json]
             "logprob": logprob,
         }
 
-    def with_top(piece: Piece) -> Json:
+    def with_top(piece: ReplyDelta) -> Json:
         assert piece.odds
         top = [entry(*pair) for pair in piece.odds.top]
         return entry(piece.token, piece.odds.logprob) | {"top_logprobs": top}

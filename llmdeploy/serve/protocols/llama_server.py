@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import AliasChoices, Field, StrictInt
 
 from llmdeploy.errors import InputError
-from llmdeploy.llm import LLM
+from llmdeploy.llm.api import LLM
 from llmdeploy.serve.bodies import MAX_BODY_BYTES, Body, Many, names
 from llmdeploy.serve.job import Choice, Job
 from llmdeploy.serve.protocols.generation import logprob_entries
@@ -18,7 +18,7 @@ from llmdeploy.serve.writing import LazyList, RawJson
 from llmdeploy.text.chat import IMAGE
 from llmdeploy.text.dialects import Json
 from llmdeploy.text.marks import TEXT_MARK
-from llmdeploy.text.reply import Piece
+from llmdeploy.text.reply import ReplyDelta
 
 _IDS_AT_ONCE = 1 << 14
 
@@ -52,7 +52,7 @@ class NativeCompletion(RawPrompts):
             if piece.finish:
                 yield self._result(job, choice, []) | self._ending(job, choice)
 
-    def _result(self, job: Job, choice: Choice, pieces: Sequence[Piece]) -> Json:
+    def _result(self, job: Job, choice: Choice, pieces: Sequence[ReplyDelta]) -> Json:
         odds = logprob_entries(job.llm.tokenizer, pieces)
         return {
             "index": choice.index,

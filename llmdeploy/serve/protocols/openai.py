@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, StrictInt, field_validator
 
 from llmdeploy.errors import InputError
-from llmdeploy.llm import LLM
+from llmdeploy.llm.api import LLM
+from llmdeploy.llm.messages import CACHE_MARKS, Conversation, Function, Message, effort_values
 from llmdeploy.serve.bodies import Body, Many, names
 from llmdeploy.serve.job import MAX_PROMPT_TOKENS, Choice, Job
-from llmdeploy.serve.messages import CACHE_MARKS, Conversation, Function, Message, effort_values
 from llmdeploy.serve.protocols.generation import (
     MAX_CHOICES,
     ChatGeneration,
@@ -24,7 +24,7 @@ from llmdeploy.serve.writing import LazyList
 from llmdeploy.text.chat import Chat
 from llmdeploy.text.dialects import Json
 from llmdeploy.text.prompting import Prompt
-from llmdeploy.text.reply import Piece
+from llmdeploy.text.reply import ReplyDelta
 from llmdeploy.text.tokenizer import Tokenizer
 
 
@@ -42,7 +42,7 @@ class _OpenAI(Generation):
     stream_options: _StreamOptions = _StreamOptions()
     timings_per_token: bool = False
 
-    def content(self, job: Job, choice: Choice, piece: Piece | None) -> Json | None:
+    def content(self, job: Job, choice: Choice, piece: ReplyDelta | None) -> Json | None:
         """Of the whole choice, or what a piece adds to it, if anything."""
         raise NotImplementedError
 
@@ -121,7 +121,7 @@ class Completion(RawPrompts, _OpenAI):
             raise InputError("echo with logprobs is not supported")
         return self.logprobs
 
-    def content(self, job: Job, choice: Choice, piece: Piece | None) -> Json | None:
+    def content(self, job: Job, choice: Choice, piece: ReplyDelta | None) -> Json | None:
         pieces, tokenizer = [piece] if piece else choice.pieces, job.llm.tokenizer
         content: Json = {"text": "".join(each.text for each in pieces)}
         if self.echo and len(pieces) == len(choice.pieces):
@@ -135,11 +135,11 @@ class Completion(RawPrompts, _OpenAI):
         return content if any(content.values()) or pieces[-1].finish else None
 
 
-def _legacy_logprobs(tokenizer: Tokenizer, pieces: Sequence[Piece], start: int) -> Json:
+def _legacy_logprobs(tokenizer: Tokenizer, pieces: Sequence[ReplyDelta], start: int) -> Json:
     def spelled(token: int) -> str:
         return tokenizer.token_bytes(token, True).decode(errors="replace")
 
-    def top(piece: Piece) -> dict[str, float]:
+    def top(piece: ReplyDelta) -> dict[str, float]:
         """Of tokens that are spelled alike, the likeliest counts."""
         assert piece.odds
         return {spelled(token): logprob for token, logprob in reversed(piece.odds.top)}
@@ -195,7 +195,7 @@ class ChatCompletion(ChatGeneration, _OpenAI):
             continue_final_message=continued,
         )
 
-    def content(self, job: Job, choice: Choice, piece: Piece | None) -> Json | None:
+    def content(self, job: Job, choice: Choice, piece: ReplyDelta | None) -> Json | None:
         source = piece or choice
         message: Json = {"content": source.text, "reasoning_content": source.reasoning}
         if piece:

@@ -11,16 +11,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ValidationError
 
 from llmdeploy.errors import InputError
+from llmdeploy.llm.messages import Conversation, effort_values
 from llmdeploy.serve.bodies import Body, Many, explain, names
 from llmdeploy.serve.job import Job
-from llmdeploy.serve.messages import Conversation, effort_values
 from llmdeploy.serve.protocols.blocks import Block, blocks
 from llmdeploy.serve.protocols.formats import ResponseFormat
 from llmdeploy.serve.protocols.generation import ChatGeneration, logprob_entries
 from llmdeploy.serve.protocols.responses_input import InputItem, Offered, offered_tools, turns_of
 from llmdeploy.text.chat import Chat, Turn
 from llmdeploy.text.dialects import Json
-from llmdeploy.text.shapes import Format
+from llmdeploy.text.reply_grammar import Format
 
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 

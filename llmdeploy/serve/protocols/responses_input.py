@@ -9,8 +9,8 @@ from itertools import groupby
 from typing import Literal
 
 from llmdeploy.errors import InputError
+from llmdeploy.llm.messages import Arguments, Content, Function, Role
 from llmdeploy.serve.bodies import Body, Many, names
-from llmdeploy.serve.messages import Arguments, Content, Function, Role
 from llmdeploy.text.chat import Tool, Turn
 from llmdeploy.text.dialects import Call, Json
 

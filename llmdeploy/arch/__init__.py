@@ -1,0 +1,1 @@
+"""Each architecture as data: its blocks, and what each block needs. Imports no JAX."""

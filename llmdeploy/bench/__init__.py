@@ -1,0 +1,1 @@
+"""`llmdeploy bench`: times what `apply` would run."""

@@ -1,0 +1,1 @@
+"""Image input: fetching, decoding and cutting into patches. Imports no JAX."""

@@ -1,1 +1,0 @@
-"""Each architecture as a description, and the blocks that run it."""

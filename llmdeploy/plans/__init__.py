@@ -1,0 +1,1 @@
+"""The Plan, which is all that the runner is told, and its saved form."""

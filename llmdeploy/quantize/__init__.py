@@ -1,0 +1,1 @@
+"""Makes GGUF files: conversion from safetensors, and quantization."""

@@ -1,0 +1,1 @@
+"""Runs a Plan on its devices: loading, compiled steps, sampling and image encoding."""

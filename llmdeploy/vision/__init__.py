@@ -1,1 +1,0 @@
-"""Image input: reading images, the projector as data, and its encoder."""

@@ -1,0 +1,107 @@
+"""Replacing a deployment never leaves its port dead, and never stops another recipe's."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from llmdeploy.deploy import records
+from llmdeploy.deploy.planning import name_clash, wanted_from
+from llmdeploy.plans.saved import save_plan
+from tests.kit.processes import COMMAND, environment, raw, run, server, until
+
+
+@pytest.fixture
+def recipes(model_file, tmp_path, monkeypatch):
+    """a/recipe.yaml and b/recipe.yaml, neither with a name."""
+    monkeypatch.setenv("LLMDEPLOY_STATE", str(tmp_path / "state"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        serving = f"{{context: 64, parallel: 1, port: {free.getsockname()[1]}}}"
+    paths = [tmp_path / folder / "recipe.yaml" for folder in "ab"]
+    for path, model in zip(paths, ("tiny-llama", "tiny-qwen3"), strict=True):
+        path.parent.mkdir()
+        path.write_text(f"model: {{source: {model_file(model)}}}\nserving: {serving}\n")
+    yield paths
+    if records.find("recipe"):
+        run("destroy", "recipe")
+
+
+def settled():
+    until(lambda: records.find("recipe").status()["state"] == "running", 300)
+    record = records.find("recipe")
+    assert raw(record, "POST", "/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
+    return json.loads(record.plan_file.read_text())
+
+
+def interrupt(recipe, setting, moment, sent, **env):
+    """Signals the command's whole process tree, and its group as a terminal does."""
+    command = [*COMMAND, "apply", recipe, "--detach", "--set", setting]
+    with subprocess.Popen(command, env=environment(**env), start_new_session=True) as process:
+        until(moment, 300)
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.send_signal(sent)
+        os.killpg(process.pid, sent)
+
+
+def test_an_interrupted_replacement_leaves_a_version_serving(recipes):
+    a, b = recipes
+    assert run("apply", a, "--detach").returncode == 0
+    first = records.find("recipe")
+    refused = run("apply", b, "--detach")
+    assert refused.returncode == 2 and str(a) in refused.stderr and "--replace" in refused.stderr
+    assert records.find("recipe") == first
+
+    # As the last release wrote it, without the recipe's path.
+    path = records.folder_of("recipe") / "record.json"
+    path.write_text(first.model_dump_json(exclude={"origin"}))
+    interrupt(a, "serving.queue=7", lambda: not first.process(), signal.SIGKILL)
+    assert settled()["serving"]["queue"] == 7
+
+    # Nobody is left to see the new version fail.
+    second = records.find("recipe")
+    broken = {"XLA_FLAGS": "--no-such-flag"}
+    interrupt(a, "serving.queue=8", lambda: not second.process(), signal.SIGINT, **broken)
+    assert settled()["serving"]["queue"] == 7
+    assert "Restoring the old one" in records.log_file("recipe").read_text()
+
+    # `destroy` does not wait for a replacement, and nothing of it comes back.
+    interrupt(a, "serving.queue=9", lambda: records.switcher("recipe"), signal.SIGTERM)
+    assert run("destroy", "recipe").returncode == 0 and not records.every_record()
+
+
+def test_only_a_name_that_nobody_chose_clashes(recipes, tmp_path):
+    a, b = recipes
+    running = wanted_from(str(a), [])
+    record = records.Record(
+        name="recipe", run="0", pid=1, rank=0, identity="", memory={}, origin=running.origin
+    )
+    records.folder_of("recipe").mkdir(parents=True)
+    record.plan_file.write_text(running.plan.model_dump_json())
+
+    def clashes(path, *settings):
+        return bool(name_clash(record, wanted_from(str(path), list(settings))))
+
+    (link := tmp_path / "link").symlink_to(a.parent)
+    assert clashes(b) and not clashes(b, "name=recipe")
+    assert not clashes(a, "serving.port=1") and not clashes(link / "recipe.yaml")
+    for recipe, expected in ((a, False), (b, True)):
+        save_plan(wanted_from(str(recipe), ["serving.queue=1"]).plan, saved := tmp_path / "p.json")
+        assert clashes(saved) == expected
+    b.write_text(b.read_text() + "name: recipe\n")
+    assert not clashes(b)
+
+
+def test_a_server_in_the_foreground_is_planned_around(recipes):
+    a, b = recipes
+    whole = wanted_from(str(b), []).plan.memory["host"].capacity
+    with server(a) as process:
+        held = wanted_from(str(a), []).alone.memory["host"].total
+        assert wanted_from(str(b), []).plan.memory["host"].capacity == whole - held
+        process.kill()
+    assert wanted_from(str(b), []).plan.memory["host"].capacity == whole

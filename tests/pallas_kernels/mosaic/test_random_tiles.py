@@ -1,0 +1,57 @@
+"""Any tile that a profile can state gives the right result. LLMDEPLOY_TEST_SEEDS tries more."""
+
+import os
+import random
+
+import pytest
+
+from pallas_kernels.activation import GatedActivation
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.fragments import fragments
+from pallas_kernels.heads import CACHE_TYPES, Heads
+from pallas_kernels.tiles import CHOICES
+from tests.kit.attention_case import TOLERANCE
+from tests.kit.matmul_case import matmul_error
+from tests.pallas_kernels.mosaic.test_attention import error
+
+pytestmark = pytest.mark.gpu_kernels
+
+SEEDS = range(int(os.environ.get("LLMDEPLOY_TEST_SEEDS", 8)))
+
+
+def random_ops(mosaic, rng):
+    settings = {name: rng.choice(values) for name, values in CHOICES.items()}
+    settings |= {name: rng.random() < 0.3 for name in ("dependent_launch", "int8", "gemm")}
+    settings["wgmma"] = rng.random() < 0.8
+    return mosaic(rng.choice(["sm_86", "sm_90"]), rng.choice([1, 4, 32]), **settings), settings
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_matmul(mosaic, seed):
+    rng = random.Random(seed)
+    ops, settings = random_ops(mosaic, rng)
+    gate, experts = rng.choice([None, GatedActivation()]), rng.choice([0, 0, 3])
+    types = rng.choices(list(FORMATS), k=2 if gate else rng.randint(1, 2))
+    columns = max(32, *(FORMATS[name].block for name in types)) * rng.randint(1, 6)
+    tokens = rng.choice([1, 2, 4, 8, 16, 40, 72, 136])
+    extras = rng.sample(["norm", "bias", "scale", "per_pair" if experts else "residual"], 2)
+    options = {"live": rng.randint(1, tokens), "gate": gate, "experts": experts}
+    rows = rng.choice([24, 64, 200, 528] if tokens <= 16 else [24, 64, 200])
+    found = matmul_error(
+        ops.project, fragments, types, rows, columns, tokens, extras=" ".join(extras), **options
+    )
+    assert found < (4e-2 if settings["int8"] else 3e-3)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_attention(mosaic, seed):
+    rng = random.Random(seed)
+    ops, _ = random_ops(mosaic, rng)
+    size, latent = rng.choice([(64, 0), (128, 0), (192, 0), (256, 0), (96, 64), (320, 256)])
+    keys, window = 1 if latent else rng.randint(1, 2), rng.choice([0, 0, 5, 70])
+    queries = keys * rng.choice([1, 3, 8, 20])
+    heads = Heads(queries, keys, size, size**-0.5, 32, rng.random() < 0.5, window, latent)
+    cache_type = rng.choice(list(CACHE_TYPES))
+    steps = [[rng.randint(1, most), rng.randint(1, 3)] for most in (150, 30, 9)]
+    found = error(ops, heads, cache_type, steps, sinks=rng.random() < 0.5)
+    assert found < max(TOLERANCE[cache_type], TOLERANCE["f16"])
