@@ -1,1 +1,1 @@
-"""Everything that ten minutes on a card can tell. Run it as `python -m benchmarks.gpu`."""
+"""A ten-minute benchmark of a GPU's kernels and whole models: `python -m benchmarks.gpu`."""

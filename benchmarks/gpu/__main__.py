@@ -15,22 +15,25 @@ import tempfile
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # only the workers open the card
-# Or the profiler would turn CUDA graphs off.
+# Without this flag, the profiler would turn CUDA graphs off.
 os.environ["XLA_FLAGS"] = (
     f"{os.environ.get('XLA_FLAGS', '')} --xla_enable_command_buffers_during_profiling=true"
 )
 
 from benchmarks.gpu.models import TARGETS, prepare_models  # noqa: E402
-from benchmarks.gpu.report import CASES, FAILURES, Report  # noqa: E402
-from benchmarks.gpu.run import STAGES, Run  # noqa: E402
+from benchmarks.gpu.report import CASES, FAILURES, MODELS, SERVING, Report  # noqa: E402
+from benchmarks.gpu.run import STAGES, BenchmarkRun  # noqa: E402
 from llmdeploy.bench.measure import Case  # noqa: E402
 from llmdeploy.errors import LlmdeployError  # noqa: E402
 from llmdeploy.progress import log  # noqa: E402
 from llmdeploy.runner.machine_check import check_machine  # noqa: E402
 from pallas_kernels.formats import FORMATS  # noqa: E402
 
+_MAX_PRINTED_FAILURES = 15
+
 
 def case(text):
+    """Parses one of --cases. argparse quotes this function's name if that fails."""
     return Case(*map(int, text.split(",")))
 
 
@@ -54,22 +57,26 @@ def parse_arguments():
     return args
 
 
-def main(args, files):
-    for folder in (args.out, files):
+def main(args, model_folder):
+    """Returns the exit status: 1 if anything has failed, or else 0."""
+    for folder in (args.out, model_folder):
         folder.mkdir(parents=True, exist_ok=True)
     report = Report(args.out.resolve())
     log.addHandler(logging.FileHandler(args.out / "tuning.log", "w"))
     log.setLevel(logging.DEBUG)
-    models = prepare_models(args.models, args.cases, args.profile, files.resolve())
+    models = prepare_models(
+        args.models, cases=args.cases, profile=args.profile, folder=model_folder.resolve()
+    )
     plan = models[0].plan()
     check_machine(plan)
-    report.put("Machine", {plan.profile.gpus[0].name: {"host": plan.profile.host.name}})
+    report.add_rows("Machine", {plan.profile.gpus[0].name: {"host": plan.profile.host.name}})
     try:
-        Run(args, report).everything(models)
+        BenchmarkRun(args, report).run_stages(models)
     finally:
-        for table in (FAILURES, "Models", "Serving", CASES):
-            print(report.markdown(table, most=15 if table == FAILURES else None), flush=True)
-    return bool(report.tables[FAILURES])
+        print(report.markdown(FAILURES, max_rows=_MAX_PRINTED_FAILURES), flush=True)
+        for table in (MODELS, SERVING, CASES):
+            print(report.markdown(table), flush=True)
+    return 1 if report.tables[FAILURES] else 0
 
 
 if __name__ == "__main__":
@@ -81,4 +88,5 @@ if __name__ == "__main__":
         except (LlmdeployError, OSError, KeyboardInterrupt, SystemExit) as error:
             print(f"error: {error}", file=sys.stderr)
             status = 2
-    os._exit(status)  # a model's file may still be being written, and its worker ends with us
+    # This does not wait for a worker that is still writing a model's file. It ends with us.
+    os._exit(status)

@@ -1,4 +1,4 @@
-"""Times whole models. Those that fit the card together start together, then take turns."""
+"""Times whole models. Those that fit on the card together load together, then take turns."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,121 +7,140 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.gpu import loaded
-from benchmarks.gpu.models import H200_BANDWIDTH, TARGETS
-from benchmarks.gpu.report import CASES
-from llmdeploy.runner.kernel_check.workers import Worker
+from benchmarks.gpu import model_worker
+from benchmarks.gpu.models import H200_BANDWIDTH, TARGETS, Model
+from benchmarks.gpu.report import CASES, MODELS
+from llmdeploy.plans.plan import Plan
+from llmdeploy.runner.workers import Worker
+from llmdeploy.tune.measurements import jax_platforms
 
-_COMPARED_WITH = "gemm"
-_LONGEST_START, _LONGEST_CASE = 180, 60  # seconds, so that one hang does not take the whole run
+_BASELINE = "gemm"  # the variant whose logits the others are compared with
+# These keep one hang from using up the whole run.
+_LOAD_TIMEOUT_SECONDS = 180
+_CASE_TIMEOUT_SECONDS = 60
 
 
 @dataclass
 class Variant:
-    model: object
+    """A model with one choice of kernels or placement, in a worker process of its own."""
+
+    model: Model
     name: str
-    plan: object
+    plan: Plan
     cases: list
     is_loaded: bool = False
     worker: Worker = field(init=False)
 
     def __post_init__(self):
-        kernels = self.plan.kernels
-        self.worker = Worker({"JAX_PLATFORMS": f"{kernels.backend}," * kernels.on_gpu + "cpu"})
+        self.worker = Worker({"JAX_PLATFORMS": jax_platforms(self.plan.kernels)})
 
-    def ask(self, function, *arguments, deadline):
-        """After a failure the model is given up, since its process may be gone."""
+    def call(self, function, *arguments, deadline, timeout=_CASE_TIMEOUT_SECONDS):
+        """After a failure the model counts as not loaded, because its process may be gone."""
         self.is_loaded = False
-        deadline = min(deadline, time.monotonic() + _LONGEST_CASE)
-        answer = self.worker.call(function, *arguments, deadline=deadline)
+        deadline = min(deadline, time.monotonic() + timeout)
+        result = self.worker.call(function, *arguments, deadline=deadline)
         self.is_loaded = True
-        return answer
+        return result
 
     def __str__(self):
         return f"{self.model.name}, {self.name}"
 
 
-def row_name(model, case, variant):
-    return f"{model.name}, {case.streams} x {case.prompt} at {case.depth}, {variant}"
+def row_name(model, case, variant_name):
+    return f"{model.name}, {case.streams} x {case.prompt} at {case.depth}, {variant_name}"
 
 
 def time_variants(variants, report, deadline):
-    logits = {}
-    for wave in _waves(variants):
+    logits = {}  # by the model's name, and then by the variant's
+    for group in _groups_that_fit(variants):
         try:
-            with ThreadPoolExecutor(len(wave)) as threads:
-                list(threads.map(partial(_load, len(wave), report, deadline), wave))
-            for number in range(max(len(variant.cases) for variant in wave)):
-                for variant in wave:
-                    if variant.is_loaded and number < len(variant.cases):
-                        _time_case(variant, variant.cases[number], report, deadline)
-            for variant in wave:  # last, since a profiler may slow its process for good
+            load = partial(_load, report=report, deadline=deadline, group_size=len(group))
+            with ThreadPoolExecutor(len(group)) as threads:
+                list(threads.map(load, group))
+            for index in range(max(len(variant.cases) for variant in group)):
+                for variant in group:
+                    if variant.is_loaded and index < len(variant.cases):
+                        _time_case(variant, variant.cases[index], report, deadline)
+            for variant in group:  # this comes last, as a profiler may slow its process for good
                 if variant.is_loaded:
                     with report.stage(f"steps of {variant}"):
                         _compare_logits(variant, logits, report, deadline)
-                        _trace_steps(variant, report, deadline)
+                        _profile_steps(variant, report, deadline)
         finally:
-            for variant in wave:
+            for variant in group:
                 variant.worker.kill()
 
 
-def _waves(variants):
-    waves, room = [], 0
+def _groups_that_fit(variants):
+    """Splits the variants, in order, into groups that fit in the GPU's memory together."""
+    groups = []
+    free_bytes = 0
     for variant in variants:
-        pool = variant.plan.memory["gpu:0"]
-        if pool.total > room:
-            waves.append([])
-            room = pool.capacity
-        waves[-1].append(variant)
-        room -= pool.total
-    return waves
+        memory = variant.plan.memory["gpu:0"]
+        if memory.total > free_bytes:
+            groups.append([])
+            free_bytes = memory.capacity
+        groups[-1].append(variant)
+        free_bytes -= memory.total
+    return groups
 
 
-def _load(together, report, deadline, variant):
+def _load(variant, report, deadline, group_size):
     with report.stage(f"starting {variant}"):
-        deadline = min(deadline, time.monotonic() + _LONGEST_START)
-        cells = variant.worker.call(loaded.load, variant.plan, deadline=deadline)
-        variant.is_loaded = True
-        report.put("Models", {str(variant): cells | {"started together": together}})
+        cells = variant.call(
+            model_worker.load, variant.plan, deadline=deadline, timeout=_LOAD_TIMEOUT_SECONDS
+        )
+        report.add_rows(MODELS, {str(variant): cells | {"started together": group_size}})
 
 
 def _time_case(variant, case, report, deadline):
     name = row_name(variant.model, case, variant.name)
     with report.stage(name):
-        row = variant.ask(loaded.time_case, case, deadline=deadline)
-        report.put(CASES, {name: _cells(variant, case, row)})
+        measured = variant.call(model_worker.time_case, case, deadline=deadline)
+        report.add_rows(CASES, {name: _case_cells(variant, case, measured)})
 
 
-def _cells(variant, case, row):
-    prefill, decode = TARGETS.get(variant.model.name, {}).get(case, (None, None))
-    scale = min(1, variant.plan.profile.gpus[0].bandwidth.value / H200_BANDWIDTH)
+def _case_cells(variant, case, measured):
+    targets = TARGETS.get(variant.model.name, {})
+    target_prefill, target_decode = targets.get(case, (None, None))
+    if target_decode:  # decoding is bound by memory, so a slower card gets a lower target
+        bandwidth = variant.plan.profile.gpus[0].bandwidth.value
+        target_decode = round(target_decode * min(1, bandwidth / H200_BANDWIDTH))
     return {
-        "prefill": row.prefill_tps,
-        "decode": row.decode_tps,
-        "GB/s": row.decode_gbps,
-        "decode, % of limit": 100 * row.decode_roofline,
-        "predicted prefill": row.predicted_prefill_tps,
-        "predicted decode": row.predicted_decode_tps,
-        "target prefill": prefill,
-        "target decode": decode and round(decode * scale),
+        "prefill": measured.prefill_tps,
+        "decode": measured.decode_tps,
+        "GB/s": measured.decode_gbps,
+        "decode, % of limit": 100 * measured.decode_roofline,
+        "predicted prefill": measured.predicted_prefill_tps,
+        "predicted decode": measured.predicted_decode_tps,
+        "target prefill": target_prefill,
+        "target decode": target_decode,
     }
 
 
 def _compare_logits(variant, logits, report, deadline):
     """The kernels' own checks are small, so this is the one comparison at full size."""
-    own = logits.setdefault(variant.model.name, {})
-    own[variant.name] = variant.ask(loaded.last_logits, variant.cases[0].prompt, deadline=deadline)
-    if (expected := own.get(_COMPARED_WITH)) is not None:
-        for name in own.keys() - {_COMPARED_WITH}:
-            error = np.linalg.norm(own[name] - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            cells = {f"logits, % from {_COMPARED_WITH}'s": 100 * float(error.max())}
-            report.put("Models", {f"{variant.model.name}, {name}": cells})
+    by_variant = logits.setdefault(variant.model.name, {})
+    prompt_len = variant.cases[0].prompt
+    by_variant[variant.name] = variant.call(model_worker.last_logits, prompt_len, deadline=deadline)
+    if _BASELINE not in by_variant:
+        return
+    expected = by_variant[_BASELINE]
+    for name in by_variant.keys() - {_BASELINE}:
+        errors = np.linalg.norm(by_variant[name] - expected, axis=1)
+        relative_errors = errors / np.linalg.norm(expected, axis=1)
+        cells = {f"logits, % from {_BASELINE}'s": 100 * float(relative_errors.max())}
+        report.add_rows(MODELS, {f"{variant.model.name}, {name}": cells})
 
 
-def _trace_steps(variant, report, deadline):
-    first = variant.cases[0]
+def _profile_steps(variant, report, deadline):
+    """Adds a table of kernels for a decode step of each case, and for one prefill step."""
+    # A step is its streams, the new tokens of each, and the tokens that each already holds.
     steps = {(case.streams, 1, case.prompt - 1) for case in variant.cases}
-    steps.add((1, min(first.prompt, variant.plan.capacity.steps[-1].tokens), 0))
-    for streams, count, depth in sorted(steps):
-        table = variant.ask(loaded.step_kernels, streams, count, depth, deadline=deadline)
-        report.put(f"A step of {variant}: {streams} x {count} at {depth}", table)
+    prefill_tokens = min(variant.cases[0].prompt, variant.plan.capacity.steps[-1].tokens)
+    steps.add((1, prefill_tokens, 0))
+    for streams, query_len, depth in sorted(steps):
+        table = variant.call(
+            model_worker.profile_step, streams, query_len, depth, deadline=deadline
+        )
+        report.add_rows(f"A step of {variant}: {streams} x {query_len} at {depth}", table)

@@ -1,4 +1,4 @@
-"""A model as users run it: `apply`, with every step size, and requests over HTTP."""
+"""Times a model as users run it: under `apply`, with every step shape, and over HTTP."""
 
 import json
 import os
@@ -11,44 +11,50 @@ from pathlib import Path
 
 from tests.kit import processes
 
-_REQUESTS_FOR_EACH_STREAM = 2
-_PLAIN_TOKENS = range(100, 250)  # ids that any vocabulary has
+_REQUESTS_PER_STREAM = 2
+_PROMPT_TOKEN_IDS = range(100, 250)  # any vocabulary has these
 
 
 def time_starts(recipe):
-    """From an empty cache, and then again."""
+    """Times a start with an empty cache, and then a second one."""
     seconds = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LLMDEPLOY_CACHE"] = cache
         for name in ("first start s", "second start s"):
             start = time.monotonic()
-            with _served(recipe):
+            with _running_server(recipe):
                 seconds[name] = time.monotonic() - start
     return seconds
 
 
-def saturate(recipe, case):
-    def ask(seed):
-        prompt = random.Random(seed).choices(_PLAIN_TOKENS, k=case.prompt)
-        body = {"prompt": prompt, "max_tokens": case.gen, "ignore_eos": True}
-        status, answer = processes.raw(server, "POST", "/v1/completions", body)
-        assert status == 200, answer
-        return answer["usage"]["total_tokens"]
+def measure_throughput(recipe, case):
+    """Keeps the server busy with one client for each of the case's streams."""
 
-    serving = {"context": case.context, "parallel": case.streams}
-    serving["cache_tokens"] = case.context * case.streams
+    def complete(seed):
+        prompt = random.Random(seed).choices(_PROMPT_TOKEN_IDS, k=case.prompt)
+        body = {"prompt": prompt, "max_tokens": case.gen, "ignore_eos": True}
+        status, response = processes.raw(server, "POST", "/v1/completions", body)
+        assert status == 200, response
+        return response["usage"]["total_tokens"]
+
+    serving = {
+        "context": case.context,
+        "parallel": case.streams,
+        "cache_tokens": case.context * case.streams,
+    }
     with (
-        _served(recipe | {"serving": serving}) as server,
+        _running_server(recipe | {"serving": serving}) as server,
         ThreadPoolExecutor(case.streams) as clients,
     ):
         start = time.monotonic()
-        tokens = sum(clients.map(ask, range(_REQUESTS_FOR_EACH_STREAM * case.streams)))
-        return {"tokens a second, in and out": tokens / (time.monotonic() - start)}
+        num_tokens = sum(clients.map(complete, range(_REQUESTS_PER_STREAM * case.streams)))
+        return {"tokens a second, in and out": num_tokens / (time.monotonic() - start)}
 
 
 @contextmanager
-def _served(recipe):
+def _running_server(recipe):
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "served.yaml")).write_text(json.dumps(recipe))
+        path = Path(folder, "served.yaml")
+        path.write_text(json.dumps(recipe))
         with processes.server(path) as server:
             yield server

@@ -1,4 +1,4 @@
-"""Whether hosts may join their coordinator as a Plan describes. Imports no JAX."""
+"""Checks that a cluster's coordinator would not be open to strangers. Imports no JAX."""
 
 from __future__ import annotations
 
@@ -14,33 +14,46 @@ _OLDEST_JAX_WITH_MTLS = (0, 11, 2)
 
 
 def check_cluster_access(plan: Plan) -> None:
-    """Beyond loopback, it takes usable mTLS files or the recipe's word that none are needed."""
-    if not (cluster := plan.profile.cluster):
+    """A coordinator beyond loopback needs usable mTLS files, unless the recipe waives them."""
+    cluster = plan.profile.cluster
+    if not cluster:
         return
-    if not (cluster.mtls_cert_file and cluster.mtls_key_file and cluster.mtls_ca_file):
-        host = cluster.coordinator.rpartition(":")[0].strip("[]")
-        if is_loopback(host) or plan.serving.allow_unauthenticated:
-            return
+    if cluster.mtls_cert_file and cluster.mtls_key_file and cluster.mtls_ca_file:
+        _check_mtls_files(
+            ca_file=cluster.mtls_ca_file,
+            cert_file=cluster.mtls_cert_file,
+            key_file=cluster.mtls_key_file,
+        )
+        _check_jax_supports_mtls()
+        return
+    host = cluster.coordinator.rpartition(":")[0].strip("[]")
+    if not is_loopback(host) and not plan.serving.allow_unauthenticated:
         raise InputError(
             f"anyone who can reach the coordinator at {cluster.coordinator} could join as a host, "
             "so set mtls_cert_file, mtls_key_file and mtls_ca_file in the profile's cluster, "
             "or else serving.allow_unauthenticated: true"
         )
+
+
+def _check_mtls_files(*, ca_file: str, cert_file: str, key_file: str) -> None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        context.load_verify_locations(cluster.mtls_ca_file)
+        context.load_verify_locations(ca_file)
     except OSError as error:
         raise InputError(
-            f"mtls_ca_file {cluster.mtls_ca_file} is not a readable PEM certificate: "
-            f"{error.strerror}"
+            f"mtls_ca_file {ca_file} is not a readable PEM certificate: {error.strerror}"
         ) from None
-    try:  # the empty password keeps OpenSSL from asking for one, which JAX could not use
-        context.load_cert_chain(cluster.mtls_cert_file, cluster.mtls_key_file, password="")
+    try:
+        # The empty password keeps OpenSSL from asking for one, which JAX could not use.
+        context.load_cert_chain(cert_file, key_file, password="")
     except OSError as error:
         raise InputError(
-            f"mtls_cert_file {cluster.mtls_cert_file} and mtls_key_file {cluster.mtls_key_file} "
+            f"mtls_cert_file {cert_file} and mtls_key_file {key_file} "
             f"are not a readable PEM certificate and its unencrypted key: {error.strerror}"
         ) from None
+
+
+def _check_jax_supports_mtls() -> None:
     version = metadata.version("jaxlib")
     if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST_JAX_WITH_MTLS:
         raise MachineError(

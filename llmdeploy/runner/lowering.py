@@ -1,156 +1,124 @@
-"""Traces and lowers each GPU step in a process of its own, and keeps the result on disk.
+"""Traces and lowers each GPU step in a worker process, and caches the result on disk.
 
-Turning Pallas kernels into StableHLO is Python's work, seconds for each step size, and threads
-would share one GIL. A worker uses no GPU: CPU devices stand in for the cards. What it saves is
-compiled by the process that has them, through XLA's own cache.
+Lowering Pallas kernels to StableHLO is done in Python and takes seconds for each step shape, so
+threads would only queue for the GIL. A worker uses no GPU: CPU devices stand in for the cards. The
+process that has the cards then compiles what the worker saved, through XLA's own cache.
 """
 
 from __future__ import annotations
 
 import hashlib
-import os
-import pickle
+import math
 import re
-import subprocess
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import jax
 
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.ops.cpu import handler
-from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.planner.memory import LOWERING_WORKERS
 from llmdeploy.plans.plan import ModelPlan, StepShape
-from llmdeploy.runner.kernel_compiling import compile_kernels
-from llmdeploy.runner.sites import Devices, Sites
-from llmdeploy.runner.stages import Schedule
-from llmdeploy.spec.values import Strict
+from llmdeploy.runner import pickling
+from llmdeploy.runner.kernel_compiling import precompile_kernels
+from llmdeploy.runner.plan_keys import model_plan_key
+from llmdeploy.runner.sites import Sites
+from llmdeploy.runner.stages import Schedule, Stage
+from llmdeploy.runner.workers import JobFailed, Worker
 from llmdeploy.storage import cache_dir, source_digest
-from pallas_kernels.formats import FORMATS
 
-# What can change a lowered step, beside the job and our own source.
-_PACKAGES = re.compile(r"jax|nvidia|numpy|ml.dtypes|gguf|llvmlite", re.IGNORECASE)
-_VARIABLES = re.compile(r"JAX_|MOSAIC_|XLA_FLAGS")
-_workers = threading.Semaphore(LOWERING_WORKERS)
-_registering = threading.Lock()
+# The packages and the environment variables that can change a lowered step.
+_RELEVANT_PACKAGES = re.compile(r"jax|nvidia|numpy|ml.dtypes|gguf|llvmlite", re.IGNORECASE)
+_RELEVANT_VARIABLES = re.compile(r"JAX_|MOSAIC_|XLA_FLAGS")
+
+_worker_slots = threading.Semaphore(LOWERING_WORKERS)
+_cpu_kernel_lock = threading.Lock()
 
 
-class Job(Strict):
+@dataclass(frozen=True)
+class LoweringJob:
     """All that a worker is told."""
 
-    network: ModelPlan
+    plan: ModelPlan
     shape: StepShape
-    local_cards: tuple[int, ...]  # other hosts lower the stages of the rest
+    local_gpus: tuple[int, ...]  # indices; other hosts lower the stages of the other GPUs
 
-    def path(self, environment: dict[str, str]) -> Path:
-        """Where a worker with that environment saves the step."""
-        variables = sorted(item for item in environment.items() if _VARIABLES.match(item[0]))
-        key = f"{self.model_dump_json()} {variables} {package_versions()} {source_digest()}"
+    def cache_path(self, environment: Mapping[str, str]) -> Path:
+        """Returns where a worker with that environment saves the step."""
+        variables = sorted(
+            (name, value) for name, value in environment.items() if _RELEVANT_VARIABLES.match(name)
+        )
+        job = f"{model_plan_key(self.plan)} {self.shape!r} {self.local_gpus}"
+        key = f"{job} {variables} {package_versions()} {source_digest()}"
         return cache_dir("steps") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pickle"
 
 
 @cache
 def package_versions() -> list[str]:
-    installed = (each.metadata for each in metadata.distributions())
-    return sorted({f"{m['Name']} {m['Version']}" for m in installed if _PACKAGES.match(m["Name"])})
+    """Returns the name and version of each installed package that can change generated code."""
+    packages = (distribution.metadata for distribution in metadata.distributions())
+    relevant = (package for package in packages if _RELEVANT_PACKAGES.match(package["Name"]))
+    return sorted({f"{package['Name']} {package['Version']}" for package in relevant})
 
 
 def lowered_step(sites: Sites, shape: StepShape, pool: Executor | None = None) -> Schedule:
-    """Waits for a worker, unless an earlier start has left the result.
+    """Returns the step from the cache on disk, after waiting for a worker if it is not there.
 
-    If the step is new, XLA's cache lacks it too, and `pool` starts compiling its kernels.
+    XLA's cache lacks a new step too, so in that case `pool` starts compiling its kernels.
     """
-    devices = sites.all_devices
-    job = Job(
-        network=ModelPlan(**{name: getattr(sites.plan, name) for name in ModelPlan.model_fields}),
-        shape=shape,
-        local_cards=tuple(
-            n
-            for n, gpu in enumerate(devices.gpus)
-            if gpu.process_index == devices.cpu.process_index
-        ),
-    )
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": str(1 + len(devices.gpus)),
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    path = job.path(environment)
+    cpu = sites.all_devices.cpu
+    gpus = sites.all_devices.gpus
+    local_gpus = tuple(i for i, gpu in enumerate(gpus) if gpu.process_index == cpu.process_index)
+    job = LoweringJob(sites.plan, shape, local_gpus)
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(1 + len(gpus))}
+    worker = Worker(variables, timeout=math.inf)  # it starts no process until it is called
+    path = job.cache_path(worker.environment)
     is_new = not path.exists()
     if is_new:
-        with _workers:
-            _run_worker(job, environment)
-        if not path.exists():  # the worker's key is not ours
+        _lower_in_worker(worker, job)
+        if not path.exists():  # the worker has computed another key
             raise LlmdeployError(
                 "llmdeploy or JAX has changed since this process began; restart it"
             )
-    with path.open("rb") as file:
-        schedule, cpu_kernels = _Unpickler(file, devices).load()
-    with _registering:
+
+    schedule, cpu_kernels = pickling.loads(path.read_bytes(), [cpu, *gpus])
+    with _cpu_kernel_lock:
         for kernel in cpu_kernels:
             handler.register(kernel)
-    if is_new and pool and job.network.kernels.family == "pallas":
+    if is_new and pool and sites.plan.kernels.family == "pallas":
         exported = [stage.function for stage in schedule.stages if stage.function]
-        compile_kernels(exported, devices.gpus[job.local_cards[0]], pool)
-    stages = [replace(s, function=s.function and _calling(s.function)) for s in schedule.stages]
-    return replace(schedule, stages=stages)
+        precompile_kernels(exported, gpus[local_gpus[0]], pool)
+    return replace(schedule, stages=[_made_callable(stage) for stage in schedule.stages])
 
 
-def _calling(exported: jax.export.Exported) -> Callable[..., Any]:
-    def stage(*arrays: Any) -> Any:
+def _lower_in_worker(worker: Worker, job: LoweringJob) -> None:
+    # This module imports the model runner, which imports ours.
+    from llmdeploy.runner.lowering_worker import save_step
+
+    with _worker_slots, worker:
+        try:
+            worker.call(save_step, job)
+        except JobFailed as error:
+            raise LlmdeployError(
+                f"lowering the step of {job.shape.tokens} tokens failed: {error}"
+            ) from None
+
+
+def _made_callable(stage: Stage) -> Stage:
+    """A saved stage holds an `Exported` as its function, or None if another host runs it."""
+    if stage.function is None:
+        return stage
+    return replace(stage, function=_caller_of(stage.function))
+
+
+def _caller_of(exported: jax.export.Exported) -> Callable[..., Any]:
+    def stage(*arrays: Any) -> Any:  # XLA names the program after this function
         return exported.call(*arrays)
 
     return stage
-
-
-def _run_worker(job: Job, environment: dict[str, str]) -> None:
-    """Its standard input stays open, so that it can tell when this process is gone."""
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "llmdeploy.runner.lowering_worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=environment,
-        encoding="utf-8",
-        errors="replace",
-    ) as worker:
-        assert worker.stdin and worker.stdout
-        print(job.model_dump_json(), file=worker.stdin, flush=True)
-        said = worker.stdout.read()
-        if status := worker.wait():
-            raise LlmdeployError(
-                f"lowering the step of {job.shape.tokens} tokens failed with status {status}:\n"
-                f"{said[-4000:].strip()}"
-            )
-
-
-def _by_name(devices: Devices) -> dict[str, Any]:
-    """Objects that equal only themselves. A reader puts its own in the place of the writer's."""
-    numbered = {f"device {n}": device for n, device in enumerate([devices.cpu, *devices.gpus])}
-    return numbered | FORMATS | INSTRUCTION_SETS
-
-
-class Pickler(pickle.Pickler):
-    def __init__(self, file: IO[bytes], devices: Devices) -> None:
-        super().__init__(file)
-        self._names = {id(value): name for name, value in _by_name(devices).items()}
-
-    def persistent_id(self, value: Any) -> str | None:
-        return self._names.get(id(value))
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], devices: Devices) -> None:
-        super().__init__(file)
-        self._objects = _by_name(devices)
-
-    def persistent_load(self, name: str) -> Any:
-        return self._objects[name]

@@ -1,10 +1,13 @@
-"""The devices and kernels behind a Plan's sites."""
+"""Maps a Plan's sites to JAX's devices and shardings, and to the kernels that run there.
+
+A site is where a part of the model is computed: the CPU, one GPU, or all GPUs in tensor parallel.
+"""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, cast
 
@@ -16,26 +19,25 @@ from llmdeploy.layers.scope import AXIS
 from llmdeploy.ops.interface import Ops
 from llmdeploy.plans.plan import ALL_GPUS, CPU, ModelPlan, cards_of
 from llmdeploy.runner.kernels import ops_for
+from llmdeploy.runner.split_tree import SplitTree
 from llmdeploy.runner.stages import Schedule, Staged
 from llmdeploy.runner.staging import cut_into_stages
-
-_ARRAYS = (jax.Array, np.ndarray)
 
 
 @dataclass(frozen=True)
 class Devices:
-    """They may be ones that this machine lacks, if they are only compiled for."""
+    """The devices of a plan. If steps are only compiled for them, they need not be present."""
 
     cpu: jax.Device
-    gpus: Sequence[jax.Device] = ()  # of all hosts
+    gpus: Sequence[jax.Device] = ()  # those of every host
 
 
 @dataclass(frozen=True)
 class SiteOps:
-    """Makes each operation one equation of the trace.
+    """Wraps each operation of `ops` in `jit`, which makes it one equation of the trace.
 
-    Staging then never cuts through one, and equal calls in different kinds of layer are traced
-    and lowered once.
+    The trace is then never cut into stages inside an operation, and equal calls in different
+    kinds of layer are traced and lowered once.
     """
 
     site: str
@@ -46,49 +48,31 @@ class SiteOps:
         return partial(_call_jitted, self.ops, name) if inspect.isroutine(member) else member
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Packed:
-    """Any pytree, such that `jit` traces its arrays and takes every other leaf as static."""
-
-    arrays: list[Any]
-    tree: Any = field(metadata={"static": True})
-    others: tuple[Any, ...] = field(metadata={"static": True})  # None in each array's place
-
-    @classmethod
-    def of(cls, value: Any) -> _Packed:
-        leaves, tree = jax.tree.flatten(value)
-        arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
-        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
-        return cls(arrays, tree, others)
-
-    def unpacked(self) -> Any:
-        arrays = iter(self.arrays)
-        return self.tree.unflatten([next(arrays) if x is None else x for x in self.others])
-
-
 def _call_jitted(ops: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    packed = _Packed.of((args, kwargs))
-    if not packed.arrays:
+    arguments = SplitTree.split((args, kwargs))
+    if not arguments.arrays:
         return getattr(ops, name)(*args, **kwargs)
-    return _jitted(ops, name)(packed).unpacked()
+    return _jitted_operation(ops, name)(arguments).join()
 
 
 @cache
-def _jitted(ops: Ops, name: str) -> Callable[[_Packed], _Packed]:
-    """Equal `ops` share it, which their bound methods would not."""
+def _jitted_operation(ops: Ops, name: str) -> Callable[[SplitTree], SplitTree]:
+    """Equal `ops` share the result, and so its traces. Their bound methods would not be equal."""
 
-    def call(packed: _Packed) -> _Packed:
-        args, kwargs = packed.unpacked()
-        return _Packed.of(getattr(ops, name)(*args, **kwargs))
+    def call(arguments: SplitTree) -> SplitTree:
+        args, kwargs = arguments.join()
+        return SplitTree.split(getattr(ops, name)(*args, **kwargs))
 
     call.__name__ = name
     return jax.jit(call)
 
 
 class Sites:
-    def __init__(self, network: ModelPlan, devices: Devices) -> None:
-        self.plan, self.all_devices = network, devices
+    """The sites of one model, on the given devices."""
+
+    def __init__(self, plan: ModelPlan, devices: Devices) -> None:
+        self.plan = plan
+        self.all_devices = devices
 
     def ops(self, site: str) -> Ops:
         ops = ops_for(self.plan.kernels_at(site))
@@ -99,55 +83,75 @@ class Sites:
     def devices(self, site: str) -> list[jax.Device]:
         if site == CPU:
             return [self.all_devices.cpu]
-        return [self.all_devices.gpus[n] for n in cards_of(site, self.plan.profile)]
+        return [self.all_devices.gpus[index] for index in cards_of(site, self.plan.profile)]
 
     def sharding(self, site: str, pinned: bool = False) -> Sharding:
-        devices, kind = self.devices(site), "pinned_host" if pinned else "device"
+        """A `pinned` array stays in host memory, where the site's GPUs read it over the link."""
+        devices = self.devices(site)
+        memory_kind = "pinned_host" if pinned else "device"
         if site != ALL_GPUS:
-            return jax.sharding.make_single_device_sharding(devices[0], memory_kind=kind)
-        return jax.NamedSharding(
-            jax.sharding.Mesh(np.array(devices), AXIS), jax.P(AXIS), memory_kind=kind
-        )
+            return jax.sharding.make_single_device_sharding(devices[0], memory_kind=memory_kind)
+        mesh = jax.sharding.Mesh(np.array(devices), AXIS)
+        return jax.NamedSharding(mesh, jax.P(AXIS), memory_kind=memory_kind)
 
     def placed(self, specs: Any, site: str, pinned: bool = False) -> Any:
-        """One device's arrays as the site's: several shares are joined on the first axis."""
-        count, sharding = len(self.devices(site)), self.sharding(site, pinned)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                (count * x.shape[0], *x.shape[1:]), x.dtype, sharding=sharding
-            ),
-            specs,
-        )
+        """Turns the specs of one device's shards into those of the site's global arrays.
+
+        The shards of several devices are concatenated along the first axis.
+        """
+        num_shards = len(self.devices(site))
+        sharding = self.sharding(site, pinned)
+
+        def global_spec(shard: Any) -> jax.ShapeDtypeStruct:
+            shape = (num_shards * shard.shape[0], *shard.shape[1:])
+            return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=sharding)
+
+        return jax.tree.map(global_spec, specs)
 
     def assembled(
         self, spec: jax.ShapeDtypeStruct, share: Callable[[int, Sharding], jax.Array]
     ) -> Any:
-        """An array of `placed`, from share(number, place) for each device of this process."""
-        whole, shares = spec.sharding, []
-        devices = whole.mesh.devices if isinstance(whole, jax.NamedSharding) else whole.device_set
-        for number, device in enumerate(devices):
-            if device in whole.addressable_devices:
-                place = jax.sharding.make_single_device_sharding(
-                    device, memory_kind=whole.memory_kind
+        """Builds the global array of `spec`, or None if its one device is another host's.
+
+        It calls share(index, sharding) to make the shard of each device of this process.
+        """
+        sharding = spec.sharding
+        if isinstance(sharding, jax.NamedSharding):
+            devices = list(sharding.mesh.devices)
+        else:
+            devices = list(sharding.device_set)
+        shards = []
+        for index, device in enumerate(devices):
+            if device in sharding.addressable_devices:
+                shard_sharding = jax.sharding.make_single_device_sharding(
+                    device, memory_kind=sharding.memory_kind
                 )
-                shares.append(share(number, place))
+                shards.append(share(index, shard_sharding))
         if len(devices) == 1:
-            return shares[0] if shares else None
-        return jax.make_array_from_single_device_arrays(spec.shape, whole, shares)
+            return shards[0] if shards else None
+        return jax.make_array_from_single_device_arrays(spec.shape, sharding, shards)
 
     def trace(self, function: Callable[..., Any], *arguments: Any, start: str) -> Schedule:
-        """See `cut_into_stages`. On all GPUs together, each runs `function` on its own share."""
+        """Traces function(weights, state, *inputs) -> (result, state), which begins at `start`.
+
+        In tensor parallel, each GPU runs `function` on its own shards of the weights and the
+        state, and the inputs and the result are replicated.
+        """
         if ALL_GPUS in (start, *self.plan.sites):
-            shared, whole = jax.P(AXIS), jax.P()
+            sharded = jax.P(AXIS)
+            replicated = jax.P()
+            input_specs = [replicated for _ in arguments[2:]]
             function = jax.shard_map(
                 function,
                 mesh=cast(jax.NamedSharding, self.sharding(ALL_GPUS)).mesh,
-                in_specs=(shared, shared, *[whole] * (len(arguments) - 2)),
-                out_specs=(whole, shared),
+                in_specs=(sharded, sharded, *input_specs),
+                out_specs=(replicated, sharded),
                 check_vma=False,
             )
         return cut_into_stages(function, arguments, self.sharding(start))
 
     def staged(self, schedule: Schedule) -> Staged:
+        """Prepares a schedule to be compiled, each stage with its own site's compiler options."""
         sites = {*self.plan.sites, *self.plan.layer_sites}
-        return Staged(schedule, {self.sharding(s): self.ops(s).compiler_options for s in sites})
+        options = {self.sharding(site): self.ops(site).compiler_options for site in sites}
+        return Staged(schedule, options)

@@ -1,4 +1,7 @@
-"""A function as stages on several devices, with the moves between them, and running that."""
+"""Compiles and runs a function that is cut into stages on several devices.
+
+This is how a step runs in pipeline parallel, or with some of its weights offloaded to the CPU.
+"""
 
 from __future__ import annotations
 
@@ -12,111 +15,134 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from llmdeploy.runner.transfer import is_local, move
+from llmdeploy.runner.transfer import is_local, transfer
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One program for XLA."""
+    """One XLA program, which runs on the devices of one site."""
 
-    function: Any  # of flat arrays
-    place: Sharding
+    function: Any  # takes and returns flat arrays
+    sharding: Sharding
     inputs: list[jax.ShapeDtypeStruct]
-    donated: tuple[int, ...]  # the inputs that it updates in place
-    outputs: int
+    donated: tuple[int, ...]  # the indices of the inputs that it updates in place
+    num_outputs: int
 
 
 @dataclass(frozen=True)
-class Move:
+class Transfer:
+    """A copy of one array from the site that made it to a site that reads it."""
+
     source: Sharding
     target: jax.ShapeDtypeStruct
 
 
 @dataclass(frozen=True)
 class Instruction:
-    work: int | Move  # a number names a stage
-    inputs: tuple[int, ...]  # registers
+    """Runs a stage or a transfer on some registers, and stores its results in others."""
+
+    action: int | Transfer  # an int is the index of a stage
+    inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each array has a register. The first ones hold the arguments: weights, state, inputs."""
+    """A program for a small register machine, in which each array has a numbered register."""
 
     stages: list[Stage]
     instructions: list[Instruction]
-    arguments: int
-    registers: int
-    results: list[int]  # registers; the last `state_arrays` of them are the new state
-    state_arrays: int
+    arguments: int  # how many of the first registers hold the weights, the state and the inputs
+    registers: int  # how many there are
+    results: list[int]  # the registers of the function's result, then those of the new state
+    state_arrays: int  # how many of the results are the new state
 
-    def last_uses(self) -> list[list[int]]:
-        """For each instruction, the temporaries that can be freed after it."""
-        last = {r: i for i, instruction in enumerate(self.instructions) for r in instruction.inputs}
-        spent: list[list[int]] = [[] for _ in self.instructions]
-        for register in last.keys() - {*range(self.arguments), *self.results}:
-            spent[last[register]].append(register)
-        return spent
+    def dead_registers(self) -> list[list[int]]:
+        """Returns, for each instruction, the temporaries that can be freed after it."""
+        last_reader = {}
+        for index, instruction in enumerate(self.instructions):
+            last_reader.update(dict.fromkeys(instruction.inputs, index))
+        temporaries = last_reader.keys() - {*range(self.arguments), *self.results}
+        dead: list[list[int]] = [[] for _ in self.instructions]
+        for register in temporaries:
+            dead[last_reader[register]].append(register)
+        return dead
 
 
 class Staged:
-    """Compiles and runs this host's part of a schedule, given each place's compiler options."""
+    """Compiles and runs this host's part of a schedule."""
 
     def __init__(self, schedule: Schedule, options: Mapping[Sharding, Mapping[str, Any]]) -> None:
+        """`options` holds XLA's compiler options for the sharding of each site."""
         self.schedule = schedule
+        # Both hold only this host's stages, by their index in the schedule.
         self.traced: dict[int, tuple[Sharding, Any]] = {}
         self.compiled: dict[int, Future[jax.stages.Compiled]] = {}
-        for number, stage in enumerate(schedule.stages):
-            if is_local(stage.place):
+        for index, stage in enumerate(schedule.stages):
+            if is_local(stage.sharding):
                 jitted = jax.jit(
                     stage.function,
                     donate_argnums=stage.donated,
-                    compiler_options=dict(options[stage.place]),
+                    compiler_options=dict(options[stage.sharding]),
                 )
-                self.traced[number] = stage.place, jitted.trace(*stage.inputs)
+                self.traced[index] = stage.sharding, jitted.trace(*stage.inputs)
 
     @property
     def moved(self) -> list[jax.ShapeDtypeStruct]:
-        """What goes from one place to another."""
-        works = (instruction.work for instruction in self.schedule.instructions)
-        return [work.target for work in works if isinstance(work, Move)]
+        """The arrays that are transferred from one site to another."""
+        actions = (instruction.action for instruction in self.schedule.instructions)
+        return [action.target for action in actions if isinstance(action, Transfer)]
 
     def compile(self, pool: Executor) -> None:
-        """Starts compiling. The first call waits for it."""
-        self.compiled = {key: pool.submit(t.lower().compile) for key, (_, t) in self.traced.items()}
+        """Starts compiling the stages in `pool`. The first call waits for them."""
+        self.compiled = {
+            index: pool.submit(traced.lower().compile) for index, (_, traced) in self.traced.items()
+        }
 
     def scratch(self) -> Counter[Sharding]:
-        """XLA's own count of a stage's temporaries and new outputs, at most, in each place."""
-        most: Counter[Sharding] = Counter()
-        for key, (place, _) in self.traced.items():
-            sizes: Any = self.compiled[key].result().memory_analysis()
-            fresh = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-            most[place] = max(most[place], sizes.temp_size_in_bytes + fresh)
-        return most
+        """Returns each site's peak bytes of temporaries and new outputs, as XLA counts them."""
+        peak_bytes: Counter[Sharding] = Counter()
+        for index, (sharding, _) in self.traced.items():
+            sizes: Any = self.compiled[index].result().memory_analysis()
+            new_output_bytes = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+            stage_bytes = sizes.temp_size_in_bytes + new_output_bytes
+            peak_bytes[sharding] = max(peak_bytes[sharding], stage_bytes)
+        return peak_bytes
 
-    def _callable(self, work: int | Move) -> Callable[..., Any]:
-        if isinstance(work, Move):
-            return partial(move, work.source, work.target)
-        if work in self.traced:
-            return self.compiled[work].result()
-        held_by_another_host = [None] * self.schedule.stages[work].outputs
-        return lambda *_: held_by_another_host
+    def _function_for(self, action: int | Transfer) -> Callable[..., Any]:
+        if isinstance(action, Transfer):
+            return partial(transfer, action.source, action.target)
+        if action in self.traced:
+            return self.compiled[action].result()
+        outputs_on_another_host = [None] * self.schedule.stages[action].num_outputs
+        return lambda *_: outputs_on_another_host
 
     @cached_property
-    def _code(self) -> list[tuple[Any, tuple[int, ...], tuple[int, ...], list[int]]]:
-        pairs = zip(self.schedule.instructions, self.schedule.last_uses(), strict=True)
-        return [(self._callable(i.work), i.inputs, i.outputs, spent) for i, spent in pairs]
+    def _program(self) -> list[tuple[Any, tuple[int, ...], tuple[int, ...], list[int]]]:
+        """Each instruction's function, input registers, output registers and dead registers."""
+        schedule = self.schedule
+        pairs = zip(schedule.instructions, schedule.dead_registers(), strict=True)
+        return [
+            (self._function_for(instruction.action), instruction.inputs, instruction.outputs, dead)
+            for instruction, dead in pairs
+        ]
 
     def __call__(self, weights: list[Any], state: list[Any], *inputs: Any) -> list[Any]:
-        """Takes and returns leaves. `state` is updated; a result held by another host is None."""
-        held = [*weights, *state, *inputs]
-        held += [None] * (self.schedule.registers - len(held))
-        for work, sources, targets, spent in self._code:
-            for register, value in zip(targets, work(*[held[r] for r in sources]), strict=True):
-                held[register] = value
-            for register in spent:
-                held[register] = None
-        results = [held[register] for register in self.schedule.results]
-        count = len(results) - self.schedule.state_arrays
-        state[:] = results[count:]
-        return results[:count]
+        """Runs the schedule on flat lists of arrays, and updates `state` in place.
+
+        A result that another host holds is None.
+        """
+        registers = [*weights, *state, *inputs]
+        registers += [None] * (self.schedule.registers - len(registers))
+        for function, input_registers, output_registers, dead_registers in self._program:
+            # No variable holds the inputs or the outputs, so that a dead array is freed at once.
+            for register, array in zip(
+                output_registers, function(*[registers[i] for i in input_registers]), strict=True
+            ):
+                registers[register] = array
+            for register in dead_registers:
+                registers[register] = None
+        results = [registers[register] for register in self.schedule.results]
+        state_start = len(results) - self.schedule.state_arrays
+        state[:] = results[state_start:]
+        return results[:state_start]

@@ -1,13 +1,13 @@
-"""Cuts one traced function for several devices, into a stage for each stretch that stays on one.
+"""Cuts one traced function into stages, each of which stays on the devices of one site.
 
-XLA compiles a program for one kind of device, so the trace is cut by where its weights are: an
-operation runs where the largest array that it reads is held, and any other follows the operation
-before it. A function whose arrays are all in one place is a single stage.
+XLA compiles a program for one kind of device, so the trace is cut by where its arrays are. An
+equation runs where its state is, or else where its largest weight is. One that reads neither runs
+where the equation before it did. A function whose arrays are all at one site is a single stage.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -16,9 +16,12 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import Sharding
 
-from llmdeploy.runner.stages import Instruction, Move, Schedule, Stage
+from llmdeploy.runner.stages import Instruction, Schedule, Stage, Transfer
 
 Spec = jax.ShapeDtypeStruct
+# The parts of a jaxpr.
+Equation = Any
+Variable = Any
 
 
 def cut_into_stages(
@@ -26,155 +29,206 @@ def cut_into_stages(
 ) -> Schedule:
     """Traces function(weights, state, *inputs) -> (result, state), which begins at `start`.
 
-    Weights and state carry their sharding. Inputs may, or else they come from the host.
+    The specs of the weights and the state have a sharding. An input without one comes from the
+    host.
     """
-    return _Cutter(function, arguments, start).schedule()
+    return _ScheduleBuilder(function, arguments, start).build()
 
 
-def _place(spec: Spec) -> Sharding | None:
-    return spec.sharding and spec.sharding.with_memory_kind("device")
+def _compute_sharding(spec: Spec) -> Sharding | None:
+    """Returns where an argument is used. A pinned one is in host memory, but its GPU reads it."""
+    if spec.sharding is None:
+        return None
+    return spec.sharding.with_memory_kind("device")
 
 
-def _reads(equation: Any) -> list[Any]:
+def _variables_read(equation: Equation) -> list[Variable]:
     return [atom for atom in equation.invars if isinstance(atom, core.Var)]
 
 
-class _Cutter:
+def _variables_written(equations: Sequence[Equation]) -> list[Variable]:
+    return [variable for equation in equations for variable in equation.outvars]
+
+
+class _ScheduleBuilder:
     def __init__(
         self, function: Callable[..., Any], arguments: Sequence[Any], start: Sharding
     ) -> None:
-        specs, tree = jax.tree.flatten(tuple(arguments))
-        weights, state = (len(jax.tree.leaves(part)) for part in arguments[:2])
+        specs, treedef = jax.tree.flatten(tuple(arguments))
 
         def flat(*leaves: Any) -> list[Any]:
-            return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
+            return jax.tree.leaves(function(*jax.tree.unflatten(treedef, leaves)))
 
-        self._trace = jax.make_jaxpr(flat)(*specs)
+        traced = jax.make_jaxpr(flat)(*specs)
+        self._jaxpr = traced.jaxpr
         self._start = start
-        variables = self._trace.jaxpr.invars
-        self._specs = dict(zip(variables, specs, strict=True))
-        self._state = set(variables[weights : weights + state])
-        self._constants = dict(zip(self._trace.jaxpr.constvars, self._trace.consts, strict=True))
-        self._homes = {v: _place(spec) for v, spec in self._specs.items()}
-        self._registers = {(v, home): i for i, (v, home) in enumerate(self._homes.items())}
+        self._constants = dict(zip(self._jaxpr.constvars, traced.consts, strict=True))
+        self._argument_specs = dict(zip(self._jaxpr.invars, specs, strict=True))
+        state_start = len(jax.tree.leaves(arguments[0]))
+        state_end = state_start + len(jax.tree.leaves(arguments[1]))
+        self._state = set(self._jaxpr.invars[state_start:state_end])
+
+        # Where each argument is, and each output of a stage so far. None stands for the host.
+        self._origins = {
+            variable: _compute_sharding(spec) for variable, spec in self._argument_specs.items()
+        }
+        # A variable has a register for each sharding that it is made at or transferred to.
+        self._registers = {pair: index for index, pair in enumerate(self._origins.items())}
         self._instructions: list[Instruction] = []
         self._stages: list[Stage] = []
-        self._stage_numbers: dict[Hashable, int] = {}  # stages that look alike are one
+        self._stage_indices: dict[Hashable, int] = {}  # so that equal stages are compiled once
 
-    def schedule(self) -> Schedule:
-        self._cut()
+    def build(self) -> Schedule:
+        ordered = self._assign_equations()
+        results = self._jaxpr.outvars
+        last_read: dict[Variable, int] = {}
+        for position, (_, equation) in enumerate(ordered):
+            last_read.update(dict.fromkeys(_variables_read(equation), position))
+        last_read.update(dict.fromkeys(results, len(ordered)))
+
+        stage_end = 0
+        for sharding, group in groupby(ordered, key=lambda pair: pair[0]):
+            equations = [equation for _, equation in group]
+            stage_end += len(equations)
+            used = [var for eqn in equations for var in (*_variables_read(eqn), *eqn.outvars)]
+            read_later = {variable for variable in used if last_read.get(variable, 0) >= stage_end}
+            self._add_stage(sharding, equations, read_later)
         return Schedule(
             stages=self._stages,
             instructions=self._instructions,
-            arguments=len(self._specs),
+            arguments=len(self._argument_specs),
             registers=len(self._registers),
-            results=[self._registers[v, self._homes[v]] for v in self._trace.jaxpr.outvars],
+            results=[self._registers[variable, self._origins[variable]] for variable in results],
             state_arrays=len(self._state),
         )
 
-    def _cut(self) -> None:
-        placed = self._in_running_order()
-        last_read = {v: i for i, (_, equation) in enumerate(placed) for v in _reads(equation)}
-        last_read |= dict.fromkeys(self._trace.jaxpr.outvars, len(placed))
-        for place, run in groupby(range(len(placed)), lambda i: placed[i][0]):
-            own = list(run)
-            self._add_stage(
-                place, [placed[i][1] for i in own], lambda v, end=own[-1]: last_read.get(v, 0) > end
-            )
+    def _assign_equations(self) -> list[tuple[Sharding, Equation]]:
+        """Returns the equations in the order in which they run, each with where it runs.
 
-    def _in_running_order(self) -> list[tuple[Sharding, Any]]:
-        """What follows from the host's inputs alone runs only where it is first needed."""
-        placed, place = [], self._start
-        free = {*self._constants, *(v for v, home in self._homes.items() if not home)}
-        put_off: dict[Any, Any] = {}
+        An equation that depends only on constants and the host's inputs could run anywhere. It is
+        deferred until its result is first needed, and runs there.
+        """
+        ordered = []
+        sharding = self._start
+        host_inputs = [variable for variable, origin in self._origins.items() if origin is None]
+        from_host = {*self._constants, *host_inputs}
+        deferred: dict[Variable, Equation] = {}
 
-        def need(variables: Sequence[Any]) -> None:
+        def run_deferred(variables: Sequence[Variable]) -> None:
             for variable in variables:
-                if equation := put_off.get(variable):
-                    for made in equation.outvars:
-                        put_off.pop(made, None)
-                    need(_reads(equation))
-                    placed.append((place, equation))
+                if producer := deferred.get(variable):
+                    for output in producer.outvars:
+                        deferred.pop(output, None)
+                    run_deferred(_variables_read(producer))
+                    ordered.append((sharding, producer))
 
-        for equation in self._trace.jaxpr.eqns:
-            if free.issuperset(read := _reads(equation)):
-                free.update(equation.outvars)
-                put_off |= dict.fromkeys(equation.outvars, equation)
+        for equation in self._jaxpr.eqns:
+            inputs = _variables_read(equation)
+            if from_host.issuperset(inputs):
+                from_host.update(equation.outvars)
+                deferred.update(dict.fromkeys(equation.outvars, equation))
                 continue
-            if held := [v for v in read if self._homes.get(v)]:
-                largest = max(held, key=lambda v: (v in self._state, self._specs[v].size))
-                place = self._homes[largest] or place
-            need(read)
-            placed.append((place, equation))
-        need(self._trace.jaxpr.outvars)
-        return placed
+            if resident := [variable for variable in inputs if self._origins.get(variable)]:
+                costliest = max(resident, key=self._transfer_cost)
+                sharding = self._origins[costliest] or sharding
+            run_deferred(inputs)
+            ordered.append((sharding, equation))
+        run_deferred(self._jaxpr.outvars)
+        return ordered
+
+    def _transfer_cost(self, argument: Variable) -> tuple[bool, int]:
+        """State ranks above any weight, because it is updated in place."""
+        return argument in self._state, self._argument_specs[argument].size
 
     def _add_stage(
-        self, place: Sharding, equations: list[Any], outlives: Callable[..., bool]
+        self, sharding: Sharding, equations: list[Equation], read_later: set[Variable]
     ) -> None:
-        made = [v for equation in equations for v in equation.outvars]
-        read = dict.fromkeys(v for equation in equations for v in _reads(equation))
-        outer = [v for v in read if v in self._homes or v in self._constants]
-        constants = [v for v in outer if v in self._constants]
-        inputs, outputs = (
-            [v for v in outer if v not in self._constants],
-            list(filter(outlives, made)),
-        )
+        """Appends an instruction that runs `equations`, after the transfers that it needs."""
+        outputs = [variable for variable in _variables_written(equations) if variable in read_later]
         if not outputs:
             return
-        donated = tuple(i for i, v in enumerate(inputs) if v in self._state and not outlives(v))
-        specs = [self._spec_at(v, place) for v in inputs]
-        values = [self._constants[v] for v in constants]
-        key = (place, donated, tuple(specs), _outline(equations, inputs, outputs, self._constants))
-        if key not in self._stage_numbers:
-            piece = self._trace.jaxpr.replace(
-                constvars=[], invars=[*constants, *inputs], outvars=outputs, eqns=equations
+        read = dict.fromkeys(var for equation in equations for var in _variables_read(equation))
+        constants = [variable for variable in read if variable in self._constants]
+        inputs = [variable for variable in read if variable in self._origins]
+        donated = tuple(
+            index
+            for index, variable in enumerate(inputs)
+            if variable in self._state and variable not in read_later
+        )
+        specs = [self._spec_at(variable, sharding) for variable in inputs]
+
+        key = (sharding, donated, tuple(specs), self._fingerprint(equations, inputs, outputs))
+        if key not in self._stage_indices:
+            self._stage_indices[key] = len(self._stages)
+            function = self._as_function(
+                equations, constants=constants, inputs=inputs, outputs=outputs
             )
-
-            def stage(*arrays: Any) -> Any:
-                return jax.core.eval_jaxpr(piece, [], *values, *arrays)
-
-            self._stage_numbers[key] = len(self._stages)
             self._stages.append(
-                Stage(stage, place=place, inputs=specs, donated=donated, outputs=len(outputs))
+                Stage(function, sharding, inputs=specs, donated=donated, num_outputs=len(outputs))
             )
-        sources = tuple(self._register_at(v, place) for v in inputs)
-        self._homes |= dict.fromkeys(outputs, place)
-        targets = tuple(self._new(v, place) for v in outputs)
-        self._instructions.append(Instruction(self._stage_numbers[key], sources, targets))
+        input_registers = tuple(self._fetch(variable, sharding) for variable in inputs)
+        self._origins.update(dict.fromkeys(outputs, sharding))
+        output_registers = tuple(self._allocate(variable, sharding) for variable in outputs)
+        self._instructions.append(
+            Instruction(self._stage_indices[key], input_registers, output_registers)
+        )
 
-    def _spec_at(self, variable: Any, place: Sharding) -> Spec:
-        if variable in self._specs and self._homes[variable] == place:
-            return self._specs[variable]
-        if isinstance(place, jax.NamedSharding):  # what is not weights or state is whole on each
-            place = place.update(spec=jax.P())
-        return Spec(variable.aval.shape, variable.aval.dtype, sharding=place)
+    def _as_function(
+        self,
+        equations: list[Equation],
+        *,
+        constants: list[Variable],
+        inputs: list[Variable],
+        outputs: list[Variable],
+    ) -> Callable[..., Any]:
+        jaxpr = self._jaxpr.replace(
+            constvars=[], invars=[*constants, *inputs], outvars=outputs, eqns=equations
+        )
+        evaluate = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
+        constant_values = [self._constants[variable] for variable in constants]
 
-    def _register_at(self, variable: Any, place: Sharding) -> int:
-        if (home := self._homes[variable]) is None:
+        def stage(*arrays: Any) -> Any:
+            return evaluate(*constant_values, *arrays)
+
+        return stage
+
+    def _fingerprint(
+        self, equations: list[Equation], inputs: list[Variable], outputs: list[Variable]
+    ) -> Hashable:
+        """Returns a value that is equal for stages which compute the same, as like layers do."""
+        variables = [*inputs, *_variables_written(equations)]
+        numbers = {variable: number for number, variable in enumerate(variables)}
+
+        def identify(atom: Any) -> Hashable:
+            if isinstance(atom, core.Var) and atom in numbers:
+                return numbers[atom]
+            value = atom.val if isinstance(atom, core.Literal) else self._constants[atom]
+            return atom.aval, np.asarray(value).tobytes()
+
+        operations = (
+            (equation.primitive, *equation.params.items(), *map(identify, equation.invars))
+            for equation in equations
+        )
+        return *operations, *map(identify, outputs)
+
+    def _spec_at(self, variable: Variable, sharding: Sharding) -> Spec:
+        if variable in self._argument_specs and self._origins[variable] == sharding:
+            return self._argument_specs[variable]
+        if isinstance(sharding, jax.NamedSharding):  # only weights and state are sharded
+            sharding = sharding.update(spec=jax.P())
+        return Spec(variable.aval.shape, variable.aval.dtype, sharding=sharding)
+
+    def _fetch(self, variable: Variable, sharding: Sharding) -> int:
+        """Returns the variable's register at `sharding`, and adds a transfer if it has none."""
+        origin = self._origins[variable]
+        if origin is None:  # a stage takes the host's arrays as they are
             return self._registers[variable, None]
-        if (variable, place) not in self._registers:
-            spec = self._spec_at(variable, place)
-            source, target = self._registers[variable, home], self._new(variable, place)
-            self._instructions.append(Instruction(Move(home, spec), (source,), (target,)))
-        return self._registers[variable, place]
+        if (variable, sharding) not in self._registers:
+            transfer = Transfer(source=origin, target=self._spec_at(variable, sharding))
+            source = self._registers[variable, origin]
+            target = self._allocate(variable, sharding)
+            self._instructions.append(Instruction(transfer, inputs=(source,), outputs=(target,)))
+        return self._registers[variable, sharding]
 
-    def _new(self, variable: Any, place: Sharding) -> int:
-        return self._registers.setdefault((variable, place), len(self._registers))
-
-
-def _outline(
-    equations: list[Any], inputs: list[Any], outputs: list[Any], constants: Mapping[Any, Any]
-) -> Hashable:
-    """Equal for stages that compute the same, such as those of layers that look alike."""
-    numbers = {v: i for i, v in enumerate([*inputs, *(v for e in equations for v in e.outvars)])}
-
-    def name(atom: Any) -> Hashable:
-        if isinstance(atom, core.Var) and atom in numbers:
-            return numbers[atom]
-        return atom.aval, np.asarray(
-            atom.val if isinstance(atom, core.Literal) else constants[atom]
-        ).tobytes()
-
-    steps = ((e.primitive, *e.params.items(), *map(name, e.invars)) for e in equations)
-    return *steps, *map(name, outputs)
+    def _allocate(self, variable: Variable, sharding: Sharding) -> int:
+        return self._registers.setdefault((variable, sharding), len(self._registers))

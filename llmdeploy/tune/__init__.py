@@ -1,1 +1,1 @@
-"""Measures tile settings of the GPU kernels on the card itself."""
+"""Measures this machine for a profile: its speeds, and the best tile settings for its GPU."""

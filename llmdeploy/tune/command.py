@@ -14,72 +14,87 @@ import tomli_w
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import stage
-from llmdeploy.runner.kernel_check.calls import Call, projector_calls, step_calls
-from llmdeploy.runner.kernel_check.outline import outline
-from llmdeploy.runner.kernel_check.workers import JobFailed
+from llmdeploy.runner.kernel_check.call_summary import summarize
+from llmdeploy.runner.kernel_check.op_call import OpCall
+from llmdeploy.runner.kernel_check.plan_calls import projector_calls, step_calls
 from llmdeploy.runner.machine_check import check_machine
+from llmdeploy.runner.workers import JobFailed
 from llmdeploy.spec.loading import load_profile
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.syntax import read_toml
 from llmdeploy.storage import replacing
-from llmdeploy.tune.measurements import Measurements, card_workers
-from llmdeploy.tune.search import Search
+from llmdeploy.tune.measurements import Measurements, gpu_worker_pool
+from llmdeploy.tune.search import TileSearch
 from pallas_kernels.tiles import Tile
 
 
 def tune_plan(plan: Plan, out: Path, tokens: Sequence[int] | None) -> None:
-    sizes = [shape.tokens for shape in plan.capacity.steps]
-    if set(tokens or ()) - set(sizes):
-        raise InputError(f"--tokens: this plan's steps have the sizes {', '.join(map(str, sizes))}")
-    if out.exists():
-        load_profile(str(out))  # refuses to replace a file that is anything else
-    elif not out.parent.is_dir():
-        raise InputError(f"--out: {out.parent} is not a folder")
+    """Writes the profile `out`. With `tokens`, only the steps of those sizes are tuned."""
+    _check_arguments(plan, out, tokens)
     check_machine(plan)
-    uses = calls_of(plan, tokens)
-    if not any(outline(plan.kernels, call).keys for call in uses):
+    call_counts = count_calls(plan, tokens)
+    if not any(summarize(plan.kernels, call).tile_keys for call in call_counts):
         raise InputError("this plan computes nothing on a GPU, so there is nothing to tune")
-    with card_workers(plan, uses) as workers:
+    with gpu_worker_pool(plan, call_counts) as workers:
         measurements = Measurements(plan.kernels, workers)
-        search = Search(plan.kernels, uses, measurements, partial(save_tile, plan.profile, out))
+        save = partial(save_tile, plan.profile, out)
+        search = TileSearch(plan.kernels, call_counts, measurements, save=save)
         with stage("Choosing routes", None):
             search.choose_routes()
         with stage("Choosing settings", None):
             search.choose_settings()
-        if search.unusable:
+        if search.failed_keys:
+            keys = ", ".join(sorted(search.failed_keys))
             raise LlmdeployError(
-                f"no route gives the reference's result for {', '.join(sorted(search.unusable))}. "
-                f"{_cause(plan, measurements, search)}Use --set kernels=gemm on this card"
+                f"no route gives the reference's result for {keys}. "
+                f"{_explain_failure(plan, measurements, search)}Use --set kernels=gemm on this card"
             )
 
 
-def calls_of(plan: Plan, tokens: Sequence[int] | None = None) -> Counter[Call]:
-    """With how often the steps make each. Decoding one token comes first, then the largest step."""
-    uses: Counter[Call] = Counter()
-    for network in filter(None, (plan, plan.draft)):
-        first, *others = network.capacity.steps
-        for shape in (first, *reversed(others)):
+def _check_arguments(plan: Plan, out: Path, tokens: Sequence[int] | None) -> None:
+    sizes = [shape.tokens for shape in plan.capacity.steps]
+    if tokens and not set(tokens) <= set(sizes):
+        raise InputError(f"--tokens: this plan's steps have the sizes {', '.join(map(str, sizes))}")
+    if out.exists():
+        load_profile(str(out))  # raises, so that a file which is not a profile is never replaced
+    elif not out.parent.is_dir():
+        raise InputError(f"--out: {out.parent} is not a folder")
+
+
+def count_calls(plan: Plan, tokens: Sequence[int] | None = None) -> Counter[OpCall]:
+    """Counts how often the plan's steps make each call, if each step runs once.
+
+    The calls come in order of importance: those that decode one token, then the other steps' from
+    the largest down. With `tokens`, only the steps of those sizes count.
+    """
+    call_counts: Counter[OpCall] = Counter()
+    for model_plan in filter(None, (plan, plan.draft)):
+        smallest, *larger = model_plan.capacity.steps
+        for shape in (smallest, *reversed(larger)):
             if not tokens or shape.tokens in tokens:
-                uses.update(step_calls(network, shape))
+                call_counts.update(step_calls(model_plan, shape))
     if plan.projector and not tokens:
-        uses.update(projector_calls(plan.projector))
-    return uses
+        call_counts.update(projector_calls(plan.projector))
+    return call_counts
 
 
 def save_tile(profile: Profile, out: Path, key: str, tile: Tile) -> None:
-    """Each winner is saved at once, so that an interrupted search keeps what it has found."""
-    fresh: dict[str, Any] = profile.as_data() | {"name": out.stem}
-    data = read_toml(out).data if out.exists() else fresh
+    """Adds one key's settings to `out`, which starts as a copy of `profile` if it is new.
+
+    Each winner is saved at once, so that an interrupted search keeps what it has found.
+    """
+    data: dict[str, Any]
+    data = read_toml(out).data if out.exists() else profile.as_data() | {"name": out.stem}
     data["tiles"] = data.get("tiles", {}) | {key: asdict(tile)}
-    with replacing(out) as partial:
-        partial.write_text(tomli_w.dumps(data), encoding="utf-8")
+    with replacing(out) as temporary:
+        temporary.write_text(tomli_w.dumps(data), encoding="utf-8")
 
 
-def _cause(plan: Plan, measurements: Measurements, search: Search) -> str:
+def _explain_failure(plan: Plan, measurements: Measurements, search: TileSearch) -> str:
     """If the current settings do not even run, as when the driver is at fault, this says why."""
     try:
-        for call in search.calls[search.unusable[0]]:
-            measurements.seconds(plan.kernels, call)
+        for call in search.calls_by_key[search.failed_keys[0]]:
+            measurements.wait_for_seconds(plan.kernels, call)
     except JobFailed as error:
         return f"{str(error).splitlines()[0]}. "
     return ""

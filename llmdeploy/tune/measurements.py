@@ -1,4 +1,4 @@
-"""Hands checks and timings to the workers, each distinct one once."""
+"""Hands checks and timings to the workers, and runs each distinct one only once."""
 
 from __future__ import annotations
 
@@ -11,84 +11,117 @@ from dataclasses import replace
 import psutil
 
 from llmdeploy.plans.plan import Kernels, Plan
-from llmdeploy.runner.kernel_check.calls import Call, size_of
-from llmdeploy.runner.kernel_check.outline import outline, with_tiles
-from llmdeploy.runner.kernel_check.passed import Passed, subject_of
-from llmdeploy.runner.kernel_check.workers import JobFailed, Workers
+from llmdeploy.runner.kernel_check.call_summary import summarize, with_tiles
+from llmdeploy.runner.kernel_check.op_call import OpCall, total_bytes
+from llmdeploy.runner.kernel_check.pass_cache import PassCache, call_key
+from llmdeploy.runner.workers import JobFailed, WorkerPool
 from llmdeploy.spec.machine import usable_threads
 from llmdeploy.tune.on_card import Timing, check_call, time_call
 from pallas_kernels.tiles import look_up
 
-_WORKER_BYTES = 2 << 30  # of the host and of the card, beside three times a call's matrices
+# A worker needs this much of both the host's and the GPU's memory, plus copies of its matrices.
+_WORKER_BASE_BYTES = 2 << 30
+_MATRIX_COPIES = 3
 
 
-def card_workers(plan: Plan, calls: Iterable[Call]) -> Workers:
-    """As many as the cores, the host's memory and the card's memory allow."""
-    each = _WORKER_BYTES + 3 * max((size_of(call.matrices) for call in calls), default=0)
-    room = min(psutil.virtual_memory().available, plan.memory["gpu:0"].capacity)
-    platforms = f"{plan.kernels.backend},cpu" if plan.kernels.on_gpu else "cpu"
-    variables = {"JAX_PLATFORMS": platforms, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    return Workers(max(1, min(usable_threads(), room // each)), variables)
+def jax_platforms(kernels: Kernels) -> str:
+    """Returns the JAX_PLATFORMS of a worker that runs these kernels."""
+    return f"{kernels.backend},cpu" if kernels.on_gpu else "cpu"
+
+
+def gpu_worker_pool(plan: Plan, calls: Iterable[OpCall]) -> WorkerPool:
+    """Returns as many workers as the cores, the host's memory and the GPU's memory allow."""
+    largest_matrices = max((total_bytes(call.matrices) for call in calls), default=0)
+    worker_bytes = _WORKER_BASE_BYTES + _MATRIX_COPIES * largest_matrices
+    available_bytes = min(psutil.virtual_memory().available, plan.memory["gpu:0"].capacity)
+    num_workers = max(1, min(usable_threads(), available_bytes // worker_bytes))
+    variables = {
+        "JAX_PLATFORMS": jax_platforms(plan.kernels),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    return WorkerPool(num_workers, variables)
 
 
 class Measurements:
-    """Any thread may ask. A result that was not reached in time raises `OutOfTime`."""
+    """Any thread may use it. Waiting for a job that missed the deadline raises `OutOfTime`."""
 
-    def __init__(self, kernels: Kernels, workers: Workers) -> None:
-        self.workers, self._passed, self._lock = workers, Passed(kernels), threading.Lock()
+    def __init__(self, kernels: Kernels, workers: WorkerPool) -> None:
+        self._workers = workers
+        self._passed = PassCache(kernels)
+        self._lock = threading.Lock()
+        # Both are indexed by `call_key`.
         self._checks: dict[str, Future[str | None]] = {}
         self._timings: dict[str, Future[Timing]] = {}
-        self._seconds: dict[Call, dict[str, float]] = defaultdict(dict)  # by program
+        self._seconds_by_program: dict[OpCall, dict[str, float]] = defaultdict(dict)
 
-    def start_check(self, kernels: Kernels, call: Call, rank: float) -> None:
-        subject = subject_of(kernels, call)
+    def start_check(self, kernels: Kernels, call: OpCall, priority: float) -> None:
+        key = call_key(kernels, call)
         with self._lock:
-            if subject not in self._passed and _is_due(self._checks.get(subject)):
-                self._checks[subject] = self.workers.submit(check_call, kernels, call, rank=rank)
+            if key not in self._passed and _needs_submitting(self._checks.get(key)):
+                self._checks[key] = self._workers.submit(
+                    check_call, kernels, call, priority=priority
+                )
 
-    def problem(self, kernels: Kernels, call: Call) -> str | None:
-        """Waits for `start_check`. What passes need not be checked again when a model starts."""
-        if (subject := subject_of(kernels, call)) in self._passed:
+    def wait_for_problem(self, kernels: Kernels, call: OpCall) -> str | None:
+        """Returns what `start_check` finds wrong. A model's start skips what has passed here."""
+        key = call_key(kernels, call)
+        if key in self._passed:
             return None
         try:
-            problem = self._checks[subject].result()
+            problem = self._checks[key].result()
         except JobFailed as error:
             return f"fails: {error}"
         if not problem:
-            self._passed.add(subject)
+            self._passed.add(key)
         return problem
 
-    def start_timing(self, kernels: Kernels, call: Call, rank: float) -> None:
-        kernels = _plainest(kernels, call)
-        subject = subject_of(kernels, call)
+    def start_timing(self, kernels: Kernels, call: OpCall, priority: float) -> None:
+        kernels = _without_ignored_settings(kernels, call)
+        key = call_key(kernels, call)
         with self._lock:
-            if _is_due(self._timings.get(subject)):
-                known = set(self._seconds[call])
-                self._timings[subject] = self.workers.submit(
-                    time_call, kernels, call, known, rank=rank
+            if _needs_submitting(self._timings.get(key)):
+                timed_programs = set(self._seconds_by_program[call])
+                self._timings[key] = self._workers.submit(
+                    time_call, kernels, call, timed_programs, priority=priority
                 )
 
-    def seconds(self, kernels: Kernels, call: Call) -> float:
-        """Waits for `start_timing`. Equal programs get one time, so noise cannot part them."""
-        timing = self._timings[subject_of(_plainest(kernels, call), call)].result()
+    def wait_for_seconds(self, kernels: Kernels, call: OpCall) -> float:
+        """Returns the time that `start_timing` measures.
+
+        Settings that give the same program get the same time, so that noise cannot favour one.
+        """
+        key = call_key(_without_ignored_settings(kernels, call), call)
+        timing = self._timings[key].result()
         with self._lock:
+            seconds = self._seconds_by_program[call]
             if timing.seconds is not None:
-                self._seconds[call].setdefault(timing.program, timing.seconds)
-            return self._seconds[call][timing.program]
+                seconds.setdefault(timing.program_digest, timing.seconds)
+            return seconds[timing.program_digest]
 
 
-def _is_due(job: Future | None) -> bool:
-    """If it has never been asked for, or was dropped at an earlier deadline."""
-    return job is None or job.done() and not isinstance(job.exception(), JobFailed | None)
+def _needs_submitting(job: Future | None) -> bool:
+    """A job does if it has never been submitted, or if an earlier deadline dropped it."""
+    if job is None:
+        return True
+    if not job.done():
+        return False
+    error = job.exception()
+    return error is not None and not isinstance(error, JobFailed)
 
 
-def _plainest(kernels: Kernels, call: Call) -> Kernels:
-    """Experts ignore `gemm`, and XLA's GEMM ignores all else. Knowing that saves a trace."""
-    own = outline(kernels, call)
-    for key, tile in own.tiles:
-        if tile.gemm:
-            without = with_tiles(kernels, {key: replace(tile, gemm=False)})
-            alone = with_tiles(kernels, {key: replace(look_up(key, {}), gemm=True)})
-            same = (x for x in (without, alone) if outline(x, call).launches == own.launches)
-            kernels = next(same, kernels)
+def _without_ignored_settings(kernels: Kernels, call: OpCall) -> Kernels:
+    """Resets the settings that the call ignores, which saves tracing one program many times.
+
+    Experts ignore `gemm`, and XLA's GEMM ignores every other setting.
+    """
+    summary = summarize(kernels, call)
+    for key, tile in summary.tiles:
+        if not tile.gemm:
+            continue
+        without_gemm = with_tiles(kernels, {key: replace(tile, gemm=False)})
+        only_gemm = with_tiles(kernels, {key: replace(look_up(key, {}), gemm=True)})
+        if summarize(without_gemm, call).launches == summary.launches:
+            kernels = without_gemm
+        elif summarize(only_gemm, call).launches == summary.launches:
+            kernels = only_gemm
     return kernels

@@ -1,4 +1,4 @@
-"""What a worker with the card does: it checks a call, or times it.
+"""The jobs of a worker that has the card: to check a call, or to time it.
 
 Workers trace and compile at the same time, and take turns on the card.
 """
@@ -20,131 +20,161 @@ from filelock import FileLock
 
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.plans.plan import Kernels
-from llmdeploy.runner.kernel_check.calls import Call, arrays_in, size_of
-from llmdeploy.runner.kernel_check.outline import outline
+from llmdeploy.runner.kernel_check.call_summary import summarize
+from llmdeploy.runner.kernel_check.op_call import OpCall, arrays_in, total_bytes
 from llmdeploy.runner.kernel_check.random_inputs import RandomInputs
-from llmdeploy.runner.kernel_check.sequences import Sequences
 from llmdeploy.runner.kernel_check.shrinking import with_state_for
+from llmdeploy.runner.kernel_check.synthetic_batch import SyntheticBatch
 from llmdeploy.runner.kernel_check.trials import (
     TOLERANCE,
+    make_trials,
     put_on,
     relative_error,
-    shapes_on,
-    trials_of,
+    specs_on,
 )
 from llmdeploy.runner.kernels import ops_for
 from llmdeploy.storage import cache_dir
-from llmdeploy.tune.work import work_of
+from llmdeploy.tune.roofline import minimum_work
 from pallas_kernels.gpu_sizes import DECODE_TOKENS
 
-_BYTES_PAST_L2 = 192 << 20
-_DECODE_LINKS, _PREFILL_LINKS = 32, 4  # calls in a chain
-_ROUNDS, _RUNS = 5, 4  # the best round counts, since a compiler may be using the card too
-_LONGEST_TURN = 30  # seconds on a card, after which the kernel is taken to hang
+_L2_FLUSH_BYTES = 192 << 20  # more than any card's L2 cache holds
+# How often a chain repeats its call.
+_DECODE_CHAIN_LENGTH = 32
+_PREFILL_CHAIN_LENGTH = 4
+_EMULATED_CHAIN_LENGTH = 2
+_ROUNDS = 5  # the best one counts, because another worker's compiler may be using the card too
+_RUNS_PER_ROUND = 4
+_HANG_SECONDS = 30  # a worker that has the card for longer is taken to hang
 
 
 @dataclass(frozen=True)
 class Timing:
-    program: str  # a digest, by which settings that change nothing are known
-    seconds: float | None  # None if the program had been timed already
+    program_digest: str  # it is equal for settings that lower to the same program
+    seconds: float | None  # of one call; None if that program had been timed already
 
 
-def check_call(kernels: Kernels, call: Call) -> str | None:
-    """What is wrong with its result, if anything."""
+def check_call(kernels: Kernels, call: OpCall) -> str | None:
+    """Returns what is wrong with the call's result, if anything is."""
     device = _device(kernels)
-    for trial in trials_of(kernels, call):
+    for trial in make_trials(kernels, call):
         compiled = trial.compile(device)
-        with _card_alone(kernels):
-            if problem := trial.problem(compiled, device):
+        with _exclusive_gpu(kernels):
+            if problem := trial.find_problem(compiled, device):
                 return problem
     return None
 
 
-def time_call(kernels: Kernels, call: Call, known_programs: Collection[str]) -> Timing:
-    chain, device = Chain(kernels, call), _device(kernels)
-    lowered = chain.traced(device).lower()
-    text = f"{lowered.as_text()} {outline(kernels, call).launches}"
-    program = hashlib.sha256(text.encode()).hexdigest()
-    if program in known_programs:
-        return Timing(program, None)
-    compiled, inputs = lowered.compile(), chain.inputs()
-    rounds, runs = (_ROUNDS, _RUNS) if kernels.on_gpu else (1, 1)
-    with _card_alone(kernels):
+def time_call(kernels: Kernels, call: OpCall, timed_programs: Collection[str]) -> Timing:
+    """Times the call, unless the digest of its program is among `timed_programs`."""
+    chain = CallChain(kernels, call)
+    device = _device(kernels)
+    lowered = chain.trace(device).lower()
+    program = f"{lowered.as_text()} {summarize(kernels, call).launches}"
+    digest = hashlib.sha256(program.encode()).hexdigest()
+    if digest in timed_programs:
+        return Timing(digest, seconds=None)
+
+    compiled = lowered.compile()
+    inputs = chain.make_inputs()
+    rounds = _ROUNDS if kernels.on_gpu else 1
+    runs = _RUNS_PER_ROUND if kernels.on_gpu else 1
+    best_seconds = math.inf
+    with _exclusive_gpu(kernels):
         shared, copies = put_on(device, inputs)
-        shared, copies = _arrays_of_each(shared), list(map(arrays_in, copies))
+        shared = _arrays_by_argument(shared)
+        copies = [arrays_in(copy) for copy in copies]
         results, states = compiled(shared, copies)
-        first, best = np.array(results[0], np.float32)[: chain.live], math.inf
+        first_result = np.array(results[0], np.float32)[: chain.num_live_tokens]
         for _ in range(rounds):
             jax.block_until_ready(results)
             start = time.perf_counter()
-            for _ in range(runs):  # the host queues one while the card runs another
+            for _ in range(runs):  # the host queues one run while the card is busy with another
                 results, states = compiled(shared, states or copies)
             jax.block_until_ready(results)
-            best = min(best, time.perf_counter() - start)
-        last = np.array(results[0], np.float32)[: chain.live]
-    if call.state_name != "states" and not relative_error(last, first) <= TOLERANCE:
+            best_seconds = min(best_seconds, time.perf_counter() - start)
+        last_result = np.array(results[0], np.float32)[: chain.num_live_tokens]
+
+    # Only a recurrent state gives each run another input. The test is false for NaN too.
+    is_repeatable = call.state_name != "states"
+    if is_repeatable and not relative_error(last_result, first_result) <= TOLERANCE:
         raise LlmdeployError("its result changes from run to run")
-    return Timing(program, best / runs / chain.links)
+    return Timing(digest, seconds=best_seconds / runs / chain.length)
 
 
-class Chain:
-    """A call many times over in one graph, each waiting for the one before, as in a step.
+class CallChain:
+    """Repeats a call in one program, each time waiting for the one before, as in a step.
 
-    The links take turns with copies of the largest argument, so that L2 does not hold it.
+    The repeats rotate through copies of the largest argument, so that it does not stay in L2.
     """
 
-    def __init__(self, kernels: Kernels, call: Call) -> None:
-        self._ops, self.live = ops_for(kernels), call.tokens
+    def __init__(self, kernels: Kernels, call: OpCall) -> None:
+        self._ops = ops_for(kernels)
+        self.num_live_tokens = call.num_tokens
         if call.state_name:
-            sequences = Sequences.timed(call)
-            call, self.live = with_state_for(call, sequences), sum(sequences.counts)
-        self.call, arguments = call, call.arguments
-        self.links = _DECODE_LINKS if call.tokens <= DECODE_TOKENS else _PREFILL_LINKS
-        self.links = self.links if kernels.on_gpu else 2
-        if "routing" in arguments:  # experts are too large to copy, so each link chooses others
-            self.copied, self._copies = "routing", self.links
-        else:
-            others = sorted(arguments.keys() - {call.input_name})
-            largest = max(others, key=lambda name: size_of(arguments[name]))
-            self.copied = call.state_name or largest
-            self._copies = min(self.links, math.ceil(_BYTES_PAST_L2 / work_of(call).bytes))
+            batch = SyntheticBatch.for_timing(call)
+            call = with_state_for(call, batch)
+            self.num_live_tokens = batch.num_tokens
+        self.call = call
 
-    def inputs(self) -> tuple[dict[str, Any], list[Any]]:
-        """The arguments that all links share, and the copies."""
-        random = RandomInputs(self.call, timed=True)
-        shared = random.constant | random.of_step(0)
-        copies = [shared.pop(self.copied)] * self._copies
-        if self.copied == "routing":
+        if not kernels.on_gpu:
+            self.length = _EMULATED_CHAIN_LENGTH
+        elif call.num_tokens <= DECODE_TOKENS:
+            self.length = _DECODE_CHAIN_LENGTH
+        else:
+            self.length = _PREFILL_CHAIN_LENGTH
+
+        arguments = call.arguments
+        if "routing" in arguments:  # experts are too large to copy, so each repeat chooses others
+            self.copied_name = "routing"
+            self._num_copies = self.length
+        else:
+            candidates = sorted(arguments.keys() - {call.input_name})
+            largest = max(candidates, key=lambda name: total_bytes(arguments[name]))
+            self.copied_name = call.state_name or largest
+            copies_to_flush = math.ceil(_L2_FLUSH_BYTES / minimum_work(call).bytes)
+            self._num_copies = min(self.length, copies_to_flush)
+
+    def make_inputs(self) -> tuple[dict[str, Any], list[Any]]:
+        """Returns the arguments that all repeats share, and the copies of the other one."""
+        inputs = RandomInputs(self.call, for_timing=True)
+        shared = inputs.initial_arguments | inputs.step_arguments(0)
+        copies = [shared.pop(self.copied_name)] * self._num_copies
+        if self.copied_name == "routing":
             rng = np.random.default_rng(0)
-            copies = [replace(x, scores=rng.permuted(x.scores, axis=1)) for x in copies]
+            copies = [replace(copy, scores=rng.permuted(copy.scores, axis=1)) for copy in copies]
         return shared, copies
 
-    def traced(self, device: jax.Device) -> Any:
-        """It takes the arrays of `inputs`. It returns each link's result, and a state's copies."""
+    def trace(self, device: jax.Device) -> Any:
+        """Traces the program, which takes the arrays of `make_inputs`.
+
+        It returns each repeat's result, and the updated copies if they are a cache or a state.
+        """
         call = self.call
-        link = jax.jit(lambda arrays: jax.tree.leaves(call(self._ops, arrays)))
+        run_once = jax.jit(lambda arrays: jax.tree.leaves(call(self._ops, arrays)))
 
         def run(shared: dict[str, Any], copies: list[Any]) -> tuple[list[Any], list[Any]]:
-            x, results = shared[call.input_name], list[Any]()
-            for i in range(self.links):
-                if results:
+            x = shared[call.input_name]
+            results: list[Any] = []
+            for repeat in range(self.length):
+                if results:  # the barrier makes this input depend on the result before
                     x, results[-1] = jax.lax.optimization_barrier((x, results[-1]))
-                own = {call.input_name: x, self.copied: copies[i % len(copies)]}
-                result, *state = link(jax.tree.leaves(shared | own))
+                copy_index = repeat % len(copies)
+                arguments = shared | {call.input_name: x, self.copied_name: copies[copy_index]}
+                result, *state = run_once(jax.tree.leaves(arguments))
                 results.append(result)
                 if state:
-                    copies[i % len(copies)] = state
+                    copies[copy_index] = state
             return results, copies if call.state_name else []
 
-        shared = _arrays_of_each(shapes_on(device, call.arguments))
-        copies = [shared.pop(self.copied)] * self._copies
+        shared = _arrays_by_argument(specs_on(device, call.arguments))
+        copies = [shared.pop(self.copied_name)] * self._num_copies
         donated = (1,) if call.state_name else ()
         jitted = jax.jit(run, donate_argnums=donated, compiler_options=self._ops.compiler_options)
         return jitted.trace(shared, copies)
 
 
-def _arrays_of_each(arguments: dict[str, Any]) -> dict[str, list[Any]]:
-    return {name: arrays_in(value) for name, value in arguments.items()}
+def _arrays_by_argument(arguments: dict[str, Any]) -> dict[str, list[Any]]:
+    return {name: arrays_in(argument) for name, argument in arguments.items()}
 
 
 def _device(kernels: Kernels) -> jax.Device:
@@ -152,11 +182,11 @@ def _device(kernels: Kernels) -> jax.Device:
 
 
 @contextmanager
-def _card_alone(kernels: Kernels) -> Iterator[None]:
-    """If a kernel hangs, this process ends, which frees the card for the others."""
+def _exclusive_gpu(kernels: Kernels) -> Iterator[None]:
+    """Keeps other workers off the card. If a kernel hangs, this process ends, which frees it."""
     with FileLock(cache_dir("checks") / "card.lock").acquire(poll_interval=0.005):
         if kernels.on_gpu:
-            faulthandler.dump_traceback_later(_LONGEST_TURN, exit=True)
+            faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
         try:
             yield
         finally:

@@ -1,43 +1,54 @@
-"""Picks each key's route, then that route's settings: the fastest that passes its check."""
+"""Picks each tile key's route, then that route's settings: the fastest that passes its check.
+
+A key names an architecture, a weight type or head size, and a batch size. A route is one method
+of computing it, such as `mma`, `wgmma` or `int8`. See `pallas_kernels.tiles`.
+"""
 
 from __future__ import annotations
 
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from llmdeploy.plans.plan import Kernels
 from llmdeploy.progress import log
-from llmdeploy.runner.kernel_check.calls import Call
-from llmdeploy.runner.kernel_check.outline import outline, with_tiles
-from llmdeploy.runner.kernel_check.workers import JobFailed, OutOfTime
+from llmdeploy.runner.kernel_check.call_summary import summarize, with_tiles
+from llmdeploy.runner.kernel_check.op_call import OpCall
+from llmdeploy.runner.workers import JobFailed, OutOfTime
 from llmdeploy.tune.measurements import Measurements
 from pallas_kernels.tiles import Tile, alternatives, look_up, routes
 
-CURRENT = "current"
-_WORTHWHILE = 0.98  # of the current time: a smaller gain is noise
+CURRENT = "current"  # the name of the candidate that changes nothing
+_NOISE_MARGIN = 0.98  # a candidate must take less than this fraction of the current time
 
 
-class Search:
-    """`uses` counts how often steps make each call. Keys that come first in it are served first."""
+@dataclass(frozen=True)
+class _Candidate:
+    tile: Tile  # what the key gets if this candidate wins
+    kernels_by_call: Mapping[OpCall, Kernels]  # the settings that each call is measured with
 
+
+class TileSearch:
     def __init__(
         self,
         kernels: Kernels,
-        uses: Mapping[Call, int],
+        call_counts: Mapping[OpCall, int],
         measurements: Measurements,
         save: Callable[[str, Tile], None],
     ) -> None:
-        self.kernels, self._measurements, self._save = kernels, measurements, save
-        self.calls: dict[str, Counter[Call]] = defaultdict(Counter)
-        for call, count in uses.items():
-            for key in outline(kernels, call).keys:
-                self.calls[key][call] = count
-        self.unusable: list[str] = []  # keys for which nothing passes
-        self._saving = threading.Lock()
+        """The keys of the first calls are measured first. `save` is given each key's winner."""
+        self.kernels = kernels  # with every winner so far
+        self.failed_keys: list[str] = []  # those for which no route passes
+        self.calls_by_key: dict[str, Counter[OpCall]] = defaultdict(Counter)
+        for call, count in call_counts.items():
+            for key in summarize(kernels, call).tile_keys:
+                self.calls_by_key[key][call] = count
+        self._measurements = measurements
+        self._save = save
+        self._save_lock = threading.Lock()
 
     def choose_routes(self) -> None:
         self._for_each_key(self._choose_route)
@@ -46,108 +57,129 @@ class Search:
         self._for_each_key(self._choose_settings)
 
     def _for_each_key(self, choose: Callable[[Kernels, str], None]) -> None:
-        """All at once, and each against the others' settings as they were at the start."""
-        keys, kernels = [key for key in self.calls if key not in self.unusable], self.kernels
+        """Searches all keys at once, each with the others' settings as they were at the start."""
+        keys = [key for key in self.calls_by_key if key not in self.failed_keys]
+        kernels = self.kernels
         threads = ThreadPoolExecutor(len(keys) + 1)
         try:
-            for job in [threads.submit(choose, kernels, key) for key in keys]:
+            jobs = [threads.submit(choose, kernels, key) for key in keys]
+            for job in jobs:
                 if not isinstance(job.exception(), OutOfTime):
                     job.result()
         finally:
             threads.shutdown(wait=False)  # Ctrl-C must not wait
 
     def _choose_route(self, kernels: Kernels, key: str) -> None:
-        names = [CURRENT, *all_routes(key)]
+        calls = self.calls_by_key[key]
+        tiles = {CURRENT: look_up(key, kernels.tiles)} | tunable_routes(key)
         candidates = {
-            name: {call: on_route(kernels, call, name) for call in self.calls[key]}
-            for name in names
+            name: _Candidate(tile, {call: with_route(kernels, call, name) for call in calls})
+            for name, tile in tiles.items()
         }
-        tiles = {CURRENT: look_up(key, kernels.tiles)} | all_routes(key)
-        if not self._keep_best(key, tiles, candidates):
-            self.unusable.append(key)
+        if not self._keep_best(key, candidates):
+            self.failed_keys.append(key)
 
     def _choose_settings(self, kernels: Kernels, key: str) -> None:
-        """Varies each setting alone, then tries the best values of all together."""
+        """Varies each setting alone, then also tries the best values of all of them together."""
 
-        def using(tiles: Mapping[str, Tile]) -> dict[str, dict[Call, Kernels]]:
-            return {
-                name: dict.fromkeys(self.calls[key], with_tiles(kernels, {key: tile}))
-                for name, tile in tiles.items()
-            }
+        def candidate(tile: Tile) -> _Candidate:
+            changed = with_tiles(kernels, {key: tile})
+            return _Candidate(tile, dict.fromkeys(self.calls_by_key[key], changed))
 
         current = look_up(key, kernels.tiles)
-        choices = alternatives(key, current)
-        tiles = {CURRENT: current}
-        for setting, values in choices.items():
-            tiles |= {f"{setting}={v}": replace(current, **{setting: v}) for v in values}
-        costs, together = self._costs(key, using(tiles)), current
-        for setting in choices:
-            own = [name for name in costs if name.startswith(f"{setting}=")]
-            best = tiles[_by_merit(costs, own)[0]] if own else current
-            together = replace(together, **{setting: getattr(best, setting)})
-        tiles["the best of each setting"] = together
-        self._keep_best(key, tiles, using(tiles))
+        values_by_setting = alternatives(key, current)
+        candidates = {CURRENT: candidate(current)}
+        for setting, values in values_by_setting.items():
+            for value in values:
+                candidates[f"{setting}={value}"] = candidate(replace(current, **{setting: value}))
+        seconds = self._time_candidates(key, candidates)
 
-    def _keep_best(
-        self, key: str, tiles: Mapping[str, Tile], candidates: Mapping[str, Mapping[Call, Kernels]]
-    ) -> bool:
-        """Only a candidate that would win needs a check. False if none passes."""
-        costs, rank = self._costs(key, candidates), list(self.calls).index(key)
-        for name in _by_merit(costs, list(costs)):
-            if costs[name] == math.inf:
+        best_values = {}
+        for setting, values in values_by_setting.items():
+            best = _fastest_first(seconds, [f"{setting}={value}" for value in values])[0]
+            best_values[setting] = getattr(candidates[best].tile, setting)
+        candidates["the best of each setting"] = candidate(replace(current, **best_values))
+        self._keep_best(key, candidates)
+
+    def _keep_best(self, key: str, candidates: Mapping[str, _Candidate]) -> bool:
+        """Saves the fastest candidate that passes its check. Returns False if none does.
+
+        A candidate is checked only when all faster ones have failed.
+        """
+        seconds = self._time_candidates(key, candidates)
+        for name in _fastest_first(seconds, candidates):
+            if seconds[name] == math.inf:
                 continue
-            for call, kernels in candidates[name].items():
-                self._measurements.start_check(kernels, call, rank)
-            problems = (self._measurements.problem(k, c) for c, k in candidates[name].items())
-            if problem := next(filter(None, problems), None):
+            if problem := self._find_problem(key, candidates[name]):
                 log.info("%s: rejected %s, which %s", key, name, problem.partition("\n")[0])
                 continue
-            with self._saving:
-                self.kernels = with_tiles(self.kernels, {key: tiles[name]})
-                self._save(key, tiles[name])
-            before, after = (1e6 * costs[each] for each in (CURRENT, name))
-            log.info("%s: %.1f us with %s, from %.1f", key, after, name, before)
+            tile = candidates[name].tile
+            with self._save_lock:
+                self.kernels = with_tiles(self.kernels, {key: tile})
+                self._save(key, tile)
+            message = "%s: %.1f us with %s, from %.1f"
+            log.info(message, key, 1e6 * seconds[name], name, 1e6 * seconds[CURRENT])
             return True
         return False
 
-    def _costs(
-        self, key: str, candidates: Mapping[str, Mapping[Call, Kernels]]
-    ) -> dict[str, float]:
-        """Seconds in all steps together. Infinite for what fails or was not reached in time."""
-        counts, rank = self.calls[key], list(self.calls).index(key)
-        for calls in candidates.values():
-            for call, kernels in calls.items():
-                self._measurements.start_timing(kernels, call, rank)
-        costs = dict.fromkeys(candidates, math.inf)
-        for name, calls in candidates.items():
+    def _find_problem(self, key: str, candidate: _Candidate) -> str | None:
+        for call, kernels in candidate.kernels_by_call.items():
+            self._measurements.start_check(kernels, call, self._priority(key))
+        for call, kernels in candidate.kernels_by_call.items():
+            if problem := self._measurements.wait_for_problem(kernels, call):
+                return problem
+        return None
+
+    def _time_candidates(self, key: str, candidates: Mapping[str, _Candidate]) -> dict[str, float]:
+        """Returns each candidate's seconds in all steps together.
+
+        The time is infinite for one that cannot run, or that was not reached by the deadline.
+        """
+        for candidate in candidates.values():
+            for call, kernels in candidate.kernels_by_call.items():
+                self._measurements.start_timing(kernels, call, self._priority(key))
+        counts = self.calls_by_key[key]
+        seconds = dict.fromkeys(candidates, math.inf)
+        for name, candidate in candidates.items():
             try:
-                costs[name] = sum(
-                    counts[call] * self._measurements.seconds(kernels, call)
-                    for call, kernels in calls.items()
+                seconds[name] = sum(
+                    counts[call] * self._measurements.wait_for_seconds(kernels, call)
+                    for call, kernels in candidate.kernels_by_call.items()
                 )
             except JobFailed as error:
                 log.debug("%s: %s cannot run: %s", key, name, error)
             except OutOfTime:
-                if name == CURRENT:
+                if name == CURRENT:  # there is nothing to compare the others with
                     raise
-        return costs
+        return seconds
+
+    def _priority(self, key: str) -> int:
+        return list(self.calls_by_key).index(key)
 
 
-def all_routes(key: str) -> dict[str, Tile]:
-    """Dense matrices may take the GEMM route while experts of the same key take another."""
-    found = routes(key)
-    if "gemm" in found and "int8" in found:
-        found["gemm and int8"] = replace(found["int8"], gemm=True)
-    return found
+def tunable_routes(key: str) -> dict[str, Tile]:
+    """Returns the key's routes, and a combination of two of them.
+
+    Experts ignore `gemm`, so dense matrices may take that route while the experts of the same key
+    take `int8`.
+    """
+    tiles = routes(key)
+    if "gemm" in tiles and "int8" in tiles:
+        tiles["gemm and int8"] = replace(tiles["int8"], gemm=True)
+    return tiles
 
 
-def on_route(kernels: Kernels, call: Call, name: str) -> Kernels:
-    """For all of the call's keys, or else a fault under one would fail every route of another."""
-    known = {key: all_routes(key) for key in outline(kernels, call).keys}
-    return with_tiles(kernels, {key: own[name] for key, own in known.items() if name in own})
+def with_route(kernels: Kernels, call: OpCall, route: str) -> Kernels:
+    """Sets every key of the call to that route, if the key has it.
+
+    If only one key were changed, a fault under another would fail all of its routes.
+    """
+    routes_by_key = {key: tunable_routes(key) for key in summarize(kernels, call).tile_keys}
+    changed = {key: tiles[route] for key, tiles in routes_by_key.items() if route in tiles}
+    return with_tiles(kernels, changed)
 
 
-def _by_merit(costs: Mapping[str, float], names: list[str]) -> list[str]:
-    """The current tile joins them, and comes before any that is not clearly faster."""
-    favoured = {**costs, CURRENT: costs[CURRENT] * _WORTHWHILE}
-    return sorted(dict.fromkeys([CURRENT, *names]), key=favoured.__getitem__)
+def _fastest_first(seconds: Mapping[str, float], names: Iterable[str]) -> list[str]:
+    """Sorts those candidates and the current one, which precedes any that is not clearly faster."""
+    favoured = {**seconds, CURRENT: seconds[CURRENT] * _NOISE_MARGIN}
+    return sorted(dict.fromkeys([CURRENT, *names]), key=lambda name: favoured[name])

@@ -1,6 +1,6 @@
 """Compiles for a CUDA card that is not there. Needs the CUDA plugin and ptxas, but no driver.
 
-Mosaic keeps the first architecture that it compiled for, so a process can have only one. With
+Mosaic keeps the first architecture that it compiled for, so a process can use only one. With
 MOSAIC_GPU_DUMP_SASS_CTRL=1 and nvdisasm, reports also say what the machine code holds.
 """
 
@@ -20,7 +20,7 @@ from jax.experimental.mosaic.gpu import utils
 from pallas_kernels.gpu_sizes import shared_memory
 from tests.kit.sass import Sass
 
-_CARD = """
+_TARGET_CONFIG = """
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 1536
   shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
@@ -37,12 +37,14 @@ platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 20 }} device_descripti
 
 
 class AbsentGpu:
+    """JAX devices for `count` such cards, which can be compiled for but run nothing."""
+
     def __init__(self, architecture, count=1, processors=128, bandwidth=1e12):
-        """XLA weighs the processors against the bandwidth when it decides what to fuse."""
+        """XLA weighs the multiprocessors against the bandwidth when it decides what to fuse."""
         major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
         shared = shared_memory(architecture)
-        features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
-        card = _CARD.format(
+        features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+        target_config = _TARGET_CONFIG.format(
             name=architecture,
             major=major,
             minor=minor,
@@ -59,9 +61,10 @@ class AbsentGpu:
         # Mosaic assumes sm_90 when the default device is a CPU.
         mock.patch.object(utils, "_infer_arch", lambda: (major, minor)).start()
         topology = topologies.get_topology_desc(
-            platform="cuda", target_config=card, topology=f"1x1x{count}"
+            platform="cuda", target_config=target_config, topology=f"1x1x{count}"
         )
-        self.devices, self.device = topology.devices, topology.devices[0]
+        self.devices = topology.devices
+        self.device = topology.devices[0]
 
     def spec(self, shape, dtype):
         return jax.ShapeDtypeStruct(
@@ -69,31 +72,39 @@ class AbsentGpu:
         )
 
     def retargeted(self, lowered, options):
-        """What was lowered with a CPU device standing in for the card."""
+        """Makes a program that was lowered with a stand-in CPU device compile for the card."""
 
-        def compile_module(more):
-            settings = compiler.get_compile_options(1, 1, env_options_overrides=options | more)
+        def compile_module(more_options):
+            settings = compiler.get_compile_options(
+                num_replicas=1, num_partitions=1, env_options_overrides=options | more_options
+            )
             devices = xla_client.DeviceList((self.device,))
-            built = self.device.client.compile(lowered.compiler_ir(), devices, settings)
-            text = built.hlo_modules()[0].to_string
-            return SimpleNamespace(as_text=text, memory_analysis=built.get_compiled_memory_stats)
+            executable = self.device.client.compile(lowered.compiler_ir(), devices, settings)
+            return SimpleNamespace(
+                as_text=executable.hlo_modules()[0].to_string,
+                memory_analysis=executable.get_compiled_memory_stats,
+            )
 
         return SimpleNamespace(compile=compile_module)
 
     def compile(self, lowered, **options):
-        """The executable, and a report on each Mosaic kernel that was not compiled before."""
+        """Returns the executable, and a report on each Mosaic kernel that is newly compiled."""
         before = set(self._dumps.glob("*.ptxas"))
         compiled = lowered.compile(options)
         logs = sorted(set(self._dumps.glob("*.ptxas")) - before, key=os.path.getmtime)
-        warnings = [x for log in logs for x in re.findall(r"\(C75\d\d\).*", log.read_text())]
-        return compiled, {"cubins": list(map(_cubin, logs)), "warnings": warnings}
+        warnings = []
+        for log in logs:
+            warnings += re.findall(r"\(C75\d\d\).*", log.read_text())
+        return compiled, {"cubins": list(map(_kernel_report, logs)), "warnings": warnings}
 
 
-def _cubin(log):
+def _kernel_report(log):
+    """Reads what ptxas logged about one kernel, and its disassembly if there is one."""
     pattern = r"entry function '(\w+?)_mosaic.*?(\d+) bytes spill stores.*?Used (\d+) reg"
     kernel, spilled, registers = re.search(pattern, log.read_text(), re.DOTALL).groups()
     report = {"kernel": kernel, "registers": int(registers), "spilled_bytes": int(spilled)}
-    if (listing := log.with_suffix(".sass_ctrl")).exists():
+    listing = log.with_suffix(".sass_ctrl")
+    if listing.exists():
         sass = Sass(listing.read_text())
         report |= {
             "hazards": list(map(str, sass.wgmma_hazards() + sass.early_accesses())),

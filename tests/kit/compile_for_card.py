@@ -36,132 +36,175 @@ from pallas_kernels.operands import AttentionMetadata, KVCache, Linear, RMSNorm
 from pallas_kernels.tiles import key_for, routes
 from tests.kit.absent_gpu import AbsentGpu
 
-HEADS = {
+# Each type of KV cache is compiled with another kind of attention.
+HEADS_BY_CACHE_TYPE = {
     "q4_0": Heads(32, 8, 128, 0.1, 128, True),
     "f32": Heads(8, 2, 64, 0.1, 64, False, sliding_window=128),
     "f16": Heads(16, 2, 512, 0.1, 128, False),
     "bf16": Heads(24, 4, 256, 0.1, 64, False),
     "q8_0": Heads(128, 1, 576, 0.1, 64, True, latent_dim=512),
 }
+_HIDDEN_SIZE = 4096
+_NUM_PAGES = 512
 
 
-def launches_of(text):
-    """Those outside loops and branches."""
-    return re.findall(r".* (?:fusion|custom-call|copy|sort)\(.*", text.partition("\nENTRY")[2])
+def kernel_launches(hlo):
+    """Returns the lines of optimized HLO that launch a kernel, outside loops and branches."""
+    return re.findall(r".* (?:fusion|custom-call|copy|sort)\(.*", hlo.partition("\nENTRY")[2])
 
 
-def gemm_types(text):
-    """The types of the two operands and of the result, for each call of cuBLAS."""
-    types = dict(re.findall(r"(%\S+) = \(?(\w+)\[", text))
-    calls = re.findall(r'(%\S+) = .* custom-call\((%[^,]+), (%[^,)]+).*target="__cublas', text)
+def gemm_types(hlo):
+    """Returns the types of the two operands and of the result, for each call of cuBLAS."""
+    types = dict(re.findall(r"(%\S+) = \(?(\w+)\[", hlo))
+    calls = re.findall(r'(%\S+) = .* custom-call\((%[^,]+), (%[^,)]+).*target="__cublas', hlo)
     return [[types[left], types[right], types[result]] for result, left, right in calls]
 
 
-def whole_step(card, plan, shape):
-    """Sums over the stages that run on a card."""
-    # An absent card forgets that memory is pinned, so CPU devices stand in until the lowering.
-    pinned = any(tensor.pinned for tensor in plan.tensors.values())
-    gpus = jax.devices()[1:] if pinned else card.devices
-    sites = Sites(plan, Devices(jax.devices()[0], gpus))
-    total = {"cubins": [], "warnings": [], "top_level": [], "launches": [], "sizes": [], "text": ""}
-    for place, traced in stage_step(sites, shape).traced.values():
-        if place.device_set <= set(gpus):
+def sites_on(card, plan):
+    """An absent card forgets that memory is pinned, so such a plan gets CPU devices as its GPUs."""
+    cpu, *stand_ins = jax.devices()
+    has_pinned = any(tensor.pinned for tensor in plan.tensors.values())
+    return Sites(plan, Devices(cpu, stand_ins if has_pinned else card.devices))
+
+
+def lower_gpu_stages(card, sites, staged):
+    """Yields each stage that runs on a GPU, ready to be compiled for the card."""
+    has_stand_ins = sites.all_devices.gpus != card.devices
+    for sharding, traced in staged.traced.values():
+        if sites.all_devices.cpu not in sharding.device_set:
             lowered = traced.lower(lowering_platforms=("cuda",))
-            options = sites.ops("gpu:0").compiler_options
-            lowered = card.retargeted(lowered, options) if pinned else lowered
-            with tempfile.TemporaryDirectory() as dumps:
-                compiled, report = card.compile(
-                    lowered, xla_dump_to=dumps, xla_dump_hlo_as_text=True
-                )
-                (thunks,) = Path(dumps).glob("*thunk_sequence_after*.txt")
-                report["top_level"] = re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE)
-            text = compiled.as_text()
-            launches = launches_of(text)
-            report |= {"launches": launches, "sizes": [compiled.memory_analysis()], "text": text}
-            total = {key: total[key] + report[key] for key in total}
-    sizes, launches, text = (total.pop(key) for key in ("sizes", "launches", "text"))
-    copies = re.findall(r"= \(?\w+\[([\d,]+)\][^=]*S\(5\)[^=]* copy(?:-start)?\(", text)
-    return total | {
+            if has_stand_ins:
+                lowered = card.retargeted(lowered, sites.ops("gpu:0").compiler_options)
+            yield lowered
+
+
+def step_report(card, plan, shape):
+    """Compiles a whole step, and reports on all its GPU stages together."""
+    sites = sites_on(card, plan)
+    report = {"cubins": [], "warnings": [], "top_level": []}
+    launches = []
+    sizes = []
+    hlo = ""
+    for lowered in lower_gpu_stages(card, sites, stage_step(sites, shape)):
+        with tempfile.TemporaryDirectory() as dumps:
+            compiled, kernels = card.compile(lowered, xla_dump_to=dumps, xla_dump_hlo_as_text=True)
+            (thunks,) = Path(dumps).glob("*thunk_sequence_after*.txt")
+            report["top_level"] += re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE)
+        report["cubins"] += kernels["cubins"]
+        report["warnings"] += kernels["warnings"]
+        stage_hlo = compiled.as_text()
+        hlo += stage_hlo
+        launches += kernel_launches(stage_hlo)
+        sizes.append(compiled.memory_analysis())
+    # S(5) is XLA's memory space for the host.
+    host_copies = re.findall(r"= \(?\w+\[([\d,]+)\][^=]*S\(5\)[^=]* copy(?:-start)?\(", hlo)
+    return report | {
         "launches": len(launches),
-        "launches_per_layer": _most_between_attentions(launches),
+        "launches_per_layer": _max_launches_per_layer(launches),
         "temporary_bytes": max(
-            s.temp_size_in_bytes + s.output_size_in_bytes - s.alias_size_in_bytes for s in sizes
+            size.temp_size_in_bytes + size.output_size_in_bytes - size.alias_size_in_bytes
+            for size in sizes
         ),
-        "updated_in_place": sum(s.alias_size_in_bytes for s in sizes),
-        "pinned_bytes": sum(s.host_argument_size_in_bytes for s in sizes),
-        "copied_from_host": [4 * math.prod(map(int, shape.split(","))) for shape in copies],
-        "gemms": gemm_types(text),
-        "collectives": len(re.findall(r" all-reduce(?:-start)?\(", text)),
+        "updated_in_place": sum(size.alias_size_in_bytes for size in sizes),
+        "pinned_bytes": sum(size.host_argument_size_in_bytes for size in sizes),
+        "copied_from_host": [4 * math.prod(map(int, dims.split(","))) for dims in host_copies],
+        "gemms": gemm_types(hlo),
+        "collectives": len(re.findall(r" all-reduce(?:-start)?\(", hlo)),
         "planned": plan.memory["gpu:0"].model_dump(),
     }
 
 
-def _most_between_attentions(launches):
-    numbers = [i for i, launch in enumerate(launches) if "/attention/" in launch]
-    return max((b - a for a, b in pairwise(numbers)), default=None)
+def _max_launches_per_layer(launches):
+    """Counts from one attention kernel to the next."""
+    attentions = [index for index, launch in enumerate(launches) if "/attention/" in launch]
+    return max((after - before for before, after in pairwise(attentions)), default=None)
 
 
-def projector_blocks(card, projector):
+def projector_reports(card, projector):
     weights = jax.tree.map(lambda x: card.spec(x.shape, x.dtype), load_projector(projector))
     cache = KVCache(projector.cache_type, card.spec(*projector.cache_shape))
     for (name, _), lowered in lowered_blocks(projector, weights, cache):
         yield {"name": name, "tokens": projector.chunk} | card.compile(lowered)[1]
 
 
-def single_kernels(card, gpu, tokens, wanted):
-    """The routes of each weight type and head size whose names match."""
-    floats, integers = partial(card.spec, dtype=jnp.float32), partial(card.spec, dtype=jnp.int32)
-    shape, live = (4096, 4096), integers((2,))
+def lower_single_kernels(card, gpu, num_tokens, pattern):
+    """Yields a name and a program for each route of each weight type and head size that matches."""
 
-    def each_route(kind):
-        key = key_for(gpu.architecture, kind, tokens)
+    def matching_routes(kind):
+        key = key_for(gpu.architecture, kind, num_tokens)
         for route, tile in routes(key).items():
-            if re.search(wanted, name := f"{kind} {route}"):
+            name = f"{kind} {route}"
+            if re.search(pattern, name):
                 yield name, MosaicOps(gpu.architecture, gpu.processors, ((key, tile),))
 
-    for fmt in FORMATS.values():
-        layout = fragments(fmt)
-        linear = Linear(Matrix(integers(packed_shape(layout, shape)), layout, shape))
-        for name, ops in each_route(fmt.name):
-            gated, norm = (
-                jax.jit(partial(ops.project, gate=GatedActivation())),
-                RMSNorm(floats((4096,)), 1e-5),
-            )
-            yield name, gated.lower(floats((tokens, 4096)), [linear] * 2, live, norm=norm)
-    for cache_type, heads in HEADS.items():
-        for name, ops in each_route(f"attention-{heads.head_dim}"):
-            kind, size = CACHE_TYPES[cache_type], ops.tile_tokens(heads, tokens, 1)
-            shapes = heads.page_shapes(kind).items()
-            cache = KVCache(kind, **{k: card.spec((512, *s), dtype) for k, (s, dtype) in shapes})
-            tables = integers((1 + tokens // size, 4)), integers((1, 512)), integers((tokens,))
-            rotation = [floats((tokens, heads.head_dim))] * 2
-            at = AttentionMetadata(live, *tables, *rotation, size, starts=integers((1,)))
-            qkv = floats(
-                (tokens, (heads.num_heads + heads.planes * heads.num_kv_heads) * heads.head_dim)
-            )
-            attend = jax.jit(ops.attend, static_argnums=2)
-            yield name, attend.lower(qkv, cache, heads, at, None, None)
+    for weight_format in FORMATS.values():
+        for name, ops in matching_routes(weight_format.name):
+            yield name, _lower_gated_projection(card, ops, weight_format, num_tokens)
+    for cache_type, heads in HEADS_BY_CACHE_TYPE.items():
+        for name, ops in matching_routes(f"attention-{heads.head_dim}"):
+            yield name, _lower_attention(card, ops, heads, CACHE_TYPES[cache_type], num_tokens)
+
+
+def _lower_gated_projection(card, ops, weight_format, num_tokens):
+    layout = fragments(weight_format)
+    shape = (_HIDDEN_SIZE, _HIDDEN_SIZE)
+    linear = Linear(Matrix(card.spec(packed_shape(layout, shape), jnp.int32), layout, shape))
+    x = card.spec((num_tokens, _HIDDEN_SIZE), jnp.float32)
+    norm = RMSNorm(card.spec((_HIDDEN_SIZE,), jnp.float32), 1e-5)
+    project = jax.jit(partial(ops.project, gate=GatedActivation()))
+    return project.lower(x, [linear, linear], card.spec((2,), jnp.int32), norm=norm)
+
+
+def _lower_attention(card, ops, heads, cache_type, num_tokens):
+    floats = partial(card.spec, dtype=jnp.float32)
+    integers = partial(card.spec, dtype=jnp.int32)
+    pages = {
+        name: card.spec((_NUM_PAGES, *shape), dtype)
+        for name, (shape, dtype) in heads.page_shapes(cache_type).items()
+    }
+    tile_tokens = ops.tile_tokens(heads, num_tokens, 1)
+    metadata = AttentionMetadata(
+        live=integers((2,)),
+        tiles=integers((1 + num_tokens // tile_tokens, 4)),
+        pages=integers((1, _NUM_PAGES)),
+        slots=integers((num_tokens,)),
+        cos=floats((num_tokens, heads.head_dim)),
+        sin=floats((num_tokens, heads.head_dim)),
+        tile_tokens=tile_tokens,
+        starts=integers((1,)),
+    )
+    qkv_heads = heads.num_heads + heads.planes * heads.num_kv_heads
+    qkv = floats((num_tokens, qkv_heads * heads.head_dim))
+    attend = jax.jit(ops.attend, static_argnums=2)
+    return attend.lower(qkv, KVCache(cache_type, **pages), heads, metadata, None, None)
+
+
+def plan_for_cards(profile, model, num_cards, settings):
+    """Stages on the CPU are planned for this machine's processor, so that they can be traced."""
+    machine = [
+        f"profile.gpus.0.count={num_cards}",
+        f"profile.host.instruction_set={instruction_sets()[0]}",
+    ]
+    return llmdeploy.plan({"model": {"source": model}, "profile": profile}, [*machine, *settings])
 
 
 def reports(args):
     gpu = load_profile(args.profile)[0].gpu
-    card = AbsentGpu(gpu.architecture, args.cards, gpu.processors, gpu.bandwidth.value)
-    own_processor = f"profile.host.instruction_set={instruction_sets()[0]}"  # for `cpu` stages
+    card = AbsentGpu(
+        gpu.architecture, args.cards, processors=gpu.processors, bandwidth=gpu.bandwidth.value
+    )
     for model in args.models:
-        plan = llmdeploy.plan(
-            {"model": {"source": model}, "profile": args.profile},
-            [f"profile.gpus.0.count={args.cards}", own_processor, *args.set],
-        )
+        plan = plan_for_cards(args.profile, model, args.cards, args.set)
         if plan.projector:
-            yield from projector_blocks(card, plan.projector)
+            yield from projector_reports(card, plan.projector)
         for shape in plan.capacity.steps:
             if not args.tokens or shape.tokens in args.tokens:
-                yield {"name": Path(model).stem, "tokens": shape.tokens} | whole_step(
-                    card, plan, shape
-                )
-    for tokens in () if args.models else args.tokens or (1, 2048):
-        for name, lowered in single_kernels(card, gpu, tokens, args.only):
-            yield {"name": name, "tokens": tokens} | card.compile(lowered)[1]
+                title = {"name": Path(model).stem, "tokens": shape.tokens}
+                yield title | step_report(card, plan, shape)
+    if not args.models:
+        for num_tokens in args.tokens or (1, 2048):
+            for name, lowered in lower_single_kernels(card, gpu, num_tokens, args.only):
+                yield {"name": name, "tokens": num_tokens} | card.compile(lowered)[1]
 
 
 if __name__ == "__main__":

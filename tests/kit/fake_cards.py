@@ -1,4 +1,4 @@
-"""An nvidia-smi for cards that are not there."""
+"""A fake nvidia-smi, which reports cards that are not there."""
 
 import os
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class FakeCard:
-    """Sizes are in MiB. `processes` are listed by pid, and `unlisted` is in use without one."""
+    """Sizes are in MiB. `processes` maps a pid to its memory; `unlisted` memory has no pid."""
 
     name: str
     capability: str
@@ -20,22 +20,22 @@ class FakeCard:
         return self.total - self.reserved - self.unlisted - sum(self.processes.values())
 
     @property
-    def row(self):
+    def csv_row(self):
         used = self.total - self.reserved - self.free
         return f"{self.name}, {self.capability}, {self.total}, {used}, {self.free}"
 
 
 def install(folder, monkeypatch, *cards):
-    """For this process and its children."""
+    """Puts the fake nvidia-smi first on the PATH of this process and its children."""
     query = "--query-gpu=name,compute_cap,memory.total,memory.used,memory.free"
     lines = ["#!/bin/sh", 'case "$1 $2" in']
-    for number, card in enumerate(cards):
+    for index, card in enumerate(cards):
         apps = "".join(f"{pid}, {size}\\n" for pid, size in card.processes.items())
         lines += [
-            f"'{query} --id={number}') echo '{card.row}';;",
-            f"'--query-compute-apps=pid,used_memory --id={number}') printf '{apps}';;",
+            f"'{query} --id={index}') echo '{card.csv_row}';;",
+            f"'--query-compute-apps=pid,used_memory --id={index}') printf '{apps}';;",
         ]
-    rows = "".join(f"{card.row}\\n" for card in cards)
+    rows = "".join(f"{card.csv_row}\\n" for card in cards)
     lines += [f"'{query} --format='*) printf '{rows}';;", "*) exit 2;;", "esac"]
     program = folder / "nvidia-smi"
     program.write_text("\n".join(lines))

@@ -13,45 +13,45 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-import llmdeploy
 from llmdeploy.runner.lowering import lowered_step
 from llmdeploy.runner.model_runner import trace_step
-from llmdeploy.runner.sites import Devices, Sites
-from llmdeploy.spec.machine import instruction_sets
 from tests.kit.absent_gpu import AbsentGpu
+from tests.kit.compile_for_card import lower_gpu_stages, plan_for_cards, sites_on
+
+_MEMORY_KINDS = ("temp", "alias", "output", "host_argument", "host_temp")
 
 
-def summary(card, sites, schedule):
-    """Each instruction by its shape, memory space and kind, and each executable's memory."""
-    instructions, memory, new_kernels = Counter(), [], 0
-    stand_ins = sites.all_devices.gpus != card.devices
-    for place, traced in sites.staged(schedule).traced.values():
-        if sites.all_devices.cpu not in place.device_set:
-            lowered = traced.lower(lowering_platforms=("cuda",))
-            if stand_ins:
-                lowered = card.retargeted(lowered, sites.ops("gpu:0").compiler_options)
-            compiled, report = card.compile(lowered)
-            new_kernels += len(report["cubins"])
-            found = re.findall(r" = (.+? [a-z][\w-]+)\(", compiled.as_text())
+def summarize_programs(card, sites, schedule):
+    """Counts the instructions by shape, memory space and kind, and lists each stage's memory."""
+    instructions = Counter()
+    memory = []
+    new_kernels = 0
+    for lowered in lower_gpu_stages(card, sites, sites.staged(schedule)):
+        compiled, report = card.compile(lowered)
+        new_kernels += len(report["cubins"])
+        for instruction in re.findall(r" = (.+? [a-z][\w-]+)\(", compiled.as_text()):
             # JAX 0.12 passes a table as an argument, unless the function is exported.
-            instructions.update(x for x in found if not x.endswith((" parameter", " constant")))
-            sizes = compiled.memory_analysis()
-            kinds = ("temp", "alias", "output", "host_argument", "host_temp")
-            memory.append({kind: getattr(sizes, f"{kind}_size_in_bytes") for kind in kinds})
+            if not instruction.endswith((" parameter", " constant")):
+                instructions[instruction] += 1
+        sizes = compiled.memory_analysis()
+        memory.append({kind: getattr(sizes, f"{kind}_size_in_bytes") for kind in _MEMORY_KINDS})
     return {"instructions": instructions, "memory": memory, "new_kernels": new_kernels}
 
 
-def main(profile, model, cards, *settings):
-    own = [f"profile.gpus.0.count={cards}", f"profile.host.instruction_set={instruction_sets()[0]}"]
-    plan = llmdeploy.plan({"model": {"source": model}, "profile": profile}, [*own, *settings])
-    card, shape = AbsentGpu(plan.kernels.target, int(cards)), plan.capacity.steps[0]
-    # An absent card forgets that memory is pinned, so CPU devices stand in until the lowering.
-    pinned = any(tensor.pinned for tensor in plan.tensors.values())
-    sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:] if pinned else card.devices))
+def main(profile, model, num_cards, *settings):
+    plan = plan_for_cards(profile, model, num_cards, settings)
+    card = AbsentGpu(plan.kernels.target, int(num_cards))
+    sites = sites_on(card, plan)
+    shape = plan.capacity.steps[0]
+    can_precompile = sites.all_devices.gpus == card.devices  # not for stand-in CPU devices
     with ThreadPoolExecutor(2) as pool:
-        schedules = {"worker": lowered_step(sites, shape, None if pinned else pool)}
-    schedules["here"] = trace_step(sites, shape)
-    print(json.dumps({name: summary(card, sites, each) for name, each in schedules.items()}))
+        from_worker = lowered_step(sites, shape, pool if can_precompile else None)
+    from_here = trace_step(sites, shape)
+    summaries = {
+        "worker": summarize_programs(card, sites, from_worker),
+        "here": summarize_programs(card, sites, from_here),
+    }
+    print(json.dumps(summaries))
 
 
 if __name__ == "__main__":

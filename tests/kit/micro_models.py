@@ -11,9 +11,10 @@ _SIZES = {"layers": 1, "dim": 64, "heads": 1, "kv_heads": 1, "ff": 64, "expert_f
 
 
 def write(name, path, **sizes):
-    """With Q8_0 matrices, which have every route."""
+    """Writes the tiny model `name` at micro size. Its matrices are Q8_0, which has every route."""
     tiny = make_gguf.TINY[name]
-    micro = replace(tiny, dims=replace(tiny.dims, **_SIZES | sizes), recipe=lambda *_: Q.Q8_0)
+    dims = replace(tiny.dims, **(_SIZES | sizes))
+    micro = replace(tiny, dims=dims, recipe=lambda *_: Q.Q8_0)
     with patch.dict(make_gguf.MODELS, {name: micro}):
         make_gguf.write(name, path)
     return path

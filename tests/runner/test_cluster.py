@@ -1,4 +1,4 @@
-"""Two processes on loopback, each with an emulated GPU."""
+"""Two hosts as two processes on loopback, each with an emulated GPU."""
 
 import signal
 import socket
@@ -15,63 +15,57 @@ from tests.kit.processes import COMMAND, environment, raw, run, server, settings
 from tests.kit.reference import Reference
 
 
+def cluster_setting():
+    """Makes the profile one of two hosts, whose coordinator has a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        coordinator = f"127.0.0.1:{unused.getsockname()[1]}"
+    return f"profile.cluster={{hosts: 2, coordinator: '{coordinator}', bandwidth: 10 GB/s}}"
+
+
+def assert_logprobs_match_the_reference(leader, model):
+    body = {"prompt": ids(20), "n_predict": 3, "temperature": 0, "n_probs": 100}
+    steps = raw(leader, "POST", "/completion", body)[1]["completion_probabilities"]
+    logits = Reference(model).logits(ids(20) + [step["id"] for step in steps])[19:-1]
+    for step, row in zip(steps, logits, strict=True):
+        expected = row - np.logaddexp.reduce(row)
+        errors = [abs(top["logprob"] - expected[top["id"]]) for top in step["top_logprobs"]]
+        assert max(errors) < 2e-3
+
+
 @pytest.mark.parametrize(("split", "ending"), [("layer", "stop"), ("tensor", "lose")])
 def test_two_hosts_give_one_devices_logits_and_end_together(tiny, tiny_recipe, split, ending):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        cluster = (
-            f"{{hosts: 2, coordinator: '127.0.0.1:{free.getsockname()[1]}', bandwidth: 10 GB/s}}"
-        )
-    keys = (
-        "profile=emulated",
-        "profile.gpus.0.count=1",
-        f"profile.cluster={cluster}",
-        f"split={split}",
-    )
-    arguments = (
-        tiny_recipe,
-        *settings(*keys, "serving.parallel=1", "serving.context=64", "quantization.kv_cache=f32"),
-    )
+    cluster = settings("profile=emulated", "profile.gpus.0.count=1", cluster_setting())
+    sizes = settings("serving.parallel=1", "serving.context=64", "quantization.kv_cache=f32")
+    arguments = (tiny_recipe, *cluster, *settings(f"split={split}"), *sizes)
     command = [*COMMAND, "apply", *arguments, "--rank", "1", *settings("serving.port=0")]
     with (
         tempfile.NamedTemporaryFile("a") as log,
-        subprocess.Popen(command, stderr=log, env=environment()) as second,
+        subprocess.Popen(command, stderr=log, env=environment()) as follower,
     ):
         try:
-            with server(*arguments, "--rank", 0) as first:
-                for _ in range(2):  # the second from the prefix cache
-                    ask = {"prompt": ids(20), "n_predict": 3, "temperature": 0, "n_probs": 100}
-                    steps = raw(first, "POST", "/completion", ask)[1]["completion_probabilities"]
-                    logits = Reference(tiny).logits(ids(20) + [step["id"] for step in steps])[19:-1]
-                    for step, row in zip(steps, logits, strict=True):
-                        exact = row - np.logaddexp.reduce(row)
-                        assert (
-                            max(
-                                abs(top["logprob"] - exact[top["id"]])
-                                for top in step["top_logprobs"]
-                            )
-                            < 2e-3
-                        )
+            with server(*arguments, "--rank", 0) as leader:
+                for _ in range(2):  # the second request hits the prefix cache
+                    assert_logprobs_match_the_reference(leader, tiny)
                 if ending == "lose":
-                    second.send_signal(signal.SIGKILL)
-                    assert first.wait(45) == 1 and "error: rank 0 lost a peer" in first.log()
-            assert ending == "lose" or second.wait(30) == 0, Path(log.name).read_text()
+                    follower.send_signal(signal.SIGKILL)
+                    assert leader.wait(45) == 1 and "error: rank 0 lost a peer" in leader.log()
+            if ending == "stop":
+                assert follower.wait(30) == 0, Path(log.name).read_text()
         finally:
-            second.kill()
+            follower.kill()
 
 
 def test_hosts_with_different_weights_refuse_to_start(tiny, tiny_recipe, tmp_path):
     edited = bytearray(tiny.read_bytes())
     edited[-1000] ^= 1
-    (other := tmp_path / tiny.name).write_bytes(edited)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    cluster = f"profile.cluster={{hosts: 2, coordinator: '{coordinator}', bandwidth: 10 GB/s}}"
-    keys = settings("profile=emulated", cluster, "split=layer", "serving.mode=batch")
+    other_model = tmp_path / tiny.name
+    other_model.write_bytes(edited)
+    keys = settings("profile=emulated", cluster_setting(), "split=layer", "serving.mode=batch")
 
     def apply(rank, model):
         return run("apply", tiny_recipe, *keys, "--set", f"model.source={model}", "--rank", rank)
 
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(apply, (0, 1), (tiny, other))
-    assert first.returncode == 2 and "model files differ" in first.stderr and second.returncode
-    assert first.stdout == ""
+        leader, follower = pool.map(apply, (0, 1), (tiny, other_model))
+    assert leader.returncode == 2 and "model files differ" in leader.stderr and follower.returncode
+    assert leader.stdout == ""

@@ -12,11 +12,13 @@ import llmdeploy
 from llmdeploy.runner.cluster_access import check_cluster_access
 from tests.kit.processes import COMMAND, environment, raw, run, server, settings, until
 
-FILES = 'mtls_cert_file = "host.pem"\nmtls_key_file = "host.key"\nmtls_ca_file = "ca.pem"\n'
+MTLS_FILES = 'mtls_cert_file = "host.pem"\nmtls_key_file = "host.key"\nmtls_ca_file = "ca.pem"\n'
 
 
-def profile(folder, coordinator, more=""):
-    (path := folder / "two.toml").write_text(
+def profile_setting(folder, coordinator, more=""):
+    """Writes a profile of two hosts, and returns the setting that selects it."""
+    path = folder / "two.toml"
+    path.write_text(
         'extends = "emulated"\n[gpus.0]\ncount = 1\n'
         f'[cluster]\nhosts = 2\nbandwidth = "10 GB/s"\ncoordinator = "{coordinator}"\n{more}'
     )
@@ -26,19 +28,24 @@ def profile(folder, coordinator, more=""):
 @pytest.fixture
 def certificates(tmp_path):
     openssl = shutil.which("openssl") or pytest.skip("no openssl")
-    new = f"{openssl} req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    create = f"{openssl} req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
     for arguments in (
         "-subj /CN=ca -keyout ca.key -out ca.pem",
         "-subj /CN=host -keyout host.key -out host.pem -CA ca.pem -CAkey ca.key "
         "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
     ):
-        subprocess.run(f"{new} {arguments}".split(), cwd=tmp_path, check=True, capture_output=True)
+        subprocess.run(
+            f"{create} {arguments}".split(), cwd=tmp_path, check=True, capture_output=True
+        )
     return tmp_path
 
 
-def test_beyond_loopback_it_takes_mtls_or_the_recipes_word(tiny_recipe, tmp_path):
+@pytest.mark.quick
+def test_a_coordinator_beyond_loopback_needs_mtls_or_a_waiver(tiny_recipe, tmp_path):
     def check(coordinator, *more):
-        check_cluster_access(llmdeploy.plan(tiny_recipe, [profile(tmp_path, coordinator), *more]))
+        check_cluster_access(
+            llmdeploy.plan(tiny_recipe, [profile_setting(tmp_path, coordinator), *more])
+        )
 
     for coordinator in ("127.0.0.1:1", "[::1]:1", "localhost:1"):
         check(coordinator)
@@ -51,26 +58,26 @@ def test_beyond_loopback_it_takes_mtls_or_the_recipes_word(tiny_recipe, tmp_path
 
 
 def test_unusable_files_are_named_before_anything_starts(tiny_recipe, certificates):
-    chosen = profile(certificates, "127.0.0.1:1", FILES.replace("host.key", "ca.key"))
+    setting = profile_setting(certificates, "127.0.0.1:1", MTLS_FILES.replace("host.key", "ca.key"))
     for detach in ([], ["--detach"]):
-        done = run("apply", tiny_recipe, "--set", chosen, "--rank", 0, *detach)
+        done = run("apply", tiny_recipe, "--set", setting, "--rank", 0, *detach)
         assert done.returncode == 2 and f"mtls_key_file {certificates}/ca.key" in done.stderr
     (certificates / "ca.pem").unlink()
     with pytest.raises(llmdeploy.InputError, match="ca.pem.*No such file"):
-        llmdeploy.load(tiny_recipe, [chosen])
+        llmdeploy.load(tiny_recipe, [setting])
 
 
 def test_hosts_join_with_certificates_and_nobody_without(tiny_recipe, certificates):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    chosen = profile(certificates, f"127.0.0.1:{port}", FILES)
-    arguments = tiny_recipe, *settings(chosen, "serving.parallel=1", "serving.context=64")
+    setting = profile_setting(certificates, f"127.0.0.1:{port}", MTLS_FILES)
+    arguments = tiny_recipe, *settings(setting, "serving.parallel=1", "serving.context=64")
     if jax.__version_info__ < (0, 11, 2):
         done = run("apply", *arguments, "--rank", 0)
         assert done.returncode == 3 and "needs JAX 0.11.2" in done.stderr
         return
 
-    def greeted(with_certificate):
+    def is_admitted(with_certificate):
         context = ssl.create_default_context(cafile=certificates / "ca.pem")
         context.set_alpn_protocols(["h2"])
         if with_certificate:
@@ -83,11 +90,11 @@ def test_hosts_join_with_certificates_and_nobody_without(tiny_recipe, certificat
             return False
 
     command = [*COMMAND, "apply", *arguments, "--rank", "1", *settings("serving.port=0")]
-    with subprocess.Popen(command, env=environment()) as second:
+    with subprocess.Popen(command, env=environment()) as follower:
         try:
-            with server(*arguments, "--rank", 0) as first:
-                assert raw(first, "POST", "/completion", {"prompt": "a", "n_predict": 2})[0] == 200
-                assert greeted(True) and not greeted(False)
-            until(lambda: second.poll() == 0)
+            with server(*arguments, "--rank", 0) as leader:
+                assert raw(leader, "POST", "/completion", {"prompt": "a", "n_predict": 2})[0] == 200
+                assert is_admitted(True) and not is_admitted(False)
+            until(lambda: follower.poll() == 0)
         finally:
-            second.kill()
+            follower.kill()

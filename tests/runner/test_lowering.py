@@ -1,5 +1,6 @@
 """Steps that workers lower, as on a GPU, are those that this process would trace itself."""
 
+import pickle
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,8 @@ import pytest
 
 import llmdeploy
 from llmdeploy import storage
-from llmdeploy.ops.interface import XlaOps
-from llmdeploy.plans.plan import ModelPlan
 from llmdeploy.runner import lowering, model_runner
-from llmdeploy.runner.sites import Devices, SiteOps, Sites
+from llmdeploy.runner.sites import Devices, Sites
 from tests.kit import processes
 from tests.kit.logits import greedy_request, ids, recipe
 from tests.kit.reference import Reference
@@ -28,22 +27,22 @@ CASES = {
     },
     "tensor parallel": {"split": "tensor"},
 }
-# As a second start runs: in a new process, which has linked no CPU kernel yet.
+
+
+# A second start runs in a new process, which has linked no CPU kernel yet.
 SECOND_START = """
-import sys, llmdeploy
-from llmdeploy.runner import lowering
-from llmdeploy.runner import model_runner
+import pickle, sys, llmdeploy
+from llmdeploy.runner import lowering, model_runner
 from tests.kit.logits import greedy_ids, ids
-model_runner.lowers_in_workers = lambda network: True
-model_runner.trace_step = lowering._run_worker = None
-with llmdeploy.load(sys.argv[1]) as llm:
+model_runner.lowers_in_workers = lambda plan: True
+model_runner.trace_step = lowering._lower_in_worker = None
+with open(sys.argv[1], "rb") as file, llmdeploy.load(pickle.load(file)) as llm:
     print(greedy_ids(llm, ids(20), 3))
 """
 
 
 def job_for(plan, shape=0):
-    network = ModelPlan(**{name: getattr(plan, name) for name in ModelPlan.model_fields})
-    return lowering.Job(network=network, shape=plan.capacity.steps[shape], local_cards=(0,))
+    return lowering.LoweringJob(plan, plan.capacity.steps[shape], local_gpus=(0,))
 
 
 @pytest.mark.parametrize("keys", CASES.values(), ids=CASES)
@@ -53,40 +52,45 @@ def test_lowered_steps_are_right_and_a_second_start_traces_none(
     path = model_file("tiny-qwen3moe")
     keys = recipe(path, "cpu", context=64, parallel=1) | keys | {"profile": "emulated"}
     plan = llmdeploy.plan(keys)
-    ends = plan.capacity.steps[0], plan.capacity.steps[-1]  # each step costs a process
-    plan = plan.model_copy(update={"capacity": plan.capacity.model_copy(update={"steps": ends})})
-    monkeypatch.setattr(model_runner, "lowers_in_workers", lambda network: True)
+    steps = plan.capacity.steps[0], plan.capacity.steps[-1]  # each step costs a process
+    plan = plan.model_copy(update={"capacity": plan.capacity.model_copy(update={"steps": steps})})
+    monkeypatch.setattr(model_runner, "lowers_in_workers", lambda plan: True)
     monkeypatch.setattr(model_runner, "trace_step", None)
     with llmdeploy.load(plan) as llm:
         request = greedy_request(llm, ids(20), 3)
-        for pool, held in llm.memory().items():
-            assert held["scratch"] <= plan.memory[pool].scratch
+        for pool, actual in llm.memory().items():
+            assert actual["scratch"] <= plan.memory[pool].scratch
     expected = Reference(path).logits(request.tokens)[19:-1]
     assert np.abs(np.stack(request.seen) - expected).max() < 2e-3
-    (saved := tmp_path / "plan.json").write_text(plan.model_dump_json())
+    saved = tmp_path / "plan.pickle"
+    saved.write_bytes(pickle.dumps(plan))
     command = [sys.executable, "-c", SECOND_START, saved]
     done = subprocess.run(command, capture_output=True, text=True, env=processes.environment())
     assert done.stdout.strip() == str(request.tokens[20:]), done.stderr
 
 
+@pytest.mark.quick
 def test_whatever_changes_a_step_changes_its_key(tiny, monkeypatch):
     def plan(*settings):
         return llmdeploy.plan({"model": {"source": tiny}, "profile": "h100"}, settings)
 
     job = job_for(plan())
-    assert job.path({}) == job_for(plan("serving.port=1")).path({"HOME": "elsewhere"})
+    assert job.cache_path({}) == job_for(plan("serving.port=1")).cache_path({"HOME": "elsewhere"})
     tuned = "profile.tiles={sm_90/Q4_K/1: {columns: 512}}"
     changes = ["serving.parallel=2", "quantization.kv_cache=f32", "profile=rtx-4090", tuned]
-    paths = [job.path({}), job_for(plan(), shape=1).path({})]
-    paths += [job_for(plan(change)).path({}) for change in changes]
-    paths += [job.path({name: "1"}) for name in ("XLA_FLAGS", "JAX_ENABLE_X64", "MOSAIC_GPU_X")]
+    paths = [job.cache_path({}), job_for(plan(), shape=1).cache_path({})]
+    paths += [job_for(plan(change)).cache_path({}) for change in changes]
+    paths += [
+        job.cache_path({name: "1"}) for name in ("XLA_FLAGS", "JAX_ENABLE_X64", "MOSAIC_GPU_X")
+    ]
     assert f"jax {jax.__version__}" in lowering.package_versions()
     for name in ("package_versions", "source_digest"):
         monkeypatch.setattr(lowering, name, lambda: "changed")
-        paths.append(job.path({}))
+        paths.append(job.cache_path({}))
     assert len(set(paths)) == len(paths)
 
 
+@pytest.mark.quick
 def test_the_source_digest_covers_code_and_tile_tables(tmp_path, monkeypatch):
     for package in ("llmdeploy", "pallas_kernels"):
         shutil.copytree(processes.ROOT / package, tmp_path / package)
@@ -105,23 +109,7 @@ def test_a_worker_that_fails_says_why(tiny):
         lowering.lowered_step(sites, plan.capacity.steps[0])
 
 
-def test_equal_operations_are_traced_once():
-    traced = []
-
-    class Counting(XlaOps):
-        def scaled(self, x, *, by):
-            traced.append(by)
-            return x * by, "a static result"
-
-    def function(x):
-        for by in (2, 2, 3):
-            x, text = SiteOps("gpu:0", Counting()).scaled(x, by=by)
-            assert text == "a static result"
-        return x
-
-    assert jax.jit(function)(np.float32(1)) == 12 and traced == [2, 3]
-
-
+@pytest.mark.quick
 def test_a_worker_lowers_for_rocm(tiny):
     plan = llmdeploy.plan({"model": {"source": tiny}, "profile": "mi300x"})
     sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:2]))

@@ -1,7 +1,7 @@
 """The check that a start makes of kernels which have not passed on this machine before.
 
 Workers lower the trials and compute the reference while the weights load. The trials run after
-that and before the KV cache is allocated, one at a time, in the room of the cache and the scratch.
+that, one at a time. The KV cache is not allocated yet, so they can use its memory and the scratch.
 """
 
 from __future__ import annotations
@@ -10,85 +10,85 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Any
 
 import jax
 import psutil
 from jax.errors import JaxRuntimeError
 
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.plans.plan import Kernels, ModelPlan, Plan, ProjectorPlan, host_pool
+from llmdeploy.plans.plan import Kernels, Plan, ProjectorPlan, host_pool
 from llmdeploy.progress import stage
-from llmdeploy.runner.kernel_check.calls import Call, projector_calls, step_calls
-from llmdeploy.runner.kernel_check.outline import outline, with_tiles
-from llmdeploy.runner.kernel_check.passed import Passed, subject_of
-from llmdeploy.runner.kernel_check.trials import Trial, lowered_trials_of
-from llmdeploy.runner.kernel_check.workers import JobFailed, Workers
+from llmdeploy.runner.kernel_check.call_summary import summarize, with_tiles
+from llmdeploy.runner.kernel_check.op_call import OpCall
+from llmdeploy.runner.kernel_check.pass_cache import PassCache, call_key
+from llmdeploy.runner.kernel_check.plan_calls import projector_calls, step_calls
+from llmdeploy.runner.kernel_check.trials import Trial, make_exported_trials
 from llmdeploy.runner.model_runner import ModelRunner
+from llmdeploy.runner.plan_keys import model_plan_key
+from llmdeploy.runner.workers import JobFailed, WorkerPool
 from llmdeploy.spec.machine import usable_threads
 from pallas_kernels.tiles import Tile, routes
 
-_WORKER_BYTES = 3 << 29  # with the reference's arrays
-_LONGEST_RUN = 60  # seconds on a card; a trial takes far less than one
-_MOST_NAMED = 5  # of the calls that fail
-Compiled = list[tuple[Trial, jax.Device, jax.stages.Compiled]]
+_WORKER_BYTES = 1536 << 20  # of host memory, including the reference's arrays
+_TRIAL_TIMEOUT_SECONDS = 60  # on a card, where a trial takes far less than one
+_MAX_REPORTED_CALLS = 5
+
+_CompiledTrials = list[tuple[Trial, jax.Device, jax.stages.Compiled]]
 
 
-class _CardLost(Exception):
+class _GpuLost(Exception):
     """After a fault or a hang, this process can run nothing more on the card."""
 
 
 class KernelCheck:
-    """Making it starts the work. Call `finish` once the weights are loaded."""
+    """Creating it starts the work in the background. Call `finish` once the weights are loaded."""
 
     def __init__(self, plan: Plan, runners: Sequence[ModelRunner], rank: int) -> None:
         projector = plan.projector if rank == 0 else None
-        self._kernels, self._passed = plan.kernels, Passed(plan.kernels)
-        gpus = runners[0].sites.all_devices.gpus
-        local = [gpu for gpu in gpus if gpu.process_index == rank]
-        used = [gpu for gpu in local if plan.memory[f"gpu:{gpus.index(gpu)}"].total]
-        self._devices = list({gpu.device_kind: gpu for gpu in used}.values())
-        spare = psutil.virtual_memory().available - plan.memory[host_pool(rank)].total
-        count = max(1, min(usable_threads(), spare // _WORKER_BYTES))
-        self._workers = Workers(count, {"JAX_PLATFORMS": "cpu"})
-        self._threads = ThreadPoolExecutor(2 * count + 1, "llmdeploy-check")
-        self._compiling: dict[str, Future[Compiled]] = {}
+        self._kernels = plan.kernels
+        self._passed = PassCache(plan.kernels)
+        self._gpus = _one_gpu_of_each_kind(plan, runners[0].sites.all_devices.gpus, rank)
+        spare_bytes = psutil.virtual_memory().available - plan.memory[host_pool(rank)].total
+        num_workers = max(1, min(usable_threads(), spare_bytes // _WORKER_BYTES))
+        self._workers = WorkerPool(num_workers, {"JAX_PLATFORMS": "cpu"})
+        # For each worker, one thread waits and one compiles. One more lists the calls.
+        self._threads = ThreadPoolExecutor(2 * num_workers + 1, "llmdeploy-check")
+        # Both are indexed by `call_key`. A problem of None means that the call has passed.
+        self._compiling: dict[str, Future[_CompiledTrials]] = {}
         self._problems: dict[str, str | None] = {}
-        self._whole_plan = str([*map(_steps_of, runners), projector])
-        self._calls = self._threads.submit(self._begin, runners, projector)
+        # Once the whole plan has passed, a start does not even need to list its calls.
+        models = [(model_plan_key(runner.plan), runner.shapes) for runner in runners]
+        self._plan_key = f"{models} {projector!r}"
+        self._calls = self._threads.submit(self._list_and_start_calls, runners, projector)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._workers.close()
 
     def finish(self) -> None:
-        """Raises an error that names each wrong kernel, and a setting that avoids them."""
-        if not (calls := self._calls.result()):
+        """Runs the trials. If any fail, the error names them, and settings that avoid them."""
+        calls = self._calls.result()
+        if not calls:
             return
-        failed: dict[Call, str] = {}
+        failures = self._run_trials(calls) if self._compiling else {}
+        if not failures:
+            self._passed.add(self._plan_key)
+            return
         try:
-            if self._compiling:
-                with stage("Checking the kernels on this card", len(calls)) as advance:
-                    for call in calls:
-                        if problem := self._problem(self._kernels, call):
-                            failed[call] = problem
-                        advance(1)
-        except _CardLost as lost:
-            raise self._refusal(failed | {call: str(lost)}, None) from None
-        if failed:
-            try:
-                tiles = self._routes_that_pass(calls, list(failed))
-            except _CardLost:
-                tiles = None
-            raise self._refusal(failed, tiles)
-        self._passed.add(self._whole_plan)
+            tiles = self._find_passing_routes(calls, failing=list(failures))
+        except _GpuLost:
+            tiles = None
+        raise _failure_error(self._kernels, failures, tiles)
 
-    def _begin(self, runners: Sequence[ModelRunner], projector: ProjectorPlan | None) -> list[Call]:
-        if not self._devices or self._whole_plan in self._passed:
+    def _list_and_start_calls(
+        self, runners: Sequence[ModelRunner], projector: ProjectorPlan | None
+    ) -> list[OpCall]:
+        """Returns the plan's distinct calls, and starts compiling each as soon as it is found."""
+        if not self._gpus or self._plan_key in self._passed:
             return []
-        calls: dict[Call, None] = {}
+        calls: dict[OpCall, None] = {}  # an ordered set
 
-        def add(found: Sequence[Call]) -> None:
+        def add(found: Sequence[OpCall]) -> None:
             for call in dict.fromkeys(found):
                 self._start_compiling(self._kernels, call)
                 calls[call] = None
@@ -100,84 +100,119 @@ class KernelCheck:
             add(projector_calls(projector))
         return list(calls)
 
-    def _start_compiling(self, kernels: Kernels, call: Call) -> None:
-        def compile_trials() -> Compiled:
-            trials = self._workers.submit(lowered_trials_of, kernels, call).result()
-            return [(trial, gpu, trial.compile(gpu)) for trial in trials for gpu in self._devices]
+    def _start_compiling(self, kernels: Kernels, call: OpCall) -> None:
+        def compile_trials() -> _CompiledTrials:
+            trials = self._workers.submit(make_exported_trials, kernels, call).result()
+            return [(trial, gpu, trial.compile(gpu)) for trial in trials for gpu in self._gpus]
 
-        subject = subject_of(kernels, call)
-        if not any(subject in known for known in (self._passed, self._compiling, self._problems)):
-            self._compiling[subject] = self._threads.submit(compile_trials)
+        key = call_key(kernels, call)
+        if key not in self._passed and key not in self._compiling and key not in self._problems:
+            self._compiling[key] = self._threads.submit(compile_trials)
 
-    def _problem(self, kernels: Kernels, call: Call) -> str | None:
-        subject = subject_of(kernels, call)
-        if subject in self._compiling:
-            self._problems[subject] = self._run(self._compiling.pop(subject))
-            if not self._problems[subject]:
-                self._passed.add(subject)
-        return self._problems.get(subject)
+    def _run_trials(self, calls: list[OpCall]) -> dict[OpCall, str]:
+        """Returns what is wrong with each call that fails."""
+        failures: dict[OpCall, str] = {}
+        with stage("Checking the kernels on this card", len(calls)) as advance:
+            for call in calls:
+                try:
+                    problem = self._find_problem(self._kernels, call)
+                except _GpuLost as error:
+                    failures[call] = str(error)
+                    raise _failure_error(self._kernels, failures, tiles=None) from None
+                if problem:
+                    failures[call] = problem
+                advance(1)
+        return failures
 
-    def _run(self, compiling: Future[Compiled]) -> str | None:
+    def _find_problem(self, kernels: Kernels, call: OpCall) -> str | None:
+        """Runs the trials that `_start_compiling` began, unless their outcome is known."""
+        key = call_key(kernels, call)
+        if key in self._compiling:
+            self._problems[key] = self._run_compiled(self._compiling.pop(key))
+            if not self._problems[key]:
+                self._passed.add(key)
+        return self._problems.get(key)
+
+    def _run_compiled(self, compiling: Future[_CompiledTrials]) -> str | None:
         try:
-            compiled = compiling.result()
+            compiled_trials = compiling.result()
         except (JobFailed, JaxRuntimeError, ValueError) as error:
             return f"does not compile: {_first_line(error)}"
-        for trial, device, program in compiled:
-            runner = ThreadPoolExecutor(1)
+        timeout = _TRIAL_TIMEOUT_SECONDS if self._kernels.on_gpu else None
+        for trial, gpu, compiled in compiled_trials:
+            thread = ThreadPoolExecutor(1)  # it can be abandoned if the kernel hangs
             try:
-                running = runner.submit(trial.problem, program, device)
-                if problem := running.result(_LONGEST_RUN if self._kernels.on_gpu else None):
+                if problem := thread.submit(trial.find_problem, compiled, gpu).result(timeout):
                     return problem
             except TimeoutError:
-                raise _CardLost("hangs") from None
+                raise _GpuLost("hangs") from None
             except JaxRuntimeError as error:
-                raise _CardLost(f"fails: {_first_line(error)}") from None
+                raise _GpuLost(f"fails: {_first_line(error)}") from None
             finally:
-                runner.shutdown(wait=False)
+                thread.shutdown(wait=False)
         return None
 
-    def _routes_that_pass(self, calls: list[Call], failed: list[Call]) -> dict[str, Tile] | None:
-        """Tries each route on the keys of the calls that still fail, and keeps what helps."""
-        keys = {call: set(outline(self._kernels, call).keys) for call in calls}
-        suspects = sorted({key for call in failed for key in keys[call]})
+    def _find_passing_routes(
+        self, calls: list[OpCall], failing: list[OpCall]
+    ) -> dict[str, Tile] | None:
+        """Returns tile settings with which every call passes, if there are any.
+
+        It tries each route on the keys of the calls that still fail, and keeps it for those keys
+        whose calls then all pass.
+        """
+        keys_by_call = {call: summarize(self._kernels, call).tile_keys for call in calls}
+
+        def keys_read_by(some_calls: list[OpCall]) -> list[str]:
+            return sorted({key for call in some_calls for key in keys_by_call[call]})
+
+        route_names = dict.fromkeys(name for key in keys_read_by(failing) for name in routes(key))
         chosen: dict[str, Tile] = {}
-        for name in dict.fromkeys(name for key in suspects for name in routes(key)):
-            open_keys = sorted({key for call in failed for key in keys[call]})
-            tried = {key: routes(key)[name] for key in open_keys if name in routes(key)}
-            wrong = self._failing(chosen | tried, calls)
-            chosen |= {k: tile for k, tile in tried.items() if not any(k in keys[c] for c in wrong)}
-            if not (failed := self._failing(chosen, calls)):
+        for name in route_names:
+            tried = {key: routes(key)[name] for key in keys_read_by(failing) if name in routes(key)}
+            still_wrong = keys_read_by(self._failing_calls(calls, chosen | tried))
+            chosen |= {key: tile for key, tile in tried.items() if key not in still_wrong}
+            failing = self._failing_calls(calls, chosen)
+            if not failing:
                 return chosen
         return None
 
-    def _failing(self, tiles: dict[str, Tile], calls: list[Call]) -> list[Call]:
+    def _failing_calls(self, calls: list[OpCall], tiles: dict[str, Tile]) -> list[OpCall]:
         kernels = with_tiles(self._kernels, tiles)
         for call in calls:
             self._start_compiling(kernels, call)
-        return [call for call in calls if self._problem(kernels, call)]
-
-    def _refusal(self, failed: dict[Call, str], tiles: dict[str, Tile] | None) -> LlmdeployError:
-        lines = [f"the {self._kernels.family} kernels fail their check on this card:"]
-        for call, problem in list(failed.items())[:_MOST_NAMED]:
-            lines.append(f"  {outline(self._kernels, call).kernel_names} in {call} {problem}")
-        if len(failed) > _MOST_NAMED:
-            lines.append(f"  and {len(failed) - _MOST_NAMED} more")
-        if tiles:
-            lines.append("Other routes pass the check. Use them with:")
-            lines += [f"  --set '{_setting(key, tile)}'" for key, tile in tiles.items()]
-        else:
-            family = "gemm" if self._kernels.family == "pallas" else "xla"
-            lines += [f"Use the slower {family} kernels with:", f"  --set kernels={family}"]
-        return LlmdeployError("\n".join(lines))
+        return [call for call in calls if self._find_problem(kernels, call)]
 
 
-def _steps_of(runner: ModelRunner) -> tuple[Any, ...]:
-    network = runner.plan
-    return network.model_dump_json(include=set(ModelPlan.model_fields)), runner.shapes
+def _one_gpu_of_each_kind(plan: Plan, gpus: Sequence[jax.Device], rank: int) -> list[jax.Device]:
+    """Chooses among the GPUs of host `rank` that the plan uses."""
+    by_kind = {
+        gpu.device_kind: gpu
+        for index, gpu in enumerate(gpus)
+        if gpu.process_index == rank and plan.memory[f"gpu:{index}"].total
+    }
+    return list(by_kind.values())
 
 
-def _setting(key: str, tile: Tile) -> str:
-    """A profile's tile replaces the built-in one whole, so every setting is stated."""
+def _failure_error(
+    kernels: Kernels, failures: dict[OpCall, str], tiles: dict[str, Tile] | None
+) -> LlmdeployError:
+    """`tiles` are settings that pass. Without any, it advises the next slower kernel family."""
+    lines = [f"the {kernels.family} kernels fail their check on this card:"]
+    for call, problem in list(failures.items())[:_MAX_REPORTED_CALLS]:
+        lines.append(f"  {summarize(kernels, call).kernel_names} in {call} {problem}")
+    if len(failures) > _MAX_REPORTED_CALLS:
+        lines.append(f"  and {len(failures) - _MAX_REPORTED_CALLS} more")
+    if tiles:
+        lines.append("Other routes pass the check. Use them with:")
+        lines += [f"  --set '{_tile_setting(key, tile)}'" for key, tile in tiles.items()]
+    else:
+        family = "gemm" if kernels.family == "pallas" else "xla"
+        lines += [f"Use the slower {family} kernels with:", f"  --set kernels={family}"]
+    return LlmdeployError("\n".join(lines))
+
+
+def _tile_setting(key: str, tile: Tile) -> str:
+    """A profile's tile replaces the built-in one whole, so every field is stated."""
     return f"profile.tiles.{key}=" + json.dumps(asdict(tile)).replace('"', "")
 
 

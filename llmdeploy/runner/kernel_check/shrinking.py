@@ -1,6 +1,7 @@
-"""Small versions of a call that run the same code: fewer rows, experts and pages.
+"""Makes small versions of a call that run the same code, with fewer rows, experts and pages.
 
-Types, columns, head sizes and the number of tokens stay, since they shape a kernel's loops.
+The types, the columns, the head sizes and the number of tokens stay, because they shape a kernel's
+loops.
 """
 
 from __future__ import annotations
@@ -14,180 +15,231 @@ import jax
 import jax.numpy as jnp
 
 from llmdeploy.plans.plan import Kernels
-from llmdeploy.runner.kernel_check.calls import Call, size_of
-from llmdeploy.runner.kernel_check.outline import Launch, outline, with_tiles
-from llmdeploy.runner.kernel_check.sequences import Sequences
+from llmdeploy.runner.kernel_check.call_summary import KernelLaunch, summarize, with_tiles
+from llmdeploy.runner.kernel_check.op_call import OpCall, total_bytes
+from llmdeploy.runner.kernel_check.synthetic_batch import SyntheticBatch
 from pallas_kernels.gemm.sizes import DECODED_AT_ONCE, FUSED_ROWS
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Linear
 from pallas_kernels.routing import Router, Routing
 
-_ROWS = 128  # the most that one block takes
-_EXPERTS, _USED_EXPERTS = 3, 2
-_LEAST_COLUMNS = 64
-_LARGEST_WHOLE_MLP = 128 << 20  # bytes: half of what a plan leaves unused in the pool
+_BLOCK_ROWS = 128  # the most rows of weights that one thread block takes
+_MIN_COLUMNS = 64
+_SMALL_NUM_EXPERTS = 3
+_SMALL_TOP_K = 2
+_MAX_WHOLE_MLP_BYTES = 128 << 20  # half of what a plan leaves unused in the GPU's pool
+
+# These select among the matmuls that a call launches.
+_ALL_MATMULS = slice(None)
+_FIRST_MATMUL = slice(0, 1)
+_LAST_MATMUL = slice(-1, None)
 
 
-def small_versions(kernels: Kernels, call: Call) -> list[tuple[Kernels, Call]]:
-    """Each comes with the settings under which it takes the real call's route."""
+def small_versions(kernels: Kernels, call: OpCall) -> list[tuple[Kernels, OpCall]]:
+    """Returns each small call with the settings under which it takes the real call's route."""
     if call.state_name:
-        return [(kernels, with_state_for(call, Sequences.checked(call)))]
-    versions, fewer = [], call
-    if "experts" in call.arguments and call.matrices[0].shape[0] > _EXPERTS:
-        # One checks the routing among all experts, and the others the matmuls' real widths.
-        narrow = _resized(call, hidden=_narrowest(call), inner=_narrowest(call), outputs=_ROWS)
-        versions.append((_with_same_tiles(kernels, call, narrow), narrow))
-        fewer = _with_few_experts(call)
-    if _mlp_name(call) and size_of(fewer.matrices) > _LARGEST_WHOLE_MLP:
+        return [(kernels, with_state_for(call, SyntheticBatch.for_check(call)))]
+
+    routing_versions = []
+    reduced = call
+    if "experts" in call.arguments and call.matrices[0].shape[0] > _SMALL_NUM_EXPERTS:
+        # One version checks the routing among all experts, with narrow matrices. The others check
+        # the matmuls at their real sizes, with few experts.
+        columns = _min_columns(call)
+        narrow = _resize_mlp(
+            call, input_size=columns, intermediate_size=columns, output_size=_BLOCK_ROWS
+        )
+        routing_versions.append((_with_same_tiles(kernels, real=call, small=narrow), narrow))
+        reduced = _with_few_experts(call)
+
+    if _mlp_argument(call) and total_bytes(reduced.matrices) > _MAX_WHOLE_MLP_BYTES:
         # One matmul's rows are the other's columns, so each is checked beside a small partner.
-        first = _matched(kernels, call, partial(_first_half, fewer), slice(0, 1))
-        second = _matched(kernels, call, partial(_second_half, fewer), slice(-1, None))
-        return [first, second, *versions]
-    return [_matched(kernels, call, partial(_cut_rows, fewer), slice(None)), *versions]
+        matmul_versions = [
+            _smallest_match(kernels, call, partial(_keep_gate_and_up, reduced), _FIRST_MATMUL),
+            _smallest_match(kernels, call, partial(_keep_down, reduced), _LAST_MATMUL),
+        ]
+    else:
+        matmul_versions = [
+            _smallest_match(kernels, call, partial(_with_rows, reduced), _ALL_MATMULS)
+        ]
+    return matmul_versions + routing_versions
 
 
-def with_state_for(call: Call, sequences: Sequences) -> Call:
-    """Only the pages or the states that those sequences use."""
-    if not (name := call.state_name):
+def with_state_for(call: OpCall, batch: SyntheticBatch) -> OpCall:
+    """Returns the call with only as many pages, or recurrent states, as the batch uses."""
+    name = call.state_name
+    if not name:
         return call
-    held = sum(sequences.pages) if name == "cache" else len(sequences.counts)
-    state = jax.tree.map(lambda x: _spec(x, held, *x.shape[1:]), call.arguments[name])
-    return call.changed(**{name: state})
+    count = sum(batch.page_counts) if name == "cache" else batch.num_sequences
+    state = jax.tree.map(lambda x: _with_shape(x, count, *x.shape[1:]), call.arguments[name])
+    return call.with_arguments(**{name: state})
 
 
-def _matched(
-    kernels: Kernels, real: Call, with_rows: Callable[[int], Call], matmuls: slice
-) -> tuple[Kernels, Call]:
-    """The fewest rows with which those of its matmuls are launched as the real ones are.
+def _smallest_match(
+    kernels: Kernels, real: OpCall, shrink_to_rows: Callable[[int], OpCall], matmuls: slice
+) -> tuple[Kernels, OpCall]:
+    """Finds the fewest rows with which the chosen matmuls are launched as the real ones are.
 
-    Few rows would be split over more blocks, so it pretends to have fewer processors too.
+    Fewer rows would get a larger split-K, so the settings also pretend that the GPU has fewer
+    multiprocessors.
     """
 
-    def launches(kernels: Kernels, call: Call) -> list[Launch]:
-        return [each for each in outline(kernels, call).launches if each.weight_words][matmuls]
+    def matmul_launches(settings: Kernels, call: OpCall) -> list[KernelLaunch]:
+        launches = summarize(settings, call).launches
+        return [launch for launch in launches if launch.weight_words][matmuls]
 
-    wanted = launches(kernels, real)
-    names = [launch.name for launch in wanted]
-    if "dequantize" not in names:  # perhaps only because the real matrix is too large for that
+    real_launches = matmul_launches(kernels, real)
+    real_names = [launch.name for launch in real_launches]
+    if "dequantize" not in real_names:
+        # The real matrix may only be too large for the GEMM route, which a small one would take.
         kernels = kernels.model_copy(update={"dequantized_bytes": 0})
-    rows = _least_rows(kernels, real)
+    real_rows = max((matrix.rows for matrix in real.matrices), default=0)
+    rows = _min_rows(kernels, real)
     while True:
-        small = with_rows(rows)
-        own = _with_same_tiles(kernels, real, small)
-        if [launch.name for launch in launches(own, small)] == names:
+        small = shrink_to_rows(rows)
+        settings = _with_same_tiles(kernels, real=real, small=small)
+        if [launch.name for launch in matmul_launches(settings, small)] == real_names:
             for processors in _processor_counts(kernels.processors):
-                scaled = own.model_copy(update={"processors": processors})
-                if launches(scaled, small) == wanted:
+                scaled = settings.model_copy(update={"processors": processors})
+                if matmul_launches(scaled, small) == real_launches:
                     return scaled, small
-        if rows >= max((matrix.rows for matrix in real.matrices), default=0):
-            return own, small
+        if rows >= real_rows:
+            return settings, small
         rows *= 2
 
 
-def _least_rows(kernels: Kernels, call: Call) -> int:
-    """The gemm kernels take a large matrix in several pieces, and so must the check."""
-    if kernels.family == "gemm" and call.operation == "project" and call.tokens > FUSED_ROWS:
+def _min_rows(kernels: Kernels, call: OpCall) -> int:
+    """The gemm kernels dequantize a large matrix in several pieces, and so must the check."""
+    if kernels.family == "gemm" and call.operation == "project" and call.num_tokens > FUSED_ROWS:
         matrix = call.matrices[0]
         if len(matrix.shape) == 2 and matrix.rows * matrix.columns > DECODED_AT_ONCE:
-            return DECODED_AT_ONCE // matrix.columns + _ROWS
-    return _ROWS
+            return DECODED_AT_ONCE // matrix.columns + _BLOCK_ROWS
+    return _BLOCK_ROWS
 
 
-def _processor_counts(most: int) -> list[int]:
-    """From 1 up, in steps of a fifth."""
-    return sorted({min(round(1.2**power), most) for power in range(48)})
+def _min_columns(call: OpCall) -> int:
+    return max(_MIN_COLUMNS, *(matrix.format.block for matrix in call.matrices))
 
 
-def _with_same_tiles(kernels: Kernels, real: Call, small: Call) -> Kernels:
-    """With fewer experts each gets more tokens, which would select other settings."""
-    pairs = zip(outline(kernels, small).tiles, outline(kernels, real).tiles, strict=False)
-    return with_tiles(kernels, {key: tile for (key, _), (_, tile) in pairs})
+def _processor_counts(limit: int) -> list[int]:
+    """Returns counts from 1 to `limit`, each about a fifth larger than the one before."""
+    return sorted({min(round(1.2**power), limit) for power in range(48)})
 
 
-def _fewer(matrix: Matrix, rows: int) -> int:
-    """A ragged last block stays ragged."""
-    return min(matrix.rows, rows + matrix.rows % _ROWS)
+def _with_same_tiles(kernels: Kernels, *, real: OpCall, small: OpCall) -> Kernels:
+    """Gives the small call the real one's tile settings.
+
+    With fewer experts, each gets more tokens, and so the small call looks up other keys.
+    """
+    pairs = zip(summarize(kernels, small).tiles, summarize(kernels, real).tiles, strict=False)
+    return with_tiles(kernels, {small_key: real_tile for (small_key, _), (_, real_tile) in pairs})
 
 
-def _cut_rows(call: Call, rows: int) -> Call:
+def _reduced_rows(matrix: Matrix, rows: int) -> int:
+    """Returns about `rows`. If the matrix ends in a partial block, so does the result."""
+    return min(matrix.rows, rows + matrix.rows % _BLOCK_ROWS)
+
+
+def _with_rows(call: OpCall, rows: int) -> OpCall:
+    """Cuts the matrices that make the call's result to about that many rows."""
     arguments = call.arguments
     if matrix := arguments.get("matrix"):
-        return call.changed(matrix=_matrix(matrix, (_fewer(matrix, rows), matrix.columns)))
-    if _mlp_name(call):
-        return _resized(call, outputs=_fewer(call.matrices[-1], rows))
+        shape = (_reduced_rows(matrix, rows), matrix.columns)
+        return call.with_arguments(matrix=_resize_matrix(matrix, shape))
+    if _mlp_argument(call):
+        return _resize_mlp(call, output_size=_reduced_rows(call.matrices[-1], rows))
     if "linears" not in arguments:
         return call
-    linears = [_linear(x, rows=_fewer(x.matrix, rows)) for x in arguments["linears"]]
-    if (routes := arguments.get("routes")) is not None:
-        experts = min(linears[0].matrix.shape[0], routes.shape[1] + 1)
-        linears = [_linear(linear, experts=experts) for linear in linears]
-    widths = [linear.matrix.rows for linear in linears]
-    width = widths[0] if arguments.get("gate") else sum(widths)
-    return _with_residual(call.changed(linears=linears), width)
+
+    linears = [
+        _resize_linear(linear, rows=_reduced_rows(linear.matrix, rows))
+        for linear in arguments["linears"]
+    ]
+    if arguments.get("routes") is not None:
+        top_k = arguments["routes"].shape[1]
+        num_experts = min(linears[0].matrix.shape[0], top_k + 1)
+        linears = [_resize_linear(linear, num_experts=num_experts) for linear in linears]
+    # A gate multiplies the results of its two matrices. Otherwise they are concatenated.
+    sizes = [linear.matrix.rows for linear in linears]
+    output_size = sizes[0] if arguments.get("gate") else sum(sizes)
+    return _resize_residual(call.with_arguments(linears=linears), output_size)
 
 
-def _with_few_experts(call: Call) -> Call:
-    mlp, routing = call.arguments["experts"], call.arguments["routing"]
-    parts = {name: _linear(getattr(mlp, name), experts=_EXPERTS) for name in ("gate", "up", "down")}
-    router = Router(top_k=min(routing.router.top_k, _USED_EXPERTS))
-    scores = _spec(routing.scores, call.tokens, _EXPERTS)
-    return call.changed(experts=replace(mlp, **parts), routing=Routing(router, scores))
+def _with_few_experts(call: OpCall) -> OpCall:
+    mlp = call.arguments["experts"]
+    linears = {
+        name: _resize_linear(getattr(mlp, name), num_experts=_SMALL_NUM_EXPERTS)
+        for name in ("gate", "up", "down")
+    }
+    routing = call.arguments["routing"]
+    router = Router(top_k=min(routing.router.top_k, _SMALL_TOP_K))
+    scores = _with_shape(routing.scores, call.num_tokens, _SMALL_NUM_EXPERTS)
+    return call.with_arguments(experts=replace(mlp, **linears), routing=Routing(router, scores))
 
 
-def _first_half(call: Call, rows: int) -> Call:
-    inner = _fewer(call.matrices[0], max(rows, _narrowest(call)))
-    return _resized(call, inner=inner, outputs=_ROWS)
+def _keep_gate_and_up(call: OpCall, rows: int) -> OpCall:
+    """Shrinks an MLP so that its gate and up projections keep their real columns."""
+    intermediate_size = _reduced_rows(call.matrices[0], max(rows, _min_columns(call)))
+    return _resize_mlp(call, intermediate_size=intermediate_size, output_size=_BLOCK_ROWS)
 
 
-def _second_half(call: Call, rows: int) -> Call:
-    return _resized(call, hidden=_narrowest(call), outputs=_fewer(call.matrices[-1], rows))
+def _keep_down(call: OpCall, rows: int) -> OpCall:
+    """Shrinks an MLP so that its down projection keeps its real columns."""
+    output_size = _reduced_rows(call.matrices[-1], rows)
+    return _resize_mlp(call, input_size=_min_columns(call), output_size=output_size)
 
 
-def _narrowest(call: Call) -> int:
-    return max(_LEAST_COLUMNS, *(matrix.format.block for matrix in call.matrices))
-
-
-def _mlp_name(call: Call) -> str:
+def _mlp_argument(call: OpCall) -> str:
+    """Returns the name of the argument that holds a dense MLP or experts, or "" if none does."""
     return next((name for name in ("mlp", "experts") if name in call.arguments), "")
 
 
-def _resized(call: Call, *, outputs: int, hidden: int = 0, inner: int = 0) -> Call:
-    """A feed-forward network with other widths: of its result, its input, and in between."""
-    name, x = _mlp_name(call), call.arguments["x"]
-    mlp, hidden = call.arguments[name], hidden or x.shape[1]
+def _resize_mlp(
+    call: OpCall, *, output_size: int, input_size: int = 0, intermediate_size: int = 0
+) -> OpCall:
+    """A size that is not given stays as it is."""
+    name = _mlp_argument(call)
+    mlp = call.arguments[name]
+    x = call.arguments["x"]
+    input_size = input_size or x.shape[1]
     mlp = replace(
         mlp,
-        norm=replace(mlp.norm, weight=_spec(mlp.norm.weight, hidden)),
-        gate=_linear(mlp.gate, rows=inner, columns=hidden),
-        up=_linear(mlp.up, rows=inner, columns=hidden),
-        down=_linear(mlp.down, rows=outputs, columns=inner),
+        norm=replace(mlp.norm, weight=_with_shape(mlp.norm.weight, input_size)),
+        gate=_resize_linear(mlp.gate, rows=intermediate_size, columns=input_size),
+        up=_resize_linear(mlp.up, rows=intermediate_size, columns=input_size),
+        down=_resize_linear(mlp.down, rows=output_size, columns=intermediate_size),
     )
-    return _with_residual(call.changed(x=_spec(x, call.tokens, hidden), **{name: mlp}), outputs)
+    resized = call.with_arguments(x=_with_shape(x, call.num_tokens, input_size), **{name: mlp})
+    return _resize_residual(resized, output_size)
 
 
-def _with_residual(call: Call, width: int) -> Call:
-    if (residual := call.arguments.get("residual")) is None:
+def _resize_residual(call: OpCall, output_size: int) -> OpCall:
+    residual = call.arguments.get("residual")
+    if residual is None:
         return call
-    return call.changed(residual=_spec(residual, *residual.shape[:-1], width))
+    return call.with_arguments(residual=_with_shape(residual, *residual.shape[:-1], output_size))
 
 
-def _linear(linear: Linear, *, experts: int = 0, rows: int = 0, columns: int = 0) -> Linear:
-    """Sizes that are not given stay."""
-    matrix, bias, scale = linear.matrix, linear.bias, linear.scale
-    stack = (experts,) if experts else matrix.shape[:-2]
-    shape = (*stack, rows or matrix.rows, columns or matrix.columns)
-    return Linear(
-        _matrix(matrix, shape),
-        bias=None if bias is None else _spec(bias, *shape[:-1]),
-        scale=None if scale is None else _spec(scale, *(stack or scale.shape)),
-    )
+def _resize_linear(
+    linear: Linear, *, num_experts: int = 0, rows: int = 0, columns: int = 0
+) -> Linear:
+    """A size that is not given stays as it is."""
+    matrix = linear.matrix
+    expert_axes = (num_experts,) if num_experts else matrix.shape[:-2]
+    shape = (*expert_axes, rows or matrix.rows, columns or matrix.columns)
+    resized = replace(linear, matrix=_resize_matrix(matrix, shape))
+    if linear.bias is not None:
+        resized = replace(resized, bias=_with_shape(linear.bias, *shape[:-1]))
+    if linear.scale is not None and expert_axes:
+        resized = replace(resized, scale=_with_shape(linear.scale, *expert_axes))
+    return resized
 
 
-def _matrix(matrix: Matrix, shape: tuple[int, ...]) -> Matrix:
+def _resize_matrix(matrix: Matrix, shape: tuple[int, ...]) -> Matrix:
     words: Any = jax.ShapeDtypeStruct(packed_shape(matrix.layout, shape), jnp.int32)
     return replace(matrix, words=words, shape=shape)
 
 
-def _spec(like: Any, *shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, like.dtype)
+def _with_shape(spec: Any, *shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, spec.dtype)

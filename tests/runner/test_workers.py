@@ -1,15 +1,16 @@
-"""The processes that check and time kernels."""
+"""The processes that lower steps, and that check and time kernels."""
 
 import os
 import time
 
 import pytest
 
-from llmdeploy.runner.kernel_check.workers import JobFailed, OutOfTime, Worker, Workers
+from llmdeploy.runner.workers import JobFailed, OutOfTime, Worker, WorkerPool
 
 
+@pytest.mark.quick
 def test_a_failure_costs_only_its_own_job():
-    with Workers(1, {"JAX_PLATFORMS": "cpu"}) as workers:
+    with WorkerPool(1, {"JAX_PLATFORMS": "cpu"}) as workers:
         jobs = (os.getpid,), (int, "x"), (os.getpid,), (os._exit, 9), (os.getpid,)
         first, raised, second, died, third = [workers.submit(*job) for job in jobs]
         with pytest.raises(JobFailed, match="ValueError"):
