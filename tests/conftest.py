@@ -39,9 +39,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def unchecked_kernels(monkeypatch):
     """Skips a first start's check of the GPU kernels, which has its own tests."""
-    monkeypatch.setattr(
-        "llmdeploy.engine.startup._checking_kernels", lambda *_, **__: nullcontext()
-    )
+    monkeypatch.setattr("llmdeploy.runner.startup._kernel_check", lambda *_, **__: nullcontext())
 
 
 @pytest.fixture(scope="session")

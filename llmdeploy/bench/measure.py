@@ -1,4 +1,8 @@
-"""Times the program that `apply` would run, through its scheduler and sampling."""
+"""Times the model as `apply` would run it, including the scheduler and sampling.
+
+A case times prefill and decode on random tokens. A task times speculation on a real prompt. The
+fields of `Row` and `TaskRow` are the keys of `bench --json`.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import tomli
 
-from llmdeploy.engine.request import Request
+from llmdeploy.engine.request import Request, RequestOutput
 from llmdeploy.errors import InputError
+from llmdeploy.llm.api import LLM, read_deltas
 from llmdeploy.llm.options import Options
 from llmdeploy.planner.occupancy import plan_here
 from llmdeploy.planner.speed import StepCosts
@@ -22,17 +27,19 @@ from llmdeploy.plans.plan import Plan
 from llmdeploy.spec.loading import Loaded
 from llmdeploy.spec.recipe import MAX_PARALLEL
 from llmdeploy.text.chat import Chat, Turn
+from llmdeploy.text.prompting import Prompt
 from llmdeploy.text.reply import ReplyDelta
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE
 
-_TASK_CONTEXT, _TASK_TOKENS = 1024, 200
-
-if TYPE_CHECKING:
-    from llmdeploy.llm.api import LLM
+_TASK_CONTEXT = 1024
+_TASK_MAX_TOKENS = 200
 
 
 @dataclass(frozen=True)
 class Case:
+    """Each of `streams` requests has `depth` tokens cached, prefills `prompt`, decodes `gen`."""
+
     prompt: int
     gen: int
     depth: int
@@ -40,7 +47,7 @@ class Case:
 
     @property
     def context(self) -> int:
-        return self.depth + self.prompt + self.gen + 1
+        return self.depth + self.prompt + self.gen + 1  # the prefill samples a token too
 
 
 @dataclass(frozen=True)
@@ -52,29 +59,48 @@ class Row(Case):
     decode_tps: float
     decode_spread: float
     decode_gbps: float
-    prefill_roofline: float  # the share reached of what the profile's figures allow
+    prefill_roofline: float  # the speed as a share of what the profile's figures allow
     decode_roofline: float
     predicted_prefill_tps: float
     predicted_decode_tps: float
 
 
+@dataclass(frozen=True)
+class TaskRow:
+    """The decode speed of one stream on a real prompt, with speculation and without."""
+
+    task: str
+    prompt: int
+    gen: int
+    decode_tps: float
+    plain_decode_tps: float
+    acceptance: float  # the share of the verified draft tokens that were accepted
+    guessed: float  # the share of the answer's tokens that were accepted draft tokens
+
+
+class _Speeds(NamedTuple):
+    prefill_tps: float
+    decode_tps: float
+
+
 def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
-    """The recipe's plan. What the recipe leaves unstated is sized for the largest case."""
+    """Plans the recipe. Sizes that the recipe leaves unstated are chosen to fit every case."""
     serving = loaded.recipe.serving
-    least = _TASK_CONTEXT if serving.speculative else 0
-    context = serving.context or max(least, *(case.context for case in cases))
+    min_context = _TASK_CONTEXT if serving.speculative else 0
+    context = serving.context or max(min_context, *(case.context for case in cases))
     parallel = serving.parallel or max(case.streams for case in cases)
     if parallel > MAX_PARALLEL:
         raise InputError(f"--streams is limited to {MAX_PARALLEL}")
-    pages = [case.streams * -(-case.context // PAGE_SIZE) for case in cases]
-    cache_tokens = serving.cache_tokens or (
-        None if serving.context else max(max(pages) * PAGE_SIZE, context)
-    )
+    cache_tokens = serving.cache_tokens
+    if not cache_tokens and not serving.context:
+        cache_tokens = max(max(map(_num_pages, cases)) * PAGE_SIZE, context)
+
     sizes = {"context": context, "parallel": parallel, "cache_tokens": cache_tokens}
     recipe = loaded.recipe.model_copy(update={"serving": serving.model_copy(update=sizes)})
     plan = plan_here(replace(loaded, recipe=recipe))
-    for case, needed in zip(cases, pages, strict=True):
-        if case.context > context or case.streams > parallel or needed > plan.capacity.pool_pages:
+    for case in cases:
+        fits_cache = _num_pages(case) <= plan.capacity.pool_pages
+        if case.context > context or case.streams > parallel or not fits_cache:
             raise InputError(
                 f"{case.streams} streams of {case.context} tokens do not fit the recipe's context "
                 f"({context}), parallel ({parallel}) and cache_tokens "
@@ -83,109 +109,121 @@ def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
     return plan
 
 
+def _num_pages(case: Case) -> int:
+    return case.streams * ceil_div(case.context, PAGE_SIZE)
+
+
 def measure(llm: LLM, case: Case, repeat: int) -> Row:
-    plan, rng = llm.plan, random.Random(0)
-    prefill, decode = zip(*(_run_once(llm, case, rng) for _ in range(repeat)), strict=True)
-    prefill_tps, decode_tps = statistics.median(prefill), statistics.median(decode)
-    ideal = StepCosts(plan, ideal=True)
-    best, predicted = (work.speed(**vars(case)) for work in (ideal, StepCosts(plan)))
-    nbytes = ideal.bytes_read(case.streams, case.depth + case.prompt + case.gen / 2)
+    rng = random.Random(0)
+    trials = [_time_case(llm, case, rng) for _ in range(repeat)]
+    prefill_speeds = [trial.prefill_tps for trial in trials]
+    decode_speeds = [trial.decode_tps for trial in trials]
+    prefill_tps = statistics.median(prefill_speeds)
+    decode_tps = statistics.median(decode_speeds)
+
+    ideal_costs = StepCosts(llm.plan, ideal=True)
+    roofline = ideal_costs.speed(**vars(case))
+    predicted = StepCosts(llm.plan).speed(**vars(case))
+    mean_depth = case.depth + case.prompt + case.gen / 2
+    bytes_per_step = ideal_costs.bytes_read(case.streams, mean_depth)
     return Row(
         **vars(case),
         prefill_tps=prefill_tps,
-        prefill_spread=statistics.pstdev(prefill),
+        prefill_spread=statistics.pstdev(prefill_speeds),
         decode_tps=decode_tps,
-        decode_spread=statistics.pstdev(decode),
-        decode_gbps=nbytes * decode_tps / case.streams / 1e9,
-        prefill_roofline=prefill_tps / best.prefill_tps,
-        decode_roofline=decode_tps / best.decode_tps,
+        decode_spread=statistics.pstdev(decode_speeds),
+        decode_gbps=bytes_per_step * decode_tps / case.streams / 1e9,
+        prefill_roofline=prefill_tps / roofline.prefill_tps,
+        decode_roofline=decode_tps / roofline.decode_tps,
         predicted_prefill_tps=predicted.prefill_tps,
         predicted_decode_tps=predicted.decode_tps,
     )
 
 
-@dataclass(frozen=True)
-class TaskRow:
-    """One stream's decoding of a real prompt, with speculation and without."""
+def _time_case(llm: LLM, case: Case, rng: random.Random) -> _Speeds:
+    """All streams reach the depth, then all prefill, then all decode, so phases never overlap."""
+    failures: list[Exception] = []
+    requests = [
+        Request(
+            prompt=rng.choices(range(llm.plan.model.vocab_size), k=case.depth + case.prompt),
+            max_tokens=case.gen + 1,
+            sampling=llm.plan.serving.sampling,
+            seed=rng.getrandbits(64),
+            use_prefix_cache=False,
+            speculate=False,
+            start_paused=True,
+            on_token=lambda _: True,
+            on_error=failures.append,
+        )
+        for _ in range(case.streams)
+    ]
 
-    task: str
-    prompt: int
-    gen: int
-    decode_tps: float
-    plain_decode_tps: float
-    acceptance: float  # the share of the guesses checked that stood
-    guessed: float  # the share of the answer's tokens that were guesses
+    def seconds_until(position: int) -> float:
+        start = time.perf_counter()
+        llm.engine.run_until(requests, position)
+        return time.perf_counter() - start
+
+    try:
+        for request in requests:
+            llm.engine.submit(request)
+        llm.engine.run_until(requests, case.depth)
+        prefill_seconds = seconds_until(case.depth + case.prompt)
+        decode_seconds = seconds_until(case.depth + case.prompt + case.gen)
+    finally:
+        for request in requests:
+            request.cancel()
+    if failures:
+        raise failures[0]
+    return _Speeds(
+        prefill_tps=case.streams * case.prompt / prefill_seconds,
+        decode_tps=case.streams * case.gen / decode_seconds,
+    )
 
 
 def tasks() -> dict[str, str]:
+    """Returns each task's prompt, by the task's name."""
     return tomli.loads(Path(__file__).with_name("tasks.toml").read_text(encoding="utf-8"))
 
 
 def measure_task(llm: LLM, task: str, text: str, repeat: int) -> TaskRow:
-    prompter = llm.prompter
-    prompt = (
-        prompter.of_chat(Chat([Turn("user", text)]))
-        if llm.tokenizer.template
-        else prompter.of_text(text)
+    if llm.tokenizer.template:
+        prompt = llm.prompter.of_chat(Chat([Turn("user", text)]))
+    else:
+        prompt = llm.prompter.of_text(text)
+    plain = []
+    speculative = []
+    for seed in range(repeat):
+        plain.append(_generate(llm, prompt, seed=seed, speculate=False))
+        speculative.append(_generate(llm, prompt, seed=seed, speculate=True))
+
+    num_decoded = _num_decoded(speculative)
+    num_drafted = sum(output.num_draft_tokens for output in speculative)
+    num_accepted = sum(output.num_accepted_tokens for output in speculative)
+    return TaskRow(
+        task=task,
+        prompt=len(prompt.ids),
+        gen=round(num_decoded / repeat),
+        decode_tps=_decode_tps(speculative),
+        plain_decode_tps=_decode_tps(plain),
+        acceptance=num_accepted / max(1, num_drafted),
+        guessed=num_accepted / max(1, num_decoded),
     )
 
-    def answer(seed: int, speculates: bool) -> Request:
-        events: SimpleQueue[ReplyDelta | Exception] = SimpleQueue()
-        request = llm.request(prompt, Options(_TASK_TOKENS, seed=seed), events.put)
-        request.speculates = speculates
-        llm.engine.submit(request)
-        while not isinstance(event := events.get(), Exception):
-            if event.finish:
-                return request
-        raise event
 
-    def decoded(requests: Sequence[Request]) -> tuple[int, float]:
-        count = sum(len(r.tokens) - len(r.prompt) - 1 for r in requests)
-        return count, count / max(sum(r.last_drawn - r.first_drawn for r in requests), 1e-9)
-
-    plain, fast = zip(*((answer(n, False), answer(n, True)) for n in range(repeat)), strict=True)
-    (count, speed), stood = decoded(fast), sum(request.accepted for request in fast)
-    shares = stood / max(1, sum(request.drafted for request in fast)), stood / max(1, count)
-    return TaskRow(task, len(prompt.ids), round(count / repeat), speed, decoded(plain)[1], *shares)
+def _generate(llm: LLM, prompt: Prompt, *, seed: int, speculate: bool) -> RequestOutput:
+    events: SimpleQueue[ReplyDelta | Exception] = SimpleQueue()
+    options = Options(max_tokens=_TASK_MAX_TOKENS, seed=seed)
+    request = replace(llm.request(prompt, options, events.put), speculate=speculate)
+    llm.engine.submit(request)
+    for _ in read_deltas(events):
+        pass
+    return request.output
 
 
-def _run_once(llm: LLM, case: Case, rng: random.Random) -> tuple[float, float]:
-    """All streams reach the depth, then all prefill, then all decode: phases never overlap."""
-    plan, engine = llm.plan, llm.engine
-    failures: list[Exception] = []
+def _num_decoded(outputs: Sequence[RequestOutput]) -> int:
+    return sum(len(output.tokens) - 1 for output in outputs)  # the first comes from the prefill
 
-    def deliver(event: int | Exception) -> bool:
-        if isinstance(event, Exception):
-            failures.append(event)
-        return True
 
-    requests = [
-        Request(
-            rng.choices(range(plan.model.vocab_size), k=case.depth + case.prompt),
-            case.gen + 1,
-            plan.serving.sampling,
-            rng,
-            deliver,
-            reuse=False,
-            speculates=False,
-            pause_at=0,
-        )
-        for _ in range(case.streams)
-    ]
-    times = []
-    try:
-        for request in requests:
-            engine.submit(request)
-        for goal in (case.depth, case.depth + case.prompt, case.context - 1):
-            engine.run_until(requests, goal)
-            times.append(time.perf_counter())
-    finally:
-        for request in requests:
-            request.ended = True
-    if failures:
-        raise failures[0]
-    reached, prefilled, decoded = times
-    return (
-        case.streams * case.prompt / (prefilled - reached),
-        case.streams * case.gen / (decoded - prefilled),
-    )
+def _decode_tps(outputs: Sequence[RequestOutput]) -> float:
+    seconds = sum(output.last_token_time - output.first_token_time for output in outputs)
+    return _num_decoded(outputs) / seconds if seconds else 0.0

@@ -102,7 +102,7 @@ def apply(
 
 def _run(made: Plan, rank: int, source: Path | None, target: Path | None) -> None:
     if rank:
-        from llmdeploy.engine.startup import follow
+        from llmdeploy.runner.startup import follow
         from llmdeploy.serve.listening import announce_ready
 
         follow(made, rank, on_ready=lambda: announce_ready(""))

@@ -1,1 +1,5 @@
-"""Runs a Plan: loading, compiled steps, the paged cache, sampling and scheduling."""
+"""Continuous batching: the engine loop, the scheduler, the KV cache manager and speculation.
+
+Start with `request.py`, then `engine.py` and `scheduler.py`. Nothing here imports JAX: the engine
+drives the devices through the `LoadedModel` that `runner/startup.py` returns.
+"""

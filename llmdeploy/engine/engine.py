@@ -1,263 +1,237 @@
-"""The thread that runs steps for as long as there are requests."""
+"""The engine loop: one thread that runs steps for as long as there are requests.
+
+In each step the scheduler picks a batch, the runner computes its logits, the sampler picks tokens,
+and the output processor hands them to the requests. With async scheduling, a step is launched
+before the tokens of the previous one are read, so that the device never waits for the host.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from llmdeploy.engine.image_queue import ImageQueue
+from llmdeploy.engine.output_processor import OutputProcessor
 from llmdeploy.engine.request import Request
-from llmdeploy.engine.scheduler import Entry, Scheduler
-from llmdeploy.engine.speculation.speculator import Speculator
+from llmdeploy.engine.sampling_metadata import build_grammar_masks, build_sampling_metadata
+from llmdeploy.engine.scheduler import ScheduledChunk, Scheduler
+from llmdeploy.engine.sequence import SequenceState
+from llmdeploy.engine.speculation.speculator import make_speculator
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.plans.plan import ModelPlan
-from llmdeploy.progress import log
-from llmdeploy.runner.model_runner import ModelRunner
-from llmdeploy.runner.sampler import Sampler
-from llmdeploy.runner.sampling import NOT_A_NUMBER
 from llmdeploy.spec.machine import usable_threads
-from pallas_kernels.heads import CACHE_TYPES
 
-_IDLE_SECONDS = 1.0
+if TYPE_CHECKING:
+    from llmdeploy.runner.startup import LoadedModel
+
+_HEARTBEAT_SECONDS = 1.0  # how often an idle engine tells a cluster's other hosts that it is alive
 
 
 @dataclass(frozen=True)
-class _Launched:
-    entries: list[Entry]
-    logits: Any  # None unless a request observes them
-    drawn: jax.Array
+class _StepInFlight:
+    """A step whose tokens the host has not read yet. Its arrays are on the device."""
+
+    batch: list[ScheduledChunk]
+    sampled_tokens: Any
+    logits: Any  # None unless a request has `on_logits`
 
 
 class Engine:
-    def __init__(
-        self,
-        runners: list[ModelRunner],
-        drawing: Sampler,
-        speculator: Speculator | None,
-        seeing: ImageQueue | None,
-    ) -> None:
-        """The first program is the model's; any other serves it."""
-        self.runners, self.speculator, runner = runners, speculator, runners[0]
-        self.runner, self.drawing, network = runner, drawing, runner.plan
-        self.scheduler = Scheduler(network.capacity, network.model.rollback_limit)
-        self.seeing = seeing
+    """Any thread may call the public methods."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        plan = loaded.plan
+        self.loaded = loaded
+        self.runner = loaded.runner
+        self.scheduler = Scheduler(plan.capacity, plan.model.rollback_limit)
+        self.speculator = make_speculator(loaded)
+        self.image_queue = ImageQueue(loaded.image_encoder) if loaded.image_encoder else None
         self.failure: LlmdeployError | None = None  # why it takes no more requests
-        self._launched: _Launched | None = None
-        self._changed = threading.Condition()
-        self._idle = False
-        self._masker = ThreadPoolExecutor(1, "llmdeploy-grammars")
-        kernels = network.cpu_kernels
-        self._spare_core = usable_threads() > (kernels.decode_threads or kernels.threads)
-        self._thread = threading.Thread(target=self._serve, name="llmdeploy-engine", daemon=True)
+        self._output_processor = OutputProcessor(plan, self.scheduler)
+        self._in_flight: _StepInFlight | None = None
+
+        # This guards `failure`, `_is_idle`, and changes to the scheduler's two queues.
+        self._state_changed = threading.Condition()
+        self._is_idle = False
+        self._mask_thread = ThreadPoolExecutor(1, "llmdeploy-grammars")
+        kernel_threads = plan.cpu_kernels.decode_threads or plan.cpu_kernels.threads
+        self._has_spare_core = usable_threads() > kernel_threads
+        self._thread = threading.Thread(target=self._loop, name="llmdeploy-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def runners(self) -> list[Any]:
+        return self.loaded.runners
+
     def submit(self, request: Request) -> None:
-        with self._changed:
+        sequence = SequenceState(request)
+        with self._state_changed:
             if self.failure:
                 raise self.failure
-            self.scheduler.waiting.append(request)
-            self._changed.notify_all()
+            self.scheduler.add(sequence)
+            self._state_changed.notify_all()
 
-    def run_until(self, requests: list[Request], position: int) -> None:
+    def run_until(self, requests: Sequence[Request], position: int) -> None:
         """Lets paused requests go on to `position`, and waits until the engine is idle."""
-        with self._changed:
-            for request in requests:
-                request.pause_at = position
-            self._idle = False
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._idle or self.failure)
+        with self._state_changed:
+            self.scheduler.pause_at(set(requests), position)
+            self._is_idle = False
+            self._state_changed.notify_all()
+            self._state_changed.wait_for(lambda: self._is_idle or self.failure)
             if self.failure:
                 raise self.failure
 
     def stop(self) -> None:
-        self._fail(LlmdeployError("the model has been closed"))
+        """Fails all requests and refuses new ones, without waiting for the current step."""
+        self._set_failure(LlmdeployError("the model has been closed"))
 
     def close(self) -> None:
         self.stop()
         self._thread.join()
 
-    def _fail(self, failure: LlmdeployError) -> None:
-        with self._changed:
+    def _set_failure(self, failure: LlmdeployError) -> None:
+        with self._state_changed:
             self.failure = self.failure or failure
-            self._changed.notify_all()
+            self._state_changed.notify_all()
 
-    def _serve(self) -> None:
+    def _loop(self) -> None:
         try:
             while self._wait_for_work():
                 self._step()
             self.runner.peers.stop_followers()
         except LlmdeployError as error:
-            self._fail(error)
-        except Exception as error:  # the cache was donated to the step that failed, so it is gone
-            self._fail(LlmdeployError(f"the model failed: {error}"))
-        self._masker.shutdown()
-        for request in (*self.scheduler.running, *self.scheduler.waiting):
-            _deliver(request, self.failure or LlmdeployError())
+            self._set_failure(error)
+        except Exception as error:  # the KV cache was donated to the failed step, so it is gone
+            self._set_failure(LlmdeployError(f"the model failed: {error}"))
+        self._mask_thread.shutdown()
+        self._output_processor.fail_all(self.failure or LlmdeployError())
 
     def _wait_for_work(self) -> bool:
+        """Returns True once there is a step to run, or False if the engine must stop."""
+        scheduler = self.scheduler
         while True:
-            with self._changed:
-                self.scheduler.admit()
-                if (
-                    self.failure
-                    or self._launched
-                    or any(r.runnable for r in self.scheduler.running)
-                ):
-                    return not self.failure
-                self._idle = True
-                self._changed.notify_all()
-                if self._changed.wait(_IDLE_SECONDS):
-                    continue
-            self.runner.peers.heartbeat()
+            with self._state_changed:
+                scheduler.release_ended()
+                scheduler.admit_waiting()
+                if self.failure:
+                    return False
+                if self._in_flight:
+                    return True
+                if any(sequence.num_runnable_tokens for sequence in scheduler.running):
+                    return True
+                self._is_idle = True
+                self._state_changed.notify_all()
+                was_notified = self._state_changed.wait(_HEARTBEAT_SECONDS)
+            if not was_notified:
+                self.runner.peers.heartbeat()
 
     def _step(self) -> None:
-        runner, scheduler = self.runner, self.scheduler
-        while scheduler.copies:
-            runner.copy(scheduler.copies.pop(0))
-        for request in scheduler.running:
-            if request.logits is not None:
-                self._collect_logits(request, request.logits)
-        if self.seeing:
-            self.seeing.advance(scheduler.running)
-        started = time.perf_counter()
-        if not self._speculate():
-            self._launch(scheduler.next_step({}), runner.plan.async_scheduling)
-        if self.speculator:
-            self.speculator.earn(time.perf_counter() - started)
+        scheduler = self.scheduler
+        while scheduler.pending_copies:
+            self.runner.copy(scheduler.pending_copies.pop(0))
+        for sequence in scheduler.running:
+            if sequence.request.return_prompt_logits:
+                self._run_prompt_logits_step(sequence)
+        if self.image_queue:
+            self.image_queue.advance(scheduler.running)
 
-    def _speculate(self) -> bool:
-        """Runs a step with guesses, unless a prompt is waiting or none seems worth a check."""
-        speculator, scheduler = self.speculator, self.scheduler
-        requests = [request for request in scheduler.running if request.runnable]
-        if not speculator or not requests or not all(request.decoding for request in requests):
+        start_time = time.perf_counter()
+        if not self._try_speculative_step():
+            self._launch(scheduler.schedule({}), run_ahead=self.runner.plan.async_scheduling)
+        if self.speculator:
+            self.speculator.add_exploration_credit(time.perf_counter() - start_time)
+
+    def _try_speculative_step(self) -> bool:
+        """Returns False if an ordinary step is due: for prefill, or because no draft would pay."""
+        speculator = self.speculator
+        if not speculator:
             return False
-        if self._launched:
-            if not speculator.wants(requests):
+        sequences = [
+            sequence for sequence in self.scheduler.running if sequence.num_runnable_tokens
+        ]
+        if not sequences or not all(sequence.is_decoding for sequence in sequences):
+            return False
+        if self._in_flight:
+            # A draft continues from the latest tokens, so drafting means waiting for them.
+            if not speculator.wants_to_draft(sequences):
                 return False
-            self._finish()
-            return True  # some may have ended, so the next turn starts afresh
-        drafts = speculator.propose(requests, scheduler.reserve)
-        guesses, started = sum(map(len, drafts.values())), time.perf_counter()
-        ahead = self.runner.plan.async_scheduling and not guesses and not speculator.wants(requests)
-        self._launch(scheduler.next_step(drafts), ahead)
-        if not ahead:
-            stood = sum(request.last_accepted for request in requests)
-            speculator.settle(requests, guesses, stood, time.perf_counter() - started)
+            self._finish_step_in_flight()
+            return True  # some sequences may have ended, so the loop starts over
+
+        drafts = speculator.propose(sequences, self.scheduler.allocate_draft_pages)
+        num_draft_tokens = sum(map(len, drafts.values()))
+        start_time = time.perf_counter()
+        run_ahead = (
+            self.runner.plan.async_scheduling
+            and not num_draft_tokens
+            and not speculator.wants_to_draft(sequences)
+        )
+        self._launch(self.scheduler.schedule(drafts), run_ahead=run_ahead)
+        if not run_ahead:
+            speculator.record_step(
+                sequences,
+                num_draft_tokens=num_draft_tokens,
+                num_accepted=sum(sequence.last_num_accepted for sequence in sequences),
+                seconds=time.perf_counter() - start_time,
+            )
         return True
 
-    def _launch(self, entries: list[Entry], ahead: bool) -> None:
-        """With `ahead`, the step's tokens are left for after the next one has been queued."""
-        if not entries:
-            self.runner.peers.heartbeat()  # an image can take longer than they would wait
-            return self._finish()
-        runner, scheduler = self.runner, self.scheduler
-        runs = [entry.run for entry in entries]
-        shape = runner.shape_for(runs)
-        # A forward pass that is not merely queued keeps this thread, so another makes the masks.
-        # Without a core to spare, that costs more than making them afterwards.
-        constrained = (
-            self._spare_core and not ahead and any(entry.request.grammar for entry in entries)
-        )
-        early = (
-            self._masker.submit(self.drawing.masks, entries, shape.logit_rows)
-            if constrained
-            else None
-        )
-        logits = runner.forward(shape, runs, self._launched.drawn if self._launched else None)
-        self._finish()
-        scheduler.launched(entries)
-        masks = early.result() if early else self.drawing.masks(entries, shape.logit_rows)
-        observed = logits if any(entry.request.observe for entry in entries) else None
-        self._launched = _Launched(entries, observed, self.drawing(logits, entries, masks))
-        if not ahead:
-            self._finish()
-
-    def _collect_logits(self, request: Request, into: list[np.ndarray]) -> None:
-        shape = self.runner.logit_shape
-        run = self.scheduler.advance(request, shape.logit_rows).run
-        into.append(
-            np.asarray(self.runner.forward(shape, [replace(run, logit_rows=run.num_tokens)]))[
-                : run.num_tokens
-            ]
-        )
-        if not np.isfinite(into[-1]).all():
-            self._fail_on_nan(request)
-        elif request.decoding:
-            _deliver(request, 0)
-
-    def _fail_on_nan(self, request: Request) -> None:
-        """Kernels never clamp: what overflows becomes NaN, and arrives here through the logits."""
-        # Any of its pages may hold the NaN, so they get tokens that match no prompt.
-        request.reuse = False
-        for page in request.pages:
-            page.tokens = [NOT_A_NUMBER] * len(page.tokens)
-        cause = _cause_of_nan(self.runner.plan)
-        _deliver(request, LlmdeployError(f"the model's logits are NaN: {cause}"))
-
-    def _finish(self) -> None:
-        """Waits for the last step's tokens, and hands them out."""
-        if (step := self._launched) is None:
+    def _launch(self, batch: list[ScheduledChunk], *, run_ahead: bool) -> None:
+        """Runs a batch. With `run_ahead`, its tokens are read only after the next launch."""
+        runner = self.runner
+        if not batch:
+            runner.peers.heartbeat()  # encoding an image can take longer than the other hosts wait
+            self._finish_step_in_flight()
             return
-        self._launched, row = None, 0
-        drawn = np.asarray(step.drawn).tolist()
-        for entry in step.entries:
-            request, draft = entry.request, entry.draft
-            request.drafted += len(draft)
-            for i, token in enumerate(drawn[row : row + entry.run.logit_rows]):
-                if request.observe and not request.ended:
-                    request.observe(np.asarray(step.logits)[row + i])
-                if token == NOT_A_NUMBER:
-                    self._fail_on_nan(request)
-                _accept(request, token)
-                if request.ended or [token] != draft[i : i + 1]:
-                    break
-                request.scheduled += 1
-                request.accepted += 1
-                request.last_accepted, request.last_rejected = i + 1, len(draft) - i - 1
-            row += entry.run.logit_rows
+        chunks = [scheduled.chunk for scheduled in batch]
+        shape = runner.shape_for(chunks)
+        num_rows = shape.logit_rows
+        vocab_size = runner.plan.model.vocab_size
 
+        # Without async scheduling the forward pass blocks this thread, so another thread computes
+        # the masks meanwhile. With no core to spare, that costs more than computing them after it.
+        pending_masks = None
+        can_overlap = self._has_spare_core and not run_ahead
+        if can_overlap and any(scheduled.sequence.grammar for scheduled in batch):
+            pending_masks = self._mask_thread.submit(
+                build_grammar_masks, batch, num_rows, vocab_size
+            )
 
-def _accept(request: Request, token: int) -> None:
-    if request.ended:
-        return
-    if request.grammar and (refusal := request.grammar.accept(token)):
-        return _deliver(request, refusal)
-    request.tokens.append(token)
-    request.last_drawn = time.perf_counter()
-    request.first_drawn = request.first_drawn or request.last_drawn
-    _deliver(request, token)
+        previous_tokens = self._in_flight.sampled_tokens if self._in_flight else None
+        logits = runner.forward(shape, chunks, previous_tokens)
+        self._finish_step_in_flight()  # masks and penalties depend on the previous step's tokens
+        self.scheduler.cache_launched(batch)
 
+        if pending_masks:
+            masks = pending_masks.result()
+        else:
+            masks = build_grammar_masks(batch, num_rows, vocab_size)
+        tokens = self.loaded.sampler(logits, build_sampling_metadata(batch, num_rows, masks))
+        needs_logits = any(scheduled.sequence.request.on_logits for scheduled in batch)
+        self._in_flight = _StepInFlight(batch, tokens, logits if needs_logits else None)
+        if not run_ahead:
+            self._finish_step_in_flight()
 
-def _deliver(request: Request, event: int | Exception) -> None:
-    if request.ended:
-        return
-    try:
-        going_on = request.deliver(event) and not isinstance(event, Exception)
-    except Exception as error:  # it fails this request, and must not stop the others
-        going_on = False
-        if not isinstance(event, Exception):
-            log.error("A reply could not be read", exc_info=True)
-            _deliver(request, LlmdeployError(f"the reply could not be read: {error!r:.200}"))
-    if not going_on:
-        request.ended = True
+    def _finish_step_in_flight(self) -> None:
+        """Waits for the tokens of the step that was launched last, and hands them out."""
+        step = self._in_flight
+        if step is None:
+            return
+        self._in_flight = None
+        tokens = np.asarray(step.sampled_tokens).tolist()
+        logits = None if step.logits is None else np.asarray(step.logits)
+        self._output_processor.process_step(step.batch, tokens, logits)
 
-
-def _cause_of_nan(network: ModelPlan) -> str:
-    cache = CACHE_TYPES[network.capacity.cache_type]
-    if network.kernels.family == "pallas":
-        return (
-            "unless the model file is damaged, a value overflowed the float16 that the pallas "
-            "kernels multiply in. Set kernels to gemm, and quantization.kv_cache to bf16 or f32"
+    def _run_prompt_logits_step(self, sequence: SequenceState) -> None:
+        """Runs the next chunk of a prompt alone, in a step that gives the logits of every token."""
+        shape = self.runner.logit_shape
+        chunk = self.scheduler.schedule_chunk(sequence, shape.logit_rows)
+        logits = self.runner.forward(shape, [replace(chunk, logit_rows=chunk.num_tokens)])
+        self._output_processor.process_prompt_logits(
+            sequence, np.asarray(logits)[: chunk.num_tokens]
         )
-    if cache.name in ("bf16", "f32"):
-        return "a weight is not finite, or an activation passed float32's range"
-    return (
-        f"unless the model file is damaged, a value overflowed the {cache.name} KV cache, "
-        f"which holds up to {cache.largest:,.0f}. Set quantization.kv_cache to bf16 or f32"
-    )

@@ -1,34 +1,64 @@
-"""Encodes the picture that a request has come to, a little between each two steps."""
+"""Encodes the images that sequences have reached, in slices of time between the engine's steps."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from llmdeploy.engine.request import Request
-from llmdeploy.runner.image_encoder import Encoding, ImageEncoder
+from llmdeploy.engine.sequence import EncodedImage, SequenceState
+from llmdeploy.images.loading import PromptImage
+
+if TYPE_CHECKING:
+    from llmdeploy.runner.image_encoder import Encoding, ImageEncoder
+
+_MAX_SLICE_SECONDS = 1.0
+
+
+class _ImageInProgress(NamedTuple):
+    sequence: SequenceState
+    image: PromptImage
+    encoding: Encoding  # a generator that does a little work at a time, and returns the embeddings
 
 
 class ImageQueue:
-    def __init__(self, encoder: ImageEncoder) -> None:
-        self.encoder, self._last = encoder, time.perf_counter()
-        self._current: tuple[Request, Encoding] | None = None
+    """One image is encoded at a time, while the other sequences go on decoding."""
 
-    def advance(self, running: Sequence[Request]) -> None:
-        """Works for as long as the engine has since the last call, and for one piece at least."""
-        now = time.perf_counter()
-        deadline = now + min(now - self._last, 1.0) * bool(self._current)
-        if self._current and self._current[0].ended:
-            self._current = None
-        if not self._current and (request := next((r for r in running if r.awaits_picture), None)):
-            assert request.picture
-            self._current = request, self.encoder.encode(request.picture)
-        if self._current:
-            request, encoding = self._current
-            try:
-                next(encoding)
-                while time.perf_counter() < deadline:
-                    next(encoding)
-            except StopIteration as done:
-                request.embeddings, self._current = done.value, None
-        self._last = time.perf_counter()
+    def __init__(self, encoder: ImageEncoder) -> None:
+        self.encoder = encoder
+        self._in_progress: _ImageInProgress | None = None
+        self._last_slice_end = time.perf_counter()
+
+    def advance(self, running: Sequence[SequenceState]) -> None:
+        """Encodes for as long as the engine has run since the last call, and at least a little."""
+        deadline = time.perf_counter()
+        if self._in_progress:
+            deadline += min(deadline - self._last_slice_end, _MAX_SLICE_SECONDS)
+            if self._in_progress.sequence.has_ended:
+                self._in_progress = None
+
+        for sequence in running:
+            encoded = sequence.encoded_image
+            if encoded and encoded.image is not sequence.current_image:
+                sequence.encoded_image = None  # the sequence has moved past it
+        if not self._in_progress:
+            self._in_progress = self._start_next(running)
+        if self._in_progress:
+            self._encode_until(self._in_progress, deadline)
+        self._last_slice_end = time.perf_counter()
+
+    def _start_next(self, running: Sequence[SequenceState]) -> _ImageInProgress | None:
+        for sequence in running:
+            image = sequence.current_image
+            if image and sequence.awaits_image:
+                return _ImageInProgress(sequence, image, self.encoder.encode(image))
+        return None
+
+    def _encode_until(self, work: _ImageInProgress, deadline: float) -> None:
+        try:
+            next(work.encoding)
+            while time.perf_counter() < deadline:
+                next(work.encoding)
+        except StopIteration as done:
+            work.sequence.encoded_image = EncodedImage(work.image, done.value)
+            self._in_progress = None

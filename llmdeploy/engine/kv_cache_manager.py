@@ -1,7 +1,8 @@
-"""The pool of cache pages, as a tree of the prefixes that they hold. Imports no JAX.
+"""Allocates the pages of the KV cache, and keeps the prefix cache: a tree of the pages' tokens.
 
-A page is shared once it is full, and copied while it is not. Sliding windows and recurrent layers
-forget, so those models resume only where a snapshot has kept what they held.
+A page (a block, in vLLM) is shared once it is full, and copied while it is not. Sliding windows and
+recurrent layers keep their state in a sequence's slot and overwrite it as they go. A model with
+such layers can therefore resume only where a state checkpoint has saved that state.
 
 Clients can see how much of a prompt was cached. So each scope has a tree of its own, and a hit ends
 only at a whole page or where an earlier prompt or answer ended: a hit that could end anywhere would
@@ -16,158 +17,210 @@ from dataclasses import dataclass, field
 
 from llmdeploy.plans.plan import Capacity
 from llmdeploy.runner.batch import StateCopy
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE
+
+_ROOT = -1  # the number of a tree's root, which stands for no page on the device
 
 
 @dataclass(eq=False)
 class Page:
+    """One use of a page on the device. After an eviction, its number goes to a new Page."""
+
     number: int
     parent: Page | None = None
-    tokens: list[int] = field(default_factory=list)  # written so far; these never change
     children: list[Page] = field(default_factory=list)
-    snapshots: list[StateCheckpoint] = field(default_factory=list)
-    users: int = 0
-    ends: set[int] = field(default_factory=set)  # positions in it at which a prompt or answer ended
-    scope: bytes = b""  # of a root
+    ref_count: int = 0  # running sequences that hold it
+    tokens: list[int] = field(default_factory=list)  # computed so far; later ones are only appended
+    # The positions within this page at which a prompt or an answer ended.
+    end_positions: set[int] = field(default_factory=set)
+    checkpoints: list[StateCheckpoint] = field(default_factory=list)
+    scope: bytes = b""  # set only on a root
 
 
 @dataclass(frozen=True, eq=False)
 class StateCheckpoint:
+    """A spare slot that holds a sequence's sliding windows and recurrent state at `position`."""
+
     slot: int
     position: int
-    page: Page  # which holds the token before `position`
+    page: Page  # holds the token before `position`
 
 
-@dataclass(frozen=True)
-class Match:
+@dataclass(frozen=True, kw_only=True)
+class PrefixHit:
     """The start of a prompt that need not be computed."""
 
+    num_tokens: int
     pages: list[Page]
-    length: int
-    snapshot: StateCheckpoint | None
-    seen: int  # tokens in whole pages that an earlier prompt shared, resumable or not
+    checkpoint: StateCheckpoint | None
+    # The tokens in whole pages that an earlier prompt had too. Without a checkpoint to resume from,
+    # these can be many more than `num_tokens`.
+    num_common_tokens: int
 
 
 class KVCacheManager:
-    def __init__(self, capacity: Capacity, rewind: int | None) -> None:
-        """`rewind` is how far before a snapshot a request can resume; None if it needs none."""
-        self._rewind = rewind
-        self._roots: dict[bytes, Page] = {}  # of the scopes that hold pages
-        self._free = list(reversed(range(capacity.pool_pages)))
-        self._idle: OrderedDict[Page, None] = OrderedDict()  # children stand before their parents
-        self._free_slots = list(
-            range(capacity.parallel, capacity.parallel + capacity.state_checkpoints)
-        )
-        self._snapshots: OrderedDict[StateCheckpoint, None] = OrderedDict()
+    def __init__(self, capacity: Capacity, rollback_limit: int | None) -> None:
+        """`rollback_limit` is how many tokens before a checkpoint a sequence can resume.
+
+        It is None for a model that needs no checkpoints.
+        """
+        self._rollback_limit = rollback_limit
+        self._roots: dict[bytes, Page] = {}  # for each scope that has pages
+        self._free_page_numbers = list(reversed(range(capacity.pool_pages)))
+        # Cached pages that no sequence holds, least recently used first. A child always comes
+        # before its parent, so the first one is a leaf.
+        self._evictable: OrderedDict[Page, None] = OrderedDict()
+        # The checkpoints' slots follow those of the running sequences.
+        end_slot = capacity.parallel + capacity.state_checkpoints
+        self._free_checkpoint_slots = list(range(capacity.parallel, end_slot))
+        self._checkpoints: OrderedDict[StateCheckpoint, None] = OrderedDict()  # least recent first
 
     @property
-    def available(self) -> int:
-        return len(self._free) + len(self._idle)
+    def num_available_pages(self) -> int:
+        return len(self._free_page_numbers) + len(self._evictable)
 
-    def match(self, prompt: Sequence[int], scope: bytes, limit: int) -> Match:
-        """The longest hit of at most `limit` tokens."""
-        length, seen = 0, 0
-        last: Page | None = None
-        snapshot: StateCheckpoint | None = None
-        for page, start, shared in self._matching(prompt, scope):
-            whole_pages = min(shared, limit) // PAGE_SIZE * PAGE_SIZE
-            seen = max(seen, whole_pages)
-            ends = [end for end in (start, whole_pages, *page.ends) if end <= min(shared, limit)]
-            if shared == len(prompt) == limit + 1 and shared in page.ends:
-                ends.append(limit)  # the same prompt again: its last token is run for the logits
-            for end, source in self._resumable(page, ends):
-                if end > length:
-                    length, last, snapshot = end, page, source
-        chain: list[Page] = []
-        while last and last.parent:
-            chain.append(last)
-            last = last.parent
-        return Match(chain[::-1][: -(-length // PAGE_SIZE)], length, snapshot, seen)
+    def find_prefix(self, prompt: Sequence[int], scope: bytes, max_tokens: int) -> PrefixHit:
+        """Returns the longest hit of at most `max_tokens`."""
+        num_tokens = 0
+        num_common_tokens = 0
+        last_page: Page | None = None
+        checkpoint: StateCheckpoint | None = None
+        for page, page_start, match_end in self._matching_pages(prompt, scope):
+            limit = min(match_end, max_tokens)
+            page_boundary = round_down_to_page(limit)
+            num_common_tokens = max(num_common_tokens, page_boundary)
+            ends = [end for end in (page_start, page_boundary, *page.end_positions) if end <= limit]
+            if match_end == len(prompt) == max_tokens + 1 and match_end in page.end_positions:
+                # This very prompt came before. Only its last token is run again, for the logits.
+                ends.append(max_tokens)
+            for end, checkpoint_for_end in self._resumable_ends(page, ends):
+                if end > num_tokens:
+                    num_tokens = end
+                    last_page = page
+                    checkpoint = checkpoint_for_end
+        return PrefixHit(
+            num_tokens=num_tokens,
+            pages=_path_from_root(last_page)[: ceil_div(num_tokens, PAGE_SIZE)],
+            checkpoint=checkpoint,
+            num_common_tokens=num_common_tokens,
+        )
 
-    def _matching(self, tokens: Sequence[int], scope: bytes) -> Iterator[tuple[Page, int, int]]:
-        """Each page on the prompt's path, where it starts, and how far the prompt agrees."""
+    def _matching_pages(
+        self, prompt: Sequence[int], scope: bytes
+    ) -> Iterator[tuple[Page, int, int]]:
+        """Yields each page on the prompt's path, its start, and where it stops matching."""
         parents = [self._roots[scope]] if scope in self._roots else []
-        for start in range(0, len(tokens) + 1, PAGE_SIZE):
-            own, full = list(tokens[start : start + PAGE_SIZE]), []
+        for page_start in range(0, len(prompt) + 1, PAGE_SIZE):
+            tokens = list(prompt[page_start : page_start + PAGE_SIZE])
+            full_matches = []
             for page in (child for parent in parents for child in parent.children):
-                if page.tokens[:1] == own[:1] or page.snapshots:
-                    common = common_length(page.tokens, own)
-                    yield page, start, start + common
-                    full += [page] * (common == PAGE_SIZE)
-            if not (parents := full):
+                # Even a page that does not match may have a checkpoint to roll back from.
+                if page.tokens[:1] == tokens[:1] or page.checkpoints:
+                    num_matching = _common_prefix_length(page.tokens, tokens)
+                    yield page, page_start, page_start + num_matching
+                    if num_matching == PAGE_SIZE:
+                        full_matches.append(page)
+            if not full_matches:
                 return
+            parents = full_matches
 
-    def _resumable(self, page: Page, ends: list[int]) -> list[tuple[int, StateCheckpoint | None]]:
-        if self._rewind is None:
+    def _resumable_ends(
+        self, page: Page, ends: list[int]
+    ) -> list[tuple[int, StateCheckpoint | None]]:
+        """Returns the ends at which the model can resume, each with the checkpoint it needs."""
+        if self._rollback_limit is None:
             return [(end, None) for end in ends]
         return [
-            (end, snapshot)
-            for snapshot in page.snapshots
+            (end, checkpoint)
+            for checkpoint in page.checkpoints
             for end in ends
-            if snapshot.position - self._rewind <= end <= snapshot.position
+            if checkpoint.position - self._rollback_limit <= end <= checkpoint.position
         ]
 
-    def resume(self, match: Match, slot: int, scope: bytes) -> tuple[list[Page], StateCopy]:
-        """The request's first pages, and the copy that must come before its first step."""
-        whole, rest = divmod(match.length, PAGE_SIZE)
-        chain, copy = match.pages[:whole], StateCopy()
-        for page in chain:
-            page.users += 1
-            self._idle.pop(page, None)
-        if match.length and (snapshot := match.snapshot):
-            self._snapshots.move_to_end(snapshot)
-            copy = StateCopy(slot=snapshot.slot, to_slot=slot, position=snapshot.position)
-        if rest:
-            source = match.pages[whole]  # which `extend` may evict, but nothing overwrites yet
-            self.extend(chain, scope)
-            chain[-1].tokens = source.tokens[:rest]
-            copy = copy._replace(page=source.number, to_page=chain[-1].number)
-        return chain, copy
+    def acquire_prefix(
+        self, hit: PrefixHit, slot: int, scope: bytes
+    ) -> tuple[list[Page], StateCopy | None]:
+        """Returns a sequence's first pages, and any copy that must come before its first step."""
+        num_full_pages, num_partial_tokens = divmod(hit.num_tokens, PAGE_SIZE)
+        pages = hit.pages[:num_full_pages]
+        for page in pages:
+            page.ref_count += 1
+            self._evictable.pop(page, None)
 
-    def extend(self, chain: list[Page], scope: bytes) -> None:
-        if not self._free:
-            self._evict(next(iter(self._idle)))
-        parent = chain[-1] if chain else self._roots.setdefault(scope, Page(-1, scope=scope))
-        chain.append(Page(self._free.pop(), parent, users=1))
-        parent.children.append(chain[-1])
+        copy = None
+        if checkpoint := hit.checkpoint:
+            self._checkpoints.move_to_end(checkpoint)
+            copy = StateCopy(slot=checkpoint.slot, to_slot=slot, position=checkpoint.position)
+        if num_partial_tokens:
+            # `append_page` may evict the source, but nothing overwrites it before the copy.
+            source = hit.pages[num_full_pages]
+            self.append_page(pages, scope)
+            pages[-1].tokens = source.tokens[:num_partial_tokens]
+            copy = (copy or StateCopy())._replace(page=source.number, to_page=pages[-1].number)
+        return pages, copy
 
-    def release(self, chain: Sequence[Page]) -> None:
-        for page in reversed(chain):
-            page.users -= 1
-            if not page.users:
-                self._idle[page] = None
+    def append_page(self, pages: list[Page], scope: bytes) -> None:
+        """Adds an empty page to a sequence's pages. One must be available."""
+        if not self._free_page_numbers:
+            self._evict(next(iter(self._evictable)))
+        parent = pages[-1] if pages else self._roots.setdefault(scope, Page(_ROOT, scope=scope))
+        page = Page(self._free_page_numbers.pop(), parent=parent, ref_count=1)
+        parent.children.append(page)
+        pages.append(page)
+
+    def release(self, pages: Sequence[Page]) -> None:
+        """Gives back a sequence's pages. Those with tokens stay cached until they are evicted."""
+        for page in reversed(pages):
+            page.ref_count -= 1
+            if not page.ref_count:
+                self._evictable[page] = None
                 if not page.tokens:
                     self._evict(page)
 
     def _evict(self, page: Page) -> None:
-        assert page.parent and not page.children
-        del self._idle[page]
-        page.parent.children.remove(page)
-        if page.parent.parent is None and not page.parent.children:
-            del self._roots[page.parent.scope]
-        self._free.append(page.number)
-        for snapshot in list(page.snapshots):
-            self._forget(snapshot)
+        parent = page.parent
+        assert parent and not page.children
+        del self._evictable[page]
+        parent.children.remove(page)
+        if parent.number == _ROOT and not parent.children:
+            del self._roots[parent.scope]
+        self._free_page_numbers.append(page.number)
+        for checkpoint in list(page.checkpoints):
+            self._drop_checkpoint(checkpoint)
 
-    def snapshot(self, chain: Sequence[Page], slot: int, position: int) -> StateCopy:
-        if not self._free_slots:
-            self._forget(next(iter(self._snapshots)))
-        snapshot = StateCheckpoint(
-            self._free_slots.pop(), position, chain[(position - 1) // PAGE_SIZE]
-        )
-        snapshot.page.snapshots.append(snapshot)
-        self._snapshots[snapshot] = None
-        return StateCopy(slot=slot, to_slot=snapshot.slot, position=position)
+    def save_checkpoint(self, pages: Sequence[Page], slot: int, position: int) -> StateCopy:
+        """Adds a checkpoint of a sequence at `position`, and returns the copy that fills it."""
+        if not self._free_checkpoint_slots:
+            self._drop_checkpoint(next(iter(self._checkpoints)))
+        page = pages[(position - 1) // PAGE_SIZE]
+        checkpoint = StateCheckpoint(self._free_checkpoint_slots.pop(), position, page)
+        page.checkpoints.append(checkpoint)
+        self._checkpoints[checkpoint] = None
+        return StateCopy(slot=slot, to_slot=checkpoint.slot, position=position)
 
-    def _forget(self, snapshot: StateCheckpoint) -> None:
-        del self._snapshots[snapshot]
-        snapshot.page.snapshots.remove(snapshot)
-        self._free_slots.append(snapshot.slot)
+    def _drop_checkpoint(self, checkpoint: StateCheckpoint) -> None:
+        del self._checkpoints[checkpoint]
+        checkpoint.page.checkpoints.remove(checkpoint)
+        self._free_checkpoint_slots.append(checkpoint.slot)
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    if a == b:
-        return len(a)
-    return next(
-        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )
+def round_down_to_page(position: int) -> int:
+    return position // PAGE_SIZE * PAGE_SIZE
+
+
+def _path_from_root(page: Page | None) -> list[Page]:
+    path = []
+    while page and page.number != _ROOT:
+        path.append(page)
+        page = page.parent
+    return path[::-1]
+
+
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    if first == second:  # the usual case, and much faster than the loop
+        return len(first)
+    for index, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
+        if first_token != second_token:
+            return index
+    return min(len(first), len(second))

@@ -1,88 +1,83 @@
-"""One sequence to continue, and how far the engine has got with it. Imports no JAX."""
+"""What a caller asks of the engine, and what it gets back.
+
+The engine's own progress with a request is private to it, and lives in `sequence.py`.
+"""
 
 from __future__ import annotations
 
-import random
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmdeploy.engine.kv_cache_manager import Page
+from llmdeploy.engine.thinking_budget import ThinkingBudget
 from llmdeploy.images.loading import PromptImage
 from llmdeploy.spec.recipe import Sampling
-from llmdeploy.text.grammar import Constraint
+from llmdeploy.text.grammar import Matcher
 
 
-@dataclass(eq=False)
-class Request:
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling
-    rng: random.Random
-    # Called on the engine's thread with each token, or with a failure. Returns whether to go on.
-    deliver: Callable[[int | Exception], bool]
-    logits: list[np.ndarray] | None = None  # if a list, it receives the prompt's logits instead
-    observe: Callable[[np.ndarray], None] | None = None  # gets the logits before each token
-    grammar: Constraint | None = None
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    images: Sequence[PromptImage] = ()
-    reuse: bool = True  # whether it may use the prefix cache, and add to it
-    cache_scope: bytes = b""  # it shares cached tokens only with requests of the same scope
-    speculates: bool = True
-    ended: bool = False  # any thread may set this
-    pause_at: int = sys.maxsize  # no position from here on is run; for timing phases apart
+@dataclass(eq=False, slots=True)
+class RequestOutput:
+    """What has come of a request so far. Any thread may read it. Times are `perf_counter`'s."""
 
-    tokens: list[int] = field(init=False)  # the prompt, then each token that has been drawn
-    scheduled: int = 0  # positions that have been given to a step, and are no mere draft
-    cached: int = 0  # of the prompt's tokens
-    started: float = 0.0  # when it got its slot
-    first_drawn: float = 0.0
-    last_drawn: float = 0.0
-    drafted: int = 0
-    accepted: int = 0  # of those
-    last_accepted: int = 0  # of its last step's draft
-    last_rejected: int = 0
+    # Written by the scheduler, when it admits the request.
     slot: int = -1
-    pages: list[Page] = field(default_factory=list)
-    row: int = 0  # of the last step's draws that holds its next token
-    snapshots: list[int] = field(default_factory=list)  # positions at which to take one
-    embeddings: np.ndarray | None = None  # of `picture`, once it has been encoded
-    _uniforms: list[float] = field(default_factory=list)
+    start_time: float = 0.0
+    num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
 
-    def __post_init__(self) -> None:
-        self.tokens = list(self.prompt)
+    # Written by the output processor.
+    tokens: list[int] = field(default_factory=list)  # generated so far, without the prompt
+    prompt_logits: list[np.ndarray] = field(default_factory=list)  # a block of rows for each step
+    first_token_time: float = 0.0
+    last_token_time: float = 0.0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0  # draft tokens that the model confirmed
+    finished: bool = False  # `on_token` asked to stop, or the request failed
+
+    # Written by the caller, through `Request.cancel`.
+    cancelled: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request:
+    """One prompt to continue. It is submitted once, and its results collect in `output`."""
+
+    prompt: list[int]
+    images: Sequence[PromptImage] = ()
+    max_tokens: int
+
+    sampling: Sampling
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: Matcher | None = None  # requests may share one, since the engine works on a fork
+    thinking_budget: ThinkingBudget | None = None
+
+    use_prefix_cache: bool = True  # whether it may read the prefix cache, and add to it
+    cache_scope: bytes = b""  # it shares cached tokens only with requests of the same scope
+    speculate: bool = True
+    # Nothing is computed until `Engine.run_until`. `bench` times prefill and decode apart that way.
+    start_paused: bool = False
+    # Instead of sampling, the engine puts the logits of every prompt token in the output. It then
+    # calls `on_token` once, with a meaningless token.
+    return_prompt_logits: bool = False
+
+    # The callbacks run on the engine's thread.
+    # `on_token` returns whether to go on. The request keeps its slot until that is False, even
+    # after `max_tokens`, or until it fails or is cancelled.
+    on_token: Callable[[int], bool]
+    on_error: Callable[[Exception], object]
+    on_logits: Callable[[np.ndarray], None] | None = None  # gets a token's logits before the token
+
+    output: RequestOutput = field(default_factory=RequestOutput, init=False)
+
+    def cancel(self) -> None:
+        """Stops the callbacks, and frees the request's slot and pages. Any thread may call it."""
+        self.output.cancelled = True
 
     @property
-    def positions(self) -> int:
-        """The last token drawn is never run."""
-        return len(self.prompt) + self.max_tokens - 1
+    def slot(self) -> int:
+        return self.output.slot
 
     @property
-    def runnable(self) -> int:
-        return min(self.positions, self.pause_at) - self.scheduled
-
-    @property
-    def decoding(self) -> bool:
-        return self.scheduled >= len(self.prompt)
-
-    @property
-    def picture(self) -> PromptImage | None:
-        """The one that its next token belongs to."""
-        return next((p for p in self.images if p.start <= self.scheduled < p.end), None)
-
-    @property
-    def awaits_picture(self) -> bool:
-        return self.embeddings is None and self.picture is not None
-
-    def shift(self, position: int) -> int:
-        """See `SequenceChunk`."""
-        passed = (picture for picture in self.images if picture.end <= position)
-        return sum(max(p.columns, p.rows) - p.columns * p.rows for p in passed)
-
-    def uniform(self, position: int) -> float:
-        """One for each token drawn, however the steps were cut, so that a seed repeats."""
-        index = position - len(self.prompt)
-        self._uniforms += [self.rng.random() for _ in range(len(self._uniforms), index + 1)]
-        return self._uniforms[index]
+    def cached(self) -> int:
+        return self.output.num_cached_tokens

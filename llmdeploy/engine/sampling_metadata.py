@@ -1,4 +1,7 @@
-"""What decides each row's token, as arrays for the device. Imports no JAX."""
+"""Fills the sampler's input from the requests in a step: settings, penalties and grammar masks.
+
+`runner/sampling_metadata.py` defines the arrays. To add a sampler, see `runner/sampling.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,86 +11,126 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from llmdeploy.engine.request import Request
-from llmdeploy.engine.scheduler import Entry
+from llmdeploy.engine.scheduler import ScheduledChunk
+from llmdeploy.engine.sequence import SequenceState
+from llmdeploy.runner.sampling_metadata import (
+    ALL_ALLOWED,
+    MAX_LOGIT_ADJUSTMENTS,
+    LogitAdjustments,
+    RowSettings,
+    SamplingMetadata,
+    empty_logit_adjustments,
+    empty_settings,
+    mask_words,
+)
 from llmdeploy.spec.recipe import PENALTY_WINDOW
 
-MAX_LOGIT_BIASES = 1024
-NUDGES = PENALTY_WINDOW + MAX_LOGIT_BIASES  # tokens of one row whose logits can be changed
-# Past these, float32 overflows. A repeated token already outweighs all others at the first, and a
-# token is never drawn at the second.
-_LEAST_REPEAT_PENALTY, _LEAST_BIAS = 1e-20, -1e30
-SETTINGS = ("live", "nudged", "top_k", "temperature", "top_p", "min_p", "uniform")
+MAX_LOGIT_BIASES = MAX_LOGIT_ADJUSTMENTS - PENALTY_WINDOW
+_MAX_TOP_K = 1 << 24  # float32 holds every integer up to here
+# Beyond these two limits float32 overflows, and the result would be no different.
+_MIN_REPEAT_PENALTY = 1e-20  # a repeated token already outweighs all others
+_MIN_LOGIT_BIAS = -1e30  # the token is already never sampled
 
 
-def _rows(entries: Sequence[Entry]) -> Iterator[tuple[Entry, int]]:
-    """Each row's entry, and how many tokens of its draft come before it."""
-    return ((entry, i) for entry in entries for i in range(entry.run.logit_rows))
-
-
-def _is_nudged(request: Request) -> bool:
-    s = request.sampling
-    return bool(
-        request.logit_bias or s.presence_penalty or s.frequency_penalty or s.repeat_penalty != 1
+def build_sampling_metadata(
+    batch: Sequence[ScheduledChunk], num_rows: int, grammar_masks: np.ndarray | None
+) -> SamplingMetadata:
+    """The masks come from `build_grammar_masks`, which the engine may run on another thread."""
+    return SamplingMetadata(
+        settings=_settings(batch, num_rows),
+        logit_adjustments=_logit_adjustments(batch, num_rows),
+        grammar_masks=grammar_masks,
     )
 
 
-def settings(entries: Sequence[Entry], rows: int) -> np.ndarray:
-    """float32 [rows, SETTINGS]."""
-    table = np.zeros((rows, len(SETTINGS)), np.float32)
-    for row, (entry, i) in enumerate(_rows(entries)):
-        request, run, s = entry.request, entry.run, entry.request.sampling
-        uniform = request.uniform(run.start_position + run.num_tokens - run.logit_rows + 1 + i)
-        table[row] = (
-            1,
-            _is_nudged(request),
-            min(s.top_k, 1 << 24),
-            s.temperature,
-            s.top_p,
-            s.min_p,
-            uniform,
-        )
-    return table
-
-
-def nudges(entries: Sequence[Entry], rows: int) -> np.ndarray | None:
-    """float32 [rows, 3, NUDGES]: tokens, or -1; what divides their logits; what is then added."""
-    if not any(_is_nudged(entry.request) for entry in entries):
+def build_grammar_masks(
+    batch: Sequence[ScheduledChunk], num_rows: int, vocab_size: int
+) -> np.ndarray | None:
+    if not any(scheduled.sequence.grammar for scheduled in batch):
         return None
-    table = np.full((rows, 3, NUDGES), -1, np.float32)
-    for row, (entry, i) in enumerate(_rows(entries)):
-        request, s = entry.request, entry.request.sampling
-        recent = [*request.tokens[-PENALTY_WINDOW:], *entry.draft[:i]][-PENALTY_WINDOW:]
-        drawn = len(request.tokens) + i - len(request.prompt)
-        counts = Counter(
-            recent[max(0, len(recent) - drawn) :]
-            if s.presence_penalty or s.frequency_penalty
-            else ()
-        )
-        repeated = set(
-            recent[max(0, len(recent) - s.repeat_last_n) :] if s.repeat_penalty != 1 else ()
-        )
-        added = {t: -s.presence_penalty - n * s.frequency_penalty for t, n in counts.items()}
-        tokens = list(added.keys() | repeated | request.logit_bias.keys())
-        penalty = max(s.repeat_penalty, _LEAST_REPEAT_PENALTY)
-        table[row, :, : len(tokens)] = (
-            tokens,
-            [penalty if token in repeated else 1 for token in tokens],
-            [added.get(t, 0) + max(request.logit_bias.get(t, 0), _LEAST_BIAS) for t in tokens],
+    masks = np.full((num_rows, mask_words(vocab_size)), ALL_ALLOWED, np.int32)
+    first_row = 0
+    for scheduled in batch:
+        sequence = scheduled.sequence
+        end_row = first_row + scheduled.chunk.logit_rows
+        if sequence.grammar and end_row > first_row and not sequence.has_ended:
+            sequence.grammar.fill(masks[first_row:end_row], scheduled.draft_tokens)
+        first_row = end_row
+    return masks
+
+
+def _logit_rows(batch: Sequence[ScheduledChunk]) -> Iterator[tuple[ScheduledChunk, int]]:
+    """Yields the chunk of each row of logits, and how many draft tokens come before that row."""
+    for scheduled in batch:
+        for draft_index in range(scheduled.chunk.logit_rows):
+            yield scheduled, draft_index
+
+
+def _settings(batch: Sequence[ScheduledChunk], num_rows: int) -> np.ndarray:
+    table = empty_settings(num_rows)
+    for row, ((sequence, chunk), draft_index) in enumerate(_logit_rows(batch)):
+        sampling = sequence.request.sampling
+        first_sampled_position = chunk.start_position + chunk.num_tokens - chunk.num_draft_tokens
+        table[row] = RowSettings(
+            is_live=True,
+            has_logit_adjustments=_has_logit_adjustments(sequence.request),
+            top_k=min(sampling.top_k, _MAX_TOP_K),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            uniform=sequence.uniform(first_sampled_position + draft_index),
         )
     return table
 
 
-def masks(entries: Sequence[Entry], rows: int, vocabulary: int) -> np.ndarray | None:
-    """int32 [rows, words], with a bit set for each token that the row's grammar allows."""
-    if not any(entry.request.grammar for entry in entries):
+def _has_logit_adjustments(request: Request) -> bool:
+    sampling = request.sampling
+    return bool(
+        request.logit_bias
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repeat_penalty != 1
+    )
+
+
+def _logit_adjustments(batch: Sequence[ScheduledChunk], num_rows: int) -> np.ndarray | None:
+    if not any(_has_logit_adjustments(scheduled.sequence.request) for scheduled in batch):
         return None
-    table, row = np.full((rows, mask_words(vocabulary)), -1, np.int32), 0
-    for entry in entries:
-        if entry.request.grammar and entry.run.logit_rows and not entry.request.ended:
-            entry.request.grammar.fill(table[row : row + entry.run.logit_rows], entry.draft)
-        row += entry.run.logit_rows
+    table = empty_logit_adjustments(num_rows)
+    for row, (scheduled, draft_index) in enumerate(_logit_rows(batch)):
+        adjustments = _row_adjustments(scheduled.sequence, scheduled.draft_tokens[:draft_index])
+        table[row, :, : len(adjustments.tokens)] = adjustments
     return table
 
 
-def mask_words(vocabulary: int) -> int:
-    return -(-vocabulary // 32)
+def _row_adjustments(sequence: SequenceState, draft_tokens: Sequence[int]) -> LogitAdjustments:
+    """Returns the penalties and biases for the token that follows the sequence and the draft."""
+    sampling = sequence.request.sampling
+    recent = [*sequence.tokens[-PENALTY_WINDOW:], *draft_tokens][-PENALTY_WINDOW:]
+    biases = {
+        token: max(bias, _MIN_LOGIT_BIAS) for token, bias in sequence.request.logit_bias.items()
+    }
+
+    # OpenAI's penalties see only the generated tokens.
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        num_generated = len(sequence.output.tokens) + len(draft_tokens)
+        for token, count in Counter(_last(recent, num_generated)).items():
+            penalty = sampling.presence_penalty + count * sampling.frequency_penalty
+            biases[token] = biases.get(token, 0) - penalty
+
+    # llama.cpp's repeat penalty sees the prompt too.
+    repeated: set[int] = set()
+    if sampling.repeat_penalty != 1:
+        repeated.update(_last(recent, sampling.repeat_last_n))
+    repeat_penalty = max(sampling.repeat_penalty, _MIN_REPEAT_PENALTY)
+
+    tokens = list(biases.keys() | repeated)
+    return LogitAdjustments(
+        tokens=tokens,
+        repeat_penalties=[repeat_penalty if token in repeated else 1 for token in tokens],
+        biases=[biases.get(token, 0) for token in tokens],
+    )
+
+
+def _last(tokens: list[int], count: int) -> list[int]:
+    return tokens[-count:] if count else []

@@ -1,198 +1,230 @@
-"""Decides which tokens go into each step. Holds no tensors, and imports no JAX."""
+"""Decides which sequences run, and which of their tokens go into each step.
+
+Sequences are admitted first come, first served, and only once all the pages that they may ever need
+are available, so none is preempted. A step holds the decoding sequences first, and then as much
+chunked prefill as fits its token budget.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from llmdeploy.engine.kv_cache_manager import KVCacheManager, Match, StateCopy, common_length
+from llmdeploy.engine.kv_cache_manager import KVCacheManager, PrefixHit
+from llmdeploy.engine.prefix_cache import PrefixCachePolicy
 from llmdeploy.engine.request import Request
+from llmdeploy.engine.sequence import EncodedImage, SequenceState
 from llmdeploy.plans.plan import Capacity
-from llmdeploy.runner.batch import SequenceChunk
+from llmdeploy.runner.batch import SequenceChunk, StateCopy
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE
 
-# The next turn of a chat often differs from this prompt in its last few tokens.
-_UNSETTLED_TOKENS = 8
-_WORTH_A_SNAPSHOT = 16  # tokens that it would save
 
+class ScheduledChunk(NamedTuple):
+    """One sequence's part of a step. A list of these is a batch."""
 
-@dataclass(frozen=True)
-class Entry:
-    request: Request
-    run: SequenceChunk
+    sequence: SequenceState
+    chunk: SequenceChunk
 
     @property
-    def draft(self) -> Sequence[int]:
-        return self.run.tokens[self.run.num_tokens - self.run.num_draft_tokens :]
+    def draft_tokens(self) -> Sequence[int]:
+        return self.chunk.tokens[self.chunk.num_tokens - self.chunk.num_draft_tokens :]
+
+
+class SchedulerStats(NamedTuple):
+    num_running: int
+    num_waiting: int
+    num_pages_in_use: int
 
 
 class Scheduler:
-    """First come, first served. A request starts once all the pages that it may need are there."""
-
-    def __init__(self, capacity: Capacity, rewind: int | None) -> None:
-        self._capacity, self._rewind = capacity, rewind
-        self.waiting: list[Request] = []
-        self.running: list[Request] = []
+    def __init__(self, capacity: Capacity, rollback_limit: int | None) -> None:
+        self._capacity = capacity
+        self._kv_cache = KVCacheManager(capacity, rollback_limit)
+        self._prefix_cache = PrefixCachePolicy(self._kv_cache, capacity, rollback_limit)
+        self.waiting: list[SequenceState] = []
+        self.running: list[SequenceState] = []
         self.free_slots = list(range(capacity.parallel))
-        self.pages = KVCacheManager(capacity, rewind)
-        self.copies: list[StateCopy] = []  # to be made, in order, before the next step
+        self.pending_copies: list[StateCopy] = []  # to be made in order, before the next step
 
-    def admit(self) -> None:
-        for request in [request for request in self.running if request.ended]:
-            self._record(request)
-            self.running.remove(request)
-            self.free_slots.append(request.slot)
-            self.pages.release(request.pages)
-            request.grammar = None  # it can be large, and its caller may keep the request
-        self.waiting = [request for request in self.waiting if not request.ended]
-        for request in list(self.waiting):
+    def stats(self) -> SchedulerStats:
+        """Any thread may call this."""
+        return SchedulerStats(
+            num_running=len(self.running),
+            num_waiting=len(self.waiting),
+            num_pages_in_use=self._capacity.pool_pages - self._kv_cache.num_available_pages,
+        )
+
+    def add(self, sequence: SequenceState) -> None:
+        self.waiting.append(sequence)
+
+    def pause_at(self, requests: Collection[Request], position: int) -> None:
+        """Lets these requests run up to `position`, and no further."""
+        for sequence in (*self.running, *self.waiting):
+            if sequence.request in requests:
+                sequence.pause_at = position
+
+    # Between steps: sequences leave and enter.
+
+    def release_ended(self) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.has_ended]:
+            self._release(sequence)
+        self.waiting = [sequence for sequence in self.waiting if not sequence.has_ended]
+
+    def admit_waiting(self) -> None:
+        for sequence in list(self.waiting):
             if not self.free_slots:
                 return
-            match = self._match(request)
-            if self._better_soon(request, match):
+            hit = self._prefix_cache.find_hit(sequence)
+            if self._prefix_cache.expects_longer_hit(sequence, hit, self.running):
                 continue
-            promised = sum(_pages_for(other) - len(other.pages) for other in self.running)
-            in_use = sum(page.users > 0 for page in match.pages[: match.length // PAGE_SIZE])
-            if _pages_for(request) - in_use > self.pages.available - promised:
+            if not self._has_pages_for(sequence, hit):
                 return
-            self._start(request, match)
+            self._admit(sequence, hit)
 
-    def _match(self, request: Request) -> Match:
-        prompt, limit = request.prompt if self._reuses(request) else [], len(request.prompt) - 1
-        while True:
-            match = self.pages.match(prompt, request.cache_scope, limit)
-            limit = self._outside_images(request, match.length)
-            if limit == match.length:
-                return match
+    def _has_pages_for(self, sequence: SequenceState, hit: PrefixHit) -> bool:
+        num_reserved = sum(_max_pages(other) - len(other.pages) for other in self.running)
+        full_pages = hit.pages[: hit.num_tokens // PAGE_SIZE]
+        num_shared = sum(page.ref_count > 0 for page in full_pages)
+        num_needed = _max_pages(sequence) - num_shared
+        return num_needed <= self._kv_cache.num_available_pages - num_reserved
 
-    def _outside_images(self, request: Request, position: int) -> int:
-        """Tokens that see each other cannot be parted, so this goes back to the first of them."""
-        starts = (p.start for p in request.images if p.start < position < p.end)
-        return next(starts, position) if self._capacity.image_span else position
-
-    def _reuses(self, request: Request) -> bool:
-        return self._capacity.prefix_cache and request.reuse
-
-    def _better_soon(self, request: Request, match: Match) -> bool:
-        """Whether a running request is about to compute a page more of the same prompt."""
-        ahead = match.seen + PAGE_SIZE
-        return (
-            self._reuses(request)
-            and ahead < len(request.prompt)
-            and any(
-                self._reuses(other)
-                and other.cache_scope == request.cache_scope
-                and other.runnable
-                and other.scheduled < ahead
-                and common_length(other.prompt[:ahead], request.prompt[:ahead]) == ahead
-                for other in self.running
-            )
+    def _admit(self, sequence: SequenceState, hit: PrefixHit) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        sequence.slot = self.free_slots.pop()
+        sequence.pages, copy = self._kv_cache.acquire_prefix(
+            hit, sequence.slot, sequence.request.cache_scope
         )
+        if copy is not None:
+            self.pending_copies.append(copy)
+        sequence.num_computed_tokens = hit.num_tokens
+        sequence.checkpoint_positions = self._prefix_cache.checkpoint_positions(sequence, hit)
 
-    def _start(self, request: Request, match: Match) -> None:
-        self.waiting.remove(request)
-        self.running.append(request)
-        request.slot, request.started = self.free_slots.pop(), time.perf_counter()
-        request.pages, copy = self.pages.resume(match, request.slot, request.cache_scope)
-        request.scheduled = request.cached = match.length
-        self.copies += [copy] * (copy != StateCopy())
-        if self._rewind is not None and self._reuses(request):
-            request.snapshots = self._snapshot_positions(request, match)
+        sequence.output.slot = sequence.slot
+        sequence.output.start_time = time.perf_counter()
+        sequence.output.num_cached_tokens = hit.num_tokens
 
-    def _snapshot_positions(self, request: Request, match: Match) -> list[int]:
-        end = len(request.prompt)
-        if self._rewind == 0:  # it resumes exactly there, so a hit must be allowed to end there
-            settled = self._page_boundary(request, end - _UNSETTLED_TOKENS)
-            end = settled or self._page_boundary(request, end - 1)
-        # Where this prompt leaves an earlier one, others probably will too.
-        fork = self._page_boundary(request, match.seen)
-        positions = [fork] if match.length + PAGE_SIZE <= fork < end else []
-        if end >= match.length + _WORTH_A_SNAPSHOT:
-            positions.append(end)
-        return positions
+    def _release(self, sequence: SequenceState) -> None:
+        self._prefix_cache.cache_computed_tokens(sequence)
+        self.running.remove(sequence)
+        self.free_slots.append(sequence.slot)
+        self._kv_cache.release(sequence.pages)
 
-    def _page_boundary(self, request: Request, position: int) -> int:
-        """The last one up to `position` that parts no image."""
-        position = max(position, 0) // PAGE_SIZE * PAGE_SIZE
-        while (outside := self._outside_images(request, position)) < position:
-            position = outside // PAGE_SIZE * PAGE_SIZE
-        return position
+    # Before a step: the batch is chosen.
 
-    def next_step(self, drafts: Mapping[Request, Sequence[int]]) -> list[Entry]:
-        """A token and its draft for each request that is decoding, then as much prompt as fits."""
-        entries, budget, rows = [], self._capacity.steps[-1].tokens, 0
-        unfinished = (
-            r for r in self.running if r.runnable and r.logits is None and not r.awaits_picture
-        )
-        for request in sorted(unfinished, key=lambda r: not r.decoding):
-            picture = request.picture if self._capacity.image_span else None
-            if budget >= (picture.end - picture.start if picture else 1):
-                entries.append(entry := self.advance(request, budget, drafts.get(request, ())))
-                request.row = rows
-                budget, rows = budget - entry.run.num_tokens, rows + entry.run.logit_rows
-        return entries
+    def schedule(self, drafts: Mapping[SequenceState, Sequence[int]]) -> list[ScheduledChunk]:
+        """Returns the next step's batch, in which each sequence is followed by its draft tokens."""
+        ready = [
+            sequence
+            for sequence in self.running
+            if sequence.num_runnable_tokens
+            and not sequence.awaits_image
+            and not sequence.request.return_prompt_logits  # these get steps of their own
+        ]
+        ready.sort(key=lambda sequence: not sequence.is_decoding)
 
-    def advance(self, request: Request, most: int, draft: Sequence[int] = ()) -> Entry:
-        start = request.scheduled
-        picture, edges = (
-            request.picture,
-            (n for p in request.images for n in (p.start, p.end) if n > start),
-        )
-        end = min([start + min(most, request.runnable), *request.snapshots, *edges])
-        tokens = request.tokens[start:end] or [-1 - request.row]
-        request.scheduled += len(tokens)
-        self.reserve(request, len(draft) - 1)
-        rows = (1 + len(draft)) * request.decoding
-        pages = [page.number for page in request.pages]
-        settled = request.last_accepted, request.last_rejected
-        request.last_accepted, request.last_rejected = 0, len(draft)
-        run = SequenceChunk(
-            tokens=[*tokens, *draft],
+        batch = []
+        token_budget = self._capacity.steps[-1].tokens
+        num_logit_rows = 0
+        for sequence in ready:
+            if token_budget < self._min_chunk_tokens(sequence):
+                continue
+            chunk = self.schedule_chunk(sequence, token_budget, drafts.get(sequence, ()))
+            batch.append(ScheduledChunk(sequence, chunk))
+            sequence.logit_row = num_logit_rows
+            token_budget -= chunk.num_tokens
+            num_logit_rows += chunk.logit_rows
+        return batch
+
+    def _min_chunk_tokens(self, sequence: SequenceState) -> int:
+        """Where an image's tokens attend to each other, they must all be in one step."""
+        if self._capacity.image_span and (image := sequence.current_image):
+            return image.end - image.start
+        return 1
+
+    def schedule_chunk(
+        self, sequence: SequenceState, max_tokens: int, draft_tokens: Sequence[int] = ()
+    ) -> SequenceChunk:
+        """Takes up to `max_tokens` of the sequence's next tokens, and counts them as computed."""
+        start = sequence.num_computed_tokens
+        is_image = sequence.current_image is not None
+        tokens = sequence.tokens[start : _chunk_end(sequence, max_tokens)]
+        if not tokens:
+            # The previous step is still sampling the token, so this names its row instead.
+            tokens = [-1 - sequence.logit_row]
+        sequence.num_computed_tokens += len(tokens)
+        self._allocate_pages(sequence, sequence.num_computed_tokens + len(draft_tokens))
+
+        chunk = SequenceChunk(
+            tokens=[*tokens, *draft_tokens],
             start_position=start,
-            slot=request.slot,
-            pages=pages,
-            logit_rows=rows,
-            num_draft_tokens=len(draft),
-            num_accepted=settled[0],
-            num_rejected=settled[1],
-            rope_offset=request.shift(start),
+            slot=sequence.slot,
+            pages=sequence.page_table,
+            logit_rows=1 + len(draft_tokens) if sequence.is_decoding else 0,
+            num_draft_tokens=len(draft_tokens),
+            num_accepted=sequence.last_num_accepted,
+            num_rejected=sequence.last_num_rejected,
+            rope_offset=sequence.rope_offset(start),
         )
-        if picture and request.embeddings is not None:
-            within, rest = start - picture.start, request.embeddings[start - picture.start :]
-            run = replace(
-                run,
-                image_embeddings=rest[: len(tokens)],
-                image_columns=picture.columns,
-                image_offset=within,
-            )
-            request.embeddings = request.embeddings if end < picture.end else None
-        return Entry(request, run)
+        # Draft tokens count as rejected until `accept_draft_token` says otherwise.
+        sequence.last_num_accepted = 0
+        sequence.last_num_rejected = len(draft_tokens)
+        if is_image and sequence.encoded_image:
+            return _with_image(chunk, sequence.encoded_image)
+        return chunk
 
-    def reserve(self, request: Request, guesses: int) -> None:
-        """Gives it pages for its next token and so many more."""
-        while len(request.pages) * PAGE_SIZE <= request.scheduled + guesses:
-            self.pages.extend(request.pages, request.cache_scope)
+    def allocate_draft_pages(self, sequence: SequenceState, num_draft_tokens: int) -> None:
+        """Gives the sequence pages for its next token and a draft, for a drafter to write to."""
+        self._allocate_pages(sequence, sequence.num_computed_tokens + 1 + num_draft_tokens)
 
-    def launched(self, entries: Sequence[Entry]) -> None:
-        """What a step will have written can be shared with any later one."""
-        for request in (entry.request for entry in entries):
-            self._record(request)
-            if request.snapshots[:1] == [request.scheduled]:
-                position = request.snapshots.pop(0)
-                self.copies.append(self.pages.snapshot(request.pages, request.slot, position))
+    def _allocate_pages(self, sequence: SequenceState, num_tokens: int) -> None:
+        while len(sequence.pages) * PAGE_SIZE < num_tokens:
+            self._kv_cache.append_page(sequence.pages, sequence.request.cache_scope)
 
-    def _record(self, request: Request) -> None:
-        end = min(request.scheduled, len(request.tokens)) * self._reuses(request)
-        for i in reversed(range(-(-end // PAGE_SIZE))):
-            if len(request.pages[i].tokens) == PAGE_SIZE:
-                break
-            request.pages[i].tokens = request.tokens[i * PAGE_SIZE : min(end, (i + 1) * PAGE_SIZE)]
-        if end >= (length := len(request.prompt)):
-            request.pages[(length - 1) // PAGE_SIZE].ends.add(length)
-            if request.ended:
-                request.pages[(end - 1) // PAGE_SIZE].ends.add(end)
+    # After a step has been launched: its results are accounted for.
+
+    def cache_launched(self, batch: Sequence[ScheduledChunk]) -> None:
+        """Steps run in order, so any later step can share what this one is going to write."""
+        for sequence, _ in batch:
+            self._prefix_cache.cache_computed_tokens(sequence)
+            positions = sequence.checkpoint_positions
+            if positions and positions[0] == sequence.num_computed_tokens:
+                position = positions.pop(0)
+                copy = self._kv_cache.save_checkpoint(sequence.pages, sequence.slot, position)
+                self.pending_copies.append(copy)
+
+    def accept_draft_token(self, sequence: SequenceState) -> None:
+        sequence.num_computed_tokens += 1
+        sequence.last_num_accepted += 1
+        sequence.last_num_rejected -= 1
+
+    def exclude_from_prefix_cache(self, sequence: SequenceState) -> None:
+        """Makes sure that no later prompt resumes from any of the sequence's pages."""
+        sequence.cacheable = False
+        self._prefix_cache.invalidate_pages(sequence)
 
 
-def _pages_for(request: Request) -> int:
-    return -(-request.positions // PAGE_SIZE)
+def _max_pages(sequence: SequenceState) -> int:
+    return ceil_div(sequence.max_computed_tokens, PAGE_SIZE)
+
+
+def _chunk_end(sequence: SequenceState, max_tokens: int) -> int:
+    """A chunk stops where a checkpoint is due, and at either edge of an image."""
+    start = sequence.num_computed_tokens
+    ends = [start + min(max_tokens, sequence.num_runnable_tokens), *sequence.checkpoint_positions]
+    for image in sequence.request.images:
+        ends += [edge for edge in (image.start, image.end) if edge > start]
+    return min(ends)
+
+
+def _with_image(chunk: SequenceChunk, encoded: EncodedImage) -> SequenceChunk:
+    offset = chunk.start_position - encoded.image.start
+    return replace(
+        chunk,
+        image_embeddings=encoded.embeddings[offset : offset + chunk.num_tokens],
+        image_columns=encoded.image.columns,
+        image_offset=offset,
+    )

@@ -1,56 +1,76 @@
-"""Ends a model's reasoning once it has used its budget of tokens. Imports no JAX."""
+"""Ends a model's reasoning once it has used its budget of tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from llmdeploy.engine.request import Request
 from llmdeploy.errors import InputError
+from llmdeploy.runner.sampling_metadata import MASK_WORD_BITS
 from llmdeploy.text.grammar import Constraint, allows
 
 
-class ForcedTokens:
-    """Allows only the given tokens, in order, and then leaves the answer to its grammar, if any.
+@dataclass(frozen=True, kw_only=True)
+class ThinkingBudget:
+    max_tokens: int
+    closing_tokens: Sequence[int]  # the text that ends the reasoning, such as "</think>"
+    is_thinking: Callable[[], bool]  # whether the reply so far stops inside its reasoning
+    max_draft_tokens: int  # how many further tokens one step may accept
 
-    It checks no drafts.
+
+class ThinkingTracker:
+    """Counts one sequence's reasoning tokens. No mask is computed until the budget is spent."""
+
+    def __init__(self, budget: ThinkingBudget) -> None:
+        self._budget = budget
+        self._tokens_left = budget.max_tokens
+        self._has_started_thinking = False
+        self.allows_drafts = True
+
+    def constrain_next_token(self, grammar: Constraint | None) -> Constraint | None:
+        """Takes the constraint on the last token, and returns the constraint on the next one."""
+        if isinstance(grammar, ForcedTokens):
+            if grammar.remaining:
+                return grammar
+            grammar = grammar.grammar
+
+        is_thinking = self._budget.is_thinking()
+        # Near the end, accepted draft tokens could carry the reasoning past its budget.
+        has_room_for_drafts = self._tokens_left > self._budget.max_draft_tokens + 1
+        has_finished_thinking = self._has_started_thinking and not is_thinking
+        self.allows_drafts = has_room_for_drafts or has_finished_thinking
+        if not is_thinking:
+            return grammar
+
+        self._has_started_thinking = True
+        if self._tokens_left <= 0:
+            return ForcedTokens(self._budget.closing_tokens, grammar)
+        self._tokens_left -= 1
+        return grammar
+
+
+class ForcedTokens:
+    """A constraint that allows only the given tokens, in order, on top of a grammar if any.
+
+    It forces only the first row of a step, so it must not be combined with draft tokens.
     """
 
     def __init__(self, tokens: Sequence[int], grammar: Constraint | None) -> None:
-        self.remaining, self.grammar = list(tokens), grammar
+        self.remaining = list(tokens)
+        self.grammar = grammar
 
     def fill(self, masks: np.ndarray, draft: Sequence[int]) -> None:
         if self.grammar:
             self.grammar.fill(masks, draft)
-        # A grammar may first need the rest of a character.
-        if self.remaining and allows(masks[0], token := self.remaining[0]):
+        # The grammar may first need the rest of a character, and then the token has to wait.
+        if self.remaining and allows(masks[0], self.remaining[0]):
+            word, bit = divmod(self.remaining[0], MASK_WORD_BITS)
             masks[0] = 0
-            masks.view(np.uint32)[0, token // 32] = 1 << token % 32
+            masks.view(np.uint32)[0, word] = 1 << bit
 
     def accept(self, token: int) -> InputError | None:
-        if self.remaining[:1] == [token]:
+        if self.remaining and self.remaining[0] == token:
             del self.remaining[0]
         return self.grammar.accept(token) if self.grammar else None
-
-
-class ThinkingBudget:
-    """Masks are only made once the budget is spent, so until then it costs nothing."""
-
-    def __init__(self, tokens: int, ending: Sequence[int], drafts: int) -> None:
-        """`ending` closes a thought. A step may accept as many as `drafts` further tokens."""
-        self._left, self._ending, self._drafts = tokens, ending, drafts
-        self._thought = False  # whether it has begun to
-
-    def before_token(self, request: Request, thinking: bool) -> None:
-        if isinstance(forced := request.grammar, ForcedTokens):
-            if forced.remaining:
-                return
-            request.grammar = forced.grammar
-        # Near the end, a draft could carry the thought past its budget.
-        request.speculates = self._left > self._drafts + 1 or self._thought and not thinking
-        self._thought |= thinking
-        if thinking and self._left <= 0:
-            request.grammar = ForcedTokens(self._ending, request.grammar)
-        elif thinking:
-            self._left -= 1

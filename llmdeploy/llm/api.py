@@ -1,61 +1,61 @@
-"""A running model: the Python API, and what every serving mode is built on."""
+"""A running model: the Python API, and what every serving mode is built on.
+
+It turns a prompt and options into a request for the engine, and the engine's tokens into text.
+"""
 
 from __future__ import annotations
 
 import hashlib
-import queue
-import random
-import weakref
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
 from llmdeploy.engine.engine import Engine
 from llmdeploy.engine.request import Request
-from llmdeploy.engine.startup import start_engine
 from llmdeploy.engine.thinking_budget import ThinkingBudget
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.llm.logprobs import compute_logprobs
 from llmdeploy.llm.messages import read_chat
 from llmdeploy.llm.options import Options
 from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
-from llmdeploy.quantize.convert import runnable
-from llmdeploy.runner import backend
-from llmdeploy.runner.measuring import beside_plan, held_memory
 from llmdeploy.spec.recipe import Sampling
 from llmdeploy.text.grammar import Matcher
 from llmdeploy.text.prompting import Prompt, Prompter
-from llmdeploy.text.reply import Logprobs, ReplyDelta
+from llmdeploy.text.reply import Reply, ReplyDelta
 
+# A listener is called on the engine's thread, with what each token adds or with a failure.
 Listener = Callable[[ReplyDelta | Exception], object]
-_LEAST_LOGPROB = -9999.0  # as OpenAI reports an impossible token; JSON has no infinity
 
 
 class LLM:
     """Any number of threads may use it at once; their requests are batched."""
 
     def __init__(self, plan: Plan) -> None:
+        # These load JAX, which must not happen before a model is started.
+        from llmdeploy.runner.memory_usage import describe_memory
+        from llmdeploy.runner.startup import load_model, open_model
+
         self.plan = plan
         for notice in plan.notices:
             log.warning(notice)
-        self._devices = backend.open_devices(plan)
-        self.backend = backend.describe(plan, self._devices)
-        stored = runnable(plan)
-        header = stored[1] if stored else plan.source.header()
+        opened = open_model(plan)
+        self.backend = opened.describe_backend()
+        # This comes before the weights, so that a tokenizer that cannot be used fails early.
         self.prompter = Prompter(
-            header,
+            opened.header(),
             plan.model.vocab_size,
             plan.capacity.context,
             plan.projector.vision if plan.projector else None,
             plan.serving.image_sources,
         )
         self.tokenizer = self.prompter.tokenizer
-        self._engine: Engine | None = start_engine(plan, self._devices, stored)
-        for pool, held in self.memory().items():
-            log.info(beside_plan(pool, held, plan.memory[pool]))
+        self._engine: Engine | None = Engine(load_model(opened))
+        for pool, usage in self.memory().items():
+            log.info(describe_memory(pool, usage, plan.memory[pool]))
 
     def __enter__(self) -> LLM:
         return self
@@ -65,7 +65,8 @@ class LLM:
 
     def close(self) -> None:
         """Ends the requests in flight with an error, and frees the model's memory."""
-        engine, self._engine = self._engine, None
+        engine = self._engine
+        self._engine = None
         if engine:
             engine.close()
 
@@ -76,110 +77,122 @@ class LLM:
         return self._engine
 
     def memory(self) -> dict[str, Counter[str]]:
-        """What each pool really holds, in the terms of the Plan's `memory`."""
-        return held_memory(self.engine, self._devices)
+        """Returns the bytes that each pool really holds, named as in the Plan's `memory`."""
+        from llmdeploy.runner.memory_usage import measure_memory
+
+        return measure_memory(self.engine.loaded)
 
     def tokenize(self, text: str) -> list[int]:
-        """Token ids, adding no BOS."""
+        """Returns the text's token ids, without adding a BOS token."""
         return self.tokenizer.encode(text)
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
-        """float32 [tokens, vocabulary]: row i predicts the token after tokens[i]."""
-        rows: list[np.ndarray] = []
-        done: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
+        """Returns float32 [tokens, vocab_size], in which row i predicts the token after token i."""
+        outcome: SimpleQueue[Exception | None] = SimpleQueue()
 
-        def finish(event: int | Exception) -> bool:
-            done.put(event)
+        def on_done(_: int) -> bool:
+            outcome.put(None)
             return False
 
-        ids = self.prompter.checked(tokens, room=0)
-        self.engine.submit(Request(ids, 1, Sampling(), random.Random(), finish, rows, reuse=False))
-        if isinstance(event := done.get(), Exception):
-            raise event
-        return np.concatenate(rows)
+        request = Request(
+            prompt=self.prompter.checked(tokens, room=0),
+            max_tokens=1,
+            sampling=Sampling(),
+            use_prefix_cache=False,
+            return_prompt_logits=True,
+            on_token=on_done,
+            on_error=outcome.put,
+        )
+        self.engine.submit(request)
+        if error := outcome.get():
+            raise error
+        return np.concatenate(request.output.prompt_logits)
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Iterator[str]:
-        """Continues text or token ids. `options` are the fields of `Options`."""
-        return self._texts(self.prompter.of_text(prompt), Options(**options))
+        """Streams the continuation of text or token ids. `options` are the fields of `Options`."""
+        return self._stream_text(self.prompter.of_text(prompt), Options(**options))
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
-        """The assistant's answer, without its reasoning, to messages in OpenAI's form."""
-        return self._texts(self.prompter.of_chat(read_chat(messages)), Options(**options))
+        """Streams the assistant's answer, without its reasoning, to messages in OpenAI's form."""
+        return self._stream_text(self.prompter.of_chat(read_chat(messages)), Options(**options))
 
-    def _texts(self, prompt: Prompt, options: Options) -> Iterator[str]:
-        return (piece.text for piece in self.pieces(prompt, options) if piece.text)
+    def _stream_text(self, prompt: Prompt, options: Options) -> Iterator[str]:
+        return (delta.text for delta in self.pieces(prompt, options) if delta.text)
+
+    def pieces(self, prompt: Prompt, options: Options) -> Iterator[ReplyDelta]:
+        """Yields a delta for each token. Closing the iterator cancels the request."""
+        events: SimpleQueue[ReplyDelta | Exception] = SimpleQueue()
+        request = self.request(prompt, options, events.put)
+        self.engine.submit(request)
+        try:
+            yield from read_deltas(events)
+        finally:
+            request.cancel()
 
     def request(self, prompt: Prompt, options: Options, listener: Listener) -> Request:
-        """For `engine.submit`. Set its `ended` to cancel."""
+        """Builds a request for `engine.submit`."""
         grammar = self.prompter.matcher(prompt, options.format)
-        return self.request_with(grammar, prompt, options, listener)
+        return self.request_with_grammar(prompt, options, listener, grammar)
 
-    def request_with(
-        self, grammar: Matcher | None, prompt: Prompt, options: Options, listener: Listener
+    def request_with_grammar(
+        self, prompt: Prompt, options: Options, listener: Listener, grammar: Matcher | None
     ) -> Request:
-        """With the options' grammar compiled already, so that several answers can share it."""
-        room = self.plan.capacity.context - len(prompt.ids)
-        limit, rows = min(options.max_tokens or room, room), list[np.ndarray]()
-        reply = self.prompter.reply(prompt, limit, options.stops, options.ignore_eos)
+        """Takes the options' grammar already compiled, so that several requests can share it."""
+        context_left = self.plan.capacity.context - len(prompt.ids)
+        max_tokens = min(options.max_tokens or context_left, context_left)
+        reply = self._start_reply(prompt, options, max_tokens)
+        self.prompter.known(options.logit_bias)  # refuses tokens that are not in the vocabulary
+        thinking_budget = self._thinking_budget(options, reply)
+        pending_logits: list[np.ndarray] = []  # those of the token that is about to arrive
+
+        def on_token(token: int) -> bool:
+            logprobs = None
+            if options.logprobs is not None:
+                logprobs = compute_logprobs(pending_logits.pop(), token, options.logprobs)
+            delta = reply.add(token, logprobs)
+            listener(delta)
+            return not delta.finish
+
+        return Request(
+            prompt=prompt.ids,
+            images=prompt.images,
+            max_tokens=max_tokens,
+            sampling=options.sampling(self.plan.serving.sampling),
+            seed=None if options.seed is None else options.seed % 2**64,
+            logit_bias=dict(options.logit_bias),
+            grammar=grammar,
+            thinking_budget=thinking_budget,
+            use_prefix_cache=options.cache_prompt,
+            cache_scope=hashlib.sha256(options.cache_salt.encode(errors="surrogatepass")).digest(),
+            on_token=on_token,
+            on_error=listener,
+            on_logits=None if options.logprobs is None else pending_logits.append,
+        )
+
+    def _start_reply(self, prompt: Prompt, options: Options, max_tokens: int) -> Reply:
+        reply = self.prompter.reply(prompt, max_tokens, options.stops, options.ignore_eos)
         reply.stop_token_ids = set(self.prompter.known(options.stop_token_ids))
         reply.include_stop = options.include_stop_str_in_output
         reply.show_control = not options.skip_special_tokens
-        self.prompter.known(options.logit_bias)
-        budget: ThinkingBudget | None = None
-        if options.thinking_budget is not None:
-            ending, drafts = self.prompter.thought_ending(), self.plan.capacity.draft_tokens
-            budget = ThinkingBudget(options.thinking_budget, ending, drafts)
+        return reply
 
-        def deliver(event: int | Exception) -> bool:
-            if isinstance(event, Exception):
-                listener(event)
-                return False
-            piece = reply.add(
-                event, _odds(rows.pop(), event, options.logprobs or 0) if rows else None
-            )
-            if budget and (own := itself()):
-                budget.before_token(own, reply.reader.thinking)
-            listener(piece)
-            return not piece.finish
-
-        request = Request(
-            prompt.ids,
-            limit,
-            options.sampling(self.plan.serving.sampling),
-            random.Random(None if options.seed is None else options.seed % 2**64),
-            deliver,
-            observe=None if options.logprobs is None else rows.append,
-            grammar=grammar.fork() if grammar else None,
-            logit_bias=dict(options.logit_bias),
-            images=prompt.images,
-            reuse=options.cache_prompt,
-            cache_scope=hashlib.sha256(options.cache_salt.encode(errors="surrogatepass")).digest(),
+    def _thinking_budget(self, options: Options, reply: Reply) -> ThinkingBudget | None:
+        if options.thinking_budget is None:
+            return None
+        return ThinkingBudget(
+            max_tokens=options.thinking_budget,
+            closing_tokens=self.prompter.thought_ending(),
+            is_thinking=lambda: reply.reader.thinking,
+            max_draft_tokens=self.plan.capacity.draft_tokens,
         )
-        itself = weakref.ref(request)  # a cycle would keep its prompt until a full collection
-        if budget:
-            budget.before_token(request, reply.reader.thinking)
-        return request
 
-    def pieces(self, prompt: Prompt, options: Options) -> Iterator[ReplyDelta]:
-        """One piece for each token, the last with its `finish`."""
-        events: queue.SimpleQueue[ReplyDelta | Exception] = queue.SimpleQueue()
-        self.engine.submit(request := self.request(prompt, options, events.put))
-        try:
-            while not isinstance(event := events.get(), Exception):
-                yield event
-                if event.finish:
-                    return
+
+def read_deltas(events: SimpleQueue[ReplyDelta | Exception]) -> Iterator[ReplyDelta]:
+    """Yields one request's deltas as its listener queues them, and raises its failure if any."""
+    while True:
+        event = events.get()
+        if isinstance(event, Exception):
             raise event
-        finally:
-            request.ended = True
-
-
-def _odds(logits: np.ndarray, token: int, count: int) -> Logprobs:
-    shifted = logits - logits.max()
-    total = float(np.log(np.exp(shifted).sum()))
-    best = np.argpartition(shifted, -count)[-count:] if count else np.zeros(0, int)
-    best = best[np.argsort(-shifted[best], kind="stable")]
-    logprobs = np.maximum(shifted[[token, *best]].astype(np.float64) - total, _LEAST_LOGPROB)
-    return Logprobs(
-        float(logprobs[0]), array("i", best.tolist()), array("d", logprobs[1:].tolist())
-    )
+        yield event
+        if event.finish:
+            return

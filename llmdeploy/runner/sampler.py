@@ -1,11 +1,11 @@
-"""The second half of a step: grammars, penalties and sampling, on the logits' own device.
+"""The compiled second half of a step: logit adjustments, grammar masks, and then sampling.
 
-It is launched apart from the forward pass, so that the host works out the masks meanwhile.
+It runs on the device that holds the logits. It is launched apart from the forward pass, so that the
+host can compute the grammar masks in the meantime. To add a sampler, see `runner/sampling.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any
@@ -16,107 +16,128 @@ import numpy as np
 from jax import lax
 
 from llmdeploy.arch.config import ModelConfig
-from llmdeploy.engine import sampling_metadata
-from llmdeploy.engine.scheduler import Entry
 from llmdeploy.runner.sampling import sample
+from llmdeploy.runner.sampling_metadata import (
+    ALL_ALLOWED,
+    MASK_WORD_BITS,
+    LogitAdjustments,
+    RowSettings,
+    SamplingMetadata,
+    empty_logit_adjustments,
+    empty_settings,
+    mask_words,
+)
 from llmdeploy.runner.sites import Sites
 
-_FORBIDDEN = -1e30  # finite, so that only a fault of the model makes a logit infinite
+# The logit of a forbidden token is finite, so that only a fault of the model makes one infinite.
+_MASKED_LOGIT = -1e30
+# A token that is biased away still beats one that the grammar forbids.
+_MIN_ADJUSTED_LOGIT = _MASKED_LOGIT / 2
 
 
 class Sampler:
     def __init__(self, sites: Sites, pool: Executor) -> None:
-        network = sites.plan
-        self._vocabulary, device = network.model.vocab_size, sites.devices(network.head_site)[0]
-        place, options = (
-            jax.sharding.make_single_device_sharding(device),
-            sites.ops(network.head_site).compiler_options,
-        )
-        sizes = sorted({shape.logit_rows for shape in network.capacity.steps})
-        function = partial(_draw, network.model, sizes[-1], device.platform == "cpu")
-        self.compiled, self._plain = {}, {}
-        for rows in sizes:
-            shapes = (
-                (rows, self._vocabulary),
-                (rows, len(sampling_metadata.SETTINGS)),
-                (rows, 3, sampling_metadata.NUDGES),
-            )
-            specs = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=place) for shape in shapes]
-            specs.append(
-                jax.ShapeDtypeStruct(
-                    (rows, sampling_metadata.mask_words(self._vocabulary)),
-                    jnp.int32,
-                    sharding=place,
-                )
-            )
-            self.compiled[rows] = pool.submit(
-                jax.jit(function, compiler_options=options).lower(*specs).compile
-            )
-            # Nudges and masks that change nothing stay on the device, so most steps send none.
-            self._plain[rows] = [
-                jax.device_put(np.full(s.shape, -1, s.dtype), place) for s in specs[2:]
-            ]
+        """Starts compiling in `pool`, once for each number of rows that a step can have."""
+        plan = sites.plan
+        device = sites.devices(plan.head_site)[0]
+        sharding = jax.sharding.make_single_device_sharding(device)
+        compiler_options = sites.ops(plan.head_site).compiler_options
+        row_counts = sorted({shape.logit_rows for shape in plan.capacity.steps})
+        function = partial(_sample_step, plan.model, row_counts[-1], device.platform == "cpu")
+
+        self._compiled: dict[int, Future[jax.stages.Compiled]] = {}
+        # Inputs that change nothing stay on the device, so that most steps send only the settings.
+        self._no_adjustments: dict[int, jax.Array] = {}
+        self._no_masks: dict[int, jax.Array] = {}
+        for num_rows in row_counts:
+            logits = jax.ShapeDtypeStruct((num_rows, plan.model.vocab_size), jnp.float32)
+            adjustments = empty_logit_adjustments(num_rows)
+            masks = np.full((num_rows, mask_words(plan.model.vocab_size)), ALL_ALLOWED, np.int32)
+            inputs: list[Any] = [logits, empty_settings(num_rows), adjustments, masks]
+            specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in inputs]
+            lowered = jax.jit(function, compiler_options=compiler_options).lower(*specs)
+            self._compiled[num_rows] = pool.submit(lowered.compile)
+            self._no_adjustments[num_rows] = jax.device_put(adjustments, sharding)
+            self._no_masks[num_rows] = jax.device_put(masks, sharding)
 
     @property
     def jobs(self) -> list[Future[jax.stages.Compiled]]:
-        return list(self.compiled.values())
+        return list(self._compiled.values())
 
-    def scratch(self) -> int:
-        """XLA's own count, with the logits."""
-        sizes: Any = self.compiled[max(self.compiled)].result().memory_analysis()
+    def scratch_bytes(self) -> int:
+        """The memory that XLA reports for the largest step, including the logits."""
+        sizes: Any = self._compiled[max(self._compiled)].result().memory_analysis()
         return sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
 
-    def masks(self, entries: Sequence[Entry], rows: int) -> np.ndarray | None:
-        return sampling_metadata.masks(entries, rows, self._vocabulary)
-
-    def __call__(
-        self, logits: jax.Array, entries: Sequence[Entry], masks: np.ndarray | None
-    ) -> jax.Array:
-        """A token for each row, padded to the rows of the largest step."""
-        rows = len(logits)
-        given = zip(
-            (sampling_metadata.nudges(entries, rows), masks), self._plain[rows], strict=True
-        )
-        optional = [plain if own is None else own for own, plain in given]
-        return self.compiled[rows].result()(
-            logits, sampling_metadata.settings(entries, rows), *optional
+    def __call__(self, logits: jax.Array, metadata: SamplingMetadata) -> jax.Array:
+        """Returns a token for each row, padded to the rows of the largest step."""
+        num_rows = len(logits)
+        adjustments = metadata.logit_adjustments
+        masks = metadata.grammar_masks
+        return self._compiled[num_rows].result()(
+            logits,
+            metadata.settings,
+            self._no_adjustments[num_rows] if adjustments is None else adjustments,
+            self._no_masks[num_rows] if masks is None else masks,
         )
 
 
-def _draw(model: ModelConfig, size: int, row_by_row: bool, *arrays: jax.Array) -> jax.Array:
-    drawn = jnp.zeros(size, jnp.int32)
-    if not row_by_row:
-        return drawn.at[: len(arrays[0])].set(_draw_rows(model, *arrays))
-
-    def add_row(row: jax.Array, drawn: jax.Array) -> jax.Array:  # a CPU skips the padding
-        return drawn.at[row].set(_draw_rows(model, *(x[row][None] for x in arrays))[0])
-
-    return lax.fori_loop(0, arrays[1][:, 0].sum().astype(jnp.int32), add_row, drawn)
-
-
-def _draw_rows(
-    model: ModelConfig, logits: jax.Array, settings: jax.Array, nudges: jax.Array, masks: jax.Array
+def _sample_step(
+    model: ModelConfig,
+    max_rows: int,
+    row_by_row: bool,
+    logits: jax.Array,
+    settings: jax.Array,
+    adjustments: jax.Array,
+    masks: jax.Array,
 ) -> jax.Array:
-    _, nudged, top_k, *floats = settings.T
+    """A GPU samples all rows at once. A CPU goes `row_by_row`, and so can skip the padding."""
+    inputs = logits, settings, adjustments, masks
+    tokens = jnp.zeros(max_rows, jnp.int32)
+    if not row_by_row:
+        return tokens.at[: len(logits)].set(_sample_rows(model, *inputs))
 
-    def nudge() -> jax.Array:
-        tokens, divisors, added = nudges.swapaxes(0, 1)
-        at = (
-            jnp.arange(len(logits))[:, None],
-            jnp.where(tokens < 0, model.vocab_size, tokens).astype(jnp.int32),
-        )
-        old = logits.at[at].get(mode="clip")
-        new = jnp.maximum(
-            jnp.where(old > 0, old / divisors, old * divisors) + added, _FORBIDDEN / 2
-        )
-        return logits.at[at].set(new, mode="drop")
+    def sample_row(row: jax.Array, tokens: jax.Array) -> jax.Array:
+        row_inputs = (array[row][None] for array in inputs)
+        return tokens.at[row].set(_sample_rows(model, *row_inputs)[0])
 
-    logits = lax.cond(nudged.any(), nudge, lambda: logits)
-    allowed = np.ones(32 * masks.shape[1], bool)
-    allowed[list(model.suppressed_tokens)] = False
-    masks &= np.packbits(allowed, bitorder="little").view(np.int32)
-    bits = (masks[..., None] & (1 << np.arange(32, dtype=np.uint32)).view(np.int32)).reshape(
-        len(masks), -1
+    num_live_rows = RowSettings(*settings.T).is_live.sum().astype(jnp.int32)
+    return lax.fori_loop(0, num_live_rows, sample_row, tokens)
+
+
+def _sample_rows(
+    model: ModelConfig,
+    logits: jax.Array,
+    settings_table: jax.Array,
+    adjustments: jax.Array,
+    masks: jax.Array,
+) -> jax.Array:
+    settings = RowSettings(*settings_table.T)
+    adjusted = lax.cond(
+        settings.has_logit_adjustments.any(),
+        lambda: _adjust_logits(logits, LogitAdjustments(*adjustments.swapaxes(0, 1))),
+        lambda: logits,
     )
-    logits = jnp.where(bits[:, : model.vocab_size] != 0, logits, _FORBIDDEN)
-    return sample(logits, top_k.astype(jnp.int32), *floats)
+    return sample(_mask_logits(model, adjusted, masks), settings)
+
+
+def _adjust_logits(logits: jax.Array, adjustments: LogitAdjustments) -> jax.Array:
+    num_rows, vocab_size = logits.shape
+    # Padding points past the vocabulary, where the write is dropped.
+    tokens = jnp.where(adjustments.tokens < 0, vocab_size, adjustments.tokens).astype(jnp.int32)
+    targets = logits.at[jnp.arange(num_rows)[:, None], tokens]
+    original = targets.get(mode="clip")
+    penalties = adjustments.repeat_penalties
+    penalized = jnp.where(original > 0, original / penalties, original * penalties)
+    biased = jnp.maximum(penalized + adjustments.biases, _MIN_ADJUSTED_LOGIT)
+    return targets.set(biased, mode="drop")
+
+
+def _mask_logits(model: ModelConfig, logits: jax.Array, masks: jax.Array) -> jax.Array:
+    """Forbids the tokens that a row's grammar does not allow, and those the model suppresses."""
+    unsuppressed = np.ones(MASK_WORD_BITS * masks.shape[1], bool)
+    unsuppressed[list(model.suppressed_tokens)] = False
+    masks &= np.packbits(unsuppressed, bitorder="little").view(np.int32)
+    bit_values = (1 << np.arange(MASK_WORD_BITS, dtype=np.uint32)).view(np.int32)
+    bits = (masks[..., None] & bit_values).reshape(len(masks), -1)
+    return jnp.where(bits[:, : model.vocab_size] != 0, logits, _MASKED_LOGIT)

@@ -1,4 +1,4 @@
-"""One API request's sequences in the engine, seen from the event loop."""
+"""Connects one API request to the engine: its choices go in, and deltas come to the event loop."""
 
 from __future__ import annotations
 
@@ -20,13 +20,17 @@ from llmdeploy.text.dialects import Call, Json
 from llmdeploy.text.prompting import Prompt
 from llmdeploy.text.reply import ReplyDelta
 
-MAX_PROMPT_TOKENS = 1 << 22  # of one request, counted for each answer
+MAX_PROMPT_TOKENS = 1 << 22  # in one API request, counting a prompt once for each of its choices
 _TICK_SECONDS = 0.03
-# About what Python takes to hold these.
-_BYTES_FOR_EACH_ID, _BYTES_FOR_EACH_COPY = 40, 8
-_PIECE_BYTES, _ODDS_BYTES, _BYTES_FOR_EACH_TOP_TOKEN = 250, 250, 12
-_SHARE_OF_A_FORK = 0.02  # of the compiled grammar
-_COUNTED_AT_ONCE = 64 << 10
+
+# These estimate the memory that Python takes, for admission control.
+_BYTES_PER_PROMPT_TOKEN = 40
+_BYTES_PER_COPIED_TOKEN = 8  # each choice has its own list of the prompt's tokens
+_BYTES_PER_DELTA = 250
+_BYTES_PER_LOGPROBS = 250
+_BYTES_PER_TOP_LOGPROB = 12
+_GRAMMAR_FORK_SHARE = 0.02  # a fork's size, as a share of the compiled grammar's
+_MAX_UNREPORTED_BYTES = 64 << 10  # reporting takes a lock, so it is not done for each token
 
 
 def new_id(prefix: str) -> str:
@@ -35,34 +39,39 @@ def new_id(prefix: str) -> str:
 
 @dataclass
 class Choice:
-    """One sequence, with what has come of it so far."""
+    """One of a job's answers, as far as the event loop has received it."""
 
     index: int
     request: Request
     pieces: list[ReplyDelta] = field(default_factory=list)
-    calls: list[tuple[str, Call]] = field(default_factory=list)  # each with its id
-    length: int = 0  # of its text
+    calls: list[tuple[str, Call]] = field(default_factory=list)  # each tool call with its id
+    length: int = 0  # characters of text
 
     @property
     def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+        return "".join(delta.text for delta in self.pieces)
 
     @property
     def reasoning(self) -> str:
-        return "".join(piece.reasoning for piece in self.pieces)
+        return "".join(delta.reasoning for delta in self.pieces)
 
-    def new_calls(self, piece: ReplyDelta) -> list[tuple[int, str, Call]]:
-        """Those of the latest piece, with their places and ids."""
-        first = len(self.calls) - len(piece.calls)
-        return [(i, *call) for i, call in enumerate(self.calls[first:], first)]
+    def new_calls(self, delta: ReplyDelta) -> list[tuple[int, str, Call]]:
+        """Returns the tool calls of the latest delta, each with its index and its id."""
+        first_index = len(self.calls) - len(delta.calls)
+        return [
+            (index, call_id, call)
+            for index, (call_id, call) in enumerate(self.calls[first_index:], first_index)
+        ]
 
 
 @dataclass(frozen=True)
 class Usage:
-    prompt: int  # tokens, those from the cache included
+    """The integers count tokens."""
+
+    prompt: int  # includes the cached ones
     cached: int
     generated: int
-    decoded: int  # those that came after each sequence's first
+    decoded: int  # excludes each choice's first token, which comes from the prefill
     prefill_seconds: float
     decode_seconds: float
     drafted: int
@@ -77,11 +86,11 @@ class Usage:
         return self.decoded / self.decode_seconds if self.decode_seconds else 0.0
 
     def timings(self) -> Json:
-        """As llama-server reports them."""
-        drafts = (
-            {"draft_n": self.drafted, "draft_n_accepted": self.accepted} if self.drafted else {}
-        )
-        return drafts | {
+        """Returns the `timings` object of llama-server's responses."""
+        speculation: Json = {}
+        if self.drafted:
+            speculation = {"draft_n": self.drafted, "draft_n_accepted": self.accepted}
+        return speculation | {
             "cache_n": self.cached,
             "prompt_n": self.prompt - self.cached,
             "prompt_ms": 1e3 * self.prefill_seconds,
@@ -95,141 +104,172 @@ class Usage:
 
 
 class Job:
-    """Built on any thread. Once started, it must be cancelled when nobody listens any more."""
+    """It can be built on any thread. Once started, it must be cancelled when nobody listens."""
 
-    def __init__(self, llm: LLM, prompts: Sequence[Prompt], options: Options, each: int) -> None:
-        self.llm, self.id, self.created, self._each = llm, new_id(""), int(time.time()), each
-        self._events: deque[tuple[int, ReplyDelta | Exception]] = deque()
-        self._arrived, self._impatient = asyncio.Event(), False
-        self.before_waiting: Callable[[], Awaitable[None]] | None = None
-        self._send: Callable[..., object]
-        self._ticket: Ticket | None = None
-        self._uncounted = 0  # bytes of pieces that the ticket has not been told of
-        self._piece_size = _PIECE_BYTES
-        if options.logprobs is not None:
-            self._piece_size += _ODDS_BYTES + _BYTES_FOR_EACH_TOP_TOKEN * options.logprobs
+    def __init__(self, llm: LLM, prompts: Sequence[Prompt], options: Options, n: int) -> None:
+        """Makes `n` choices for each prompt."""
+        self.llm = llm
+        self.id = new_id("")
+        self.created = int(time.time())
         self.cancelled = False
-        # More would only make other clients wait behind them, so the rest follow as these end.
-        self._at_once = min(len(prompts) * each, llm.plan.capacity.parallel)
-        # Several prompts are raw text, which the grammar does not depend on.
-        grammar = llm.prompter.matcher(prompts[0], options.format, self._at_once)
-        self.size = 0  # bytes that it holds from the start
-        if grammar:
-            self.size += int(grammar.size * (1 + _SHARE_OF_A_FORK * self._at_once))
-        for prompt in prompts:
-            self.size += len(prompt.ids) * (_BYTES_FOR_EACH_ID + _BYTES_FOR_EACH_COPY * each)
-        if sum(len(prompt.ids) for prompt in prompts) * each > MAX_PROMPT_TOKENS:
+        self.before_waiting: Callable[[], Awaitable[None]] | None = None
+        self._choices_per_prompt = n
+
+        # The engine's thread appends events with their choice's index, and the event loop pops.
+        self._events: deque[tuple[int, ReplyDelta | Exception]] = deque()
+        self._wakeup = asyncio.Event()
+        self._wake_on_next_token = False
+        self._call_on_loop: Callable[..., object]
+
+        self._ticket: Ticket | None = None
+        self._unreported_bytes = 0  # held by deltas that the ticket does not count yet
+        self._delta_bytes = _BYTES_PER_DELTA
+        if options.logprobs is not None:
+            self._delta_bytes += _BYTES_PER_LOGPROBS + _BYTES_PER_TOP_LOGPROB * options.logprobs
+
+        # Submitting more choices than there are slots would only make other clients wait behind
+        # them, so the rest are deferred until earlier ones end.
+        self._max_concurrent = min(len(prompts) * n, llm.plan.capacity.parallel)
+        # If there are several prompts they are raw text, on which the grammar does not depend.
+        grammar = llm.prompter.matcher(prompts[0], options.format, self._max_concurrent)
+        num_prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        if num_prompt_tokens * n > MAX_PROMPT_TOKENS:
             raise InputError(f"n times the prompts' tokens is limited to {MAX_PROMPT_TOKENS:,}")
-        self.choices = []
-        for i, prompt in enumerate(p for p in prompts for _ in range(each)):
-            own = (
-                options if options.seed is None else replace(options, seed=options.seed + i % each)
-            )
-            request = llm.request_with(grammar, prompt, own, partial(self._listen, i))
-            self.choices.append(Choice(i, request))
-        self._later = deque(choice.request for choice in self.choices[self._at_once :])
 
-    def _listen(self, index: int, event: ReplyDelta | Exception) -> None:
-        """On the engine's thread."""
-        if not isinstance(event, Exception):
-            self._uncounted += self._piece_size
-            if event.finish or self._uncounted > _COUNTED_AT_ONCE:
-                try:
-                    self._account(finished=bool(event.finish))
-                except LlmdeployError as error:
-                    event = error
-        self._events.append((index, event))
-        if self._impatient or isinstance(event, Exception) or event.finish:
-            self._send(self._arrived.set)
+        # The bytes that the job holds before it has generated anything.
+        self.size = num_prompt_tokens * (_BYTES_PER_PROMPT_TOKEN + _BYTES_PER_COPIED_TOKEN * n)
+        if grammar:
+            self.size += int(grammar.size * (1 + _GRAMMAR_FORK_SHARE * self._max_concurrent))
 
-    def _account(self, finished: bool) -> None:
-        size, self._uncounted = self._uncounted, 0
-        if self._ticket:
-            if finished:
-                self._ticket.free_place()
-            try:
-                self._ticket.hold_answer(size)
-            except LlmdeployError:
-                self._end_requests()
-                raise
-        if finished and self._later:
-            with suppress(IndexError):  # `release` may have emptied it just now
-                self.llm.engine.submit(self._later.popleft())
+        self.choices: list[Choice] = []
+        for prompt in prompts:
+            for seed_offset in range(n):
+                choice_options = options
+                if options.seed is not None:
+                    choice_options = replace(options, seed=options.seed + seed_offset)
+                index = len(self.choices)
+                listener = partial(self._on_event, index)
+                request = llm.request_with_grammar(prompt, choice_options, listener, grammar)
+                self.choices.append(Choice(index, request))
+        self._deferred = deque(choice.request for choice in self.choices[self._max_concurrent :])
 
     def start(self, ticket: Ticket | None = None) -> None:
-        self._send, self._ticket = asyncio.get_running_loop().call_soon_threadsafe, ticket
-        for choice in self.choices[: self._at_once]:
+        self._call_on_loop = asyncio.get_running_loop().call_soon_threadsafe
+        self._ticket = ticket
+        for choice in self.choices[: self._max_concurrent]:
             self.llm.engine.submit(choice.request)
-
-    def _end_requests(self) -> None:
-        for choice in self.choices:
-            choice.request.ended = True
 
     def cancel(self) -> None:
         self.cancelled = True
-        self._end_requests()
+        self._cancel_requests()
         self._events.append((0, ConnectionAbortedError("the client has gone")))
-        self._arrived.set()
+        self._wakeup.set()
 
     def release(self) -> None:
-        """Its requests refer back to it, which would keep their memory until a full collection."""
-        self.choices, self.before_waiting = [], None
-        self._later.clear()
+        """Breaks the reference cycles, which would keep its memory until a full collection."""
+        self.choices = []
+        self.before_waiting = None
+        self._deferred.clear()
         self._events.clear()
 
-    async def _wait(self) -> None:
-        """Waking this thread takes a core from the kernels, so quick tokens come in ticks."""
-        loop = asyncio.get_running_loop()
-        if self.before_waiting:
-            await self.before_waiting()
-        if any(choice.pieces for choice in self.choices):
-            tick = (loop.time() // _TICK_SECONDS + 1) * _TICK_SECONDS  # the same for all jobs
-            timer = loop.call_at(tick, self._arrived.set)
-            await self._arrived.wait()
-            timer.cancel()
-        self._arrived.clear()
-        self._impatient = True
-        if not self._events:
-            await self._arrived.wait()
-            self._arrived.clear()
-        self._impatient = False
-
     async def pieces(self) -> AsyncIterator[tuple[Choice, ReplyDelta]]:
-        unfinished = len(self.choices)
-        while unfinished:
+        """Yields each delta of each choice, after adding it to that choice."""
+        num_unfinished = len(self.choices)
+        while num_unfinished:
             while not self._events:
-                await self._wait()
-            index, piece = self._events.popleft()
-            if isinstance(piece, Exception):
-                raise piece
+                await self._wait_for_events()
+            index, event = self._events.popleft()
+            if isinstance(event, Exception):
+                raise event
             choice = self.choices[index]
-            choice.pieces.append(piece)
-            choice.length += len(piece.text)
-            choice.calls += [(new_id("call_"), call) for call in piece.calls]
-            unfinished -= bool(piece.finish)
-            yield choice, piece
+            choice.pieces.append(event)
+            choice.length += len(event.text)
+            choice.calls += [(new_id("call_"), call) for call in event.calls]
+            if event.finish:
+                num_unfinished -= 1
+            yield choice, event
 
     async def finish(self) -> None:
+        """Waits until every choice is complete."""
         async for _ in self.pieces():
             pass
 
     def usage(self, only: Choice | None = None) -> Usage:
-        """A prompt counts once, however many answers it has."""
+        """Counts all choices, or `only` one. A prompt counts once, however many choices it has."""
         choices = [only] if only else self.choices
-        requests = [choice.request for choice in choices]
-        firsts, drawn = requests[:: self._each], [r for r in requests if r.first_drawn]
-        start, first, last = (
-            pick((getattr(r, name) for r in drawn), default=0.0)
-            for pick, name in ((min, "started"), (min, "first_drawn"), (max, "last_drawn"))
-        )
+        outputs = [choice.request.output for choice in choices]
+        first_requests = [choice.request for choice in choices[:: self._choices_per_prompt]]
+        decoding = [output for output in outputs if output.first_token_time]
+
+        prefill_start = min((output.start_time for output in decoding), default=0.0)
+        prefill_ends = [request.output.first_token_time for request in first_requests]
+        decode_start = min((output.first_token_time for output in decoding), default=0.0)
+        decode_end = max((output.last_token_time for output in decoding), default=0.0)
         return Usage(
-            prompt=sum(len(r.prompt) for r in firsts),
-            cached=sum(r.cached for r in firsts),
+            prompt=sum(len(request.prompt) for request in first_requests),
+            cached=sum(request.output.num_cached_tokens for request in first_requests),
             generated=sum(len(choice.pieces) for choice in choices),
-            decoded=sum(len(r.tokens) - len(r.prompt) - 1 for r in drawn),
-            prefill_seconds=max((r.first_drawn for r in firsts if r.first_drawn), default=start)
-            - start,
-            decode_seconds=last - first,
-            drafted=sum(r.drafted for r in requests),
-            accepted=sum(r.accepted for r in requests),
+            decoded=sum(len(output.tokens) - 1 for output in decoding),
+            prefill_seconds=max([prefill_start, *prefill_ends]) - prefill_start,
+            decode_seconds=decode_end - decode_start,
+            drafted=sum(output.num_draft_tokens for output in outputs),
+            accepted=sum(output.num_accepted_tokens for output in outputs),
         )
+
+    async def _wait_for_events(self) -> None:
+        """Waking the event loop takes a core from the kernels, so fast tokens are read in ticks.
+
+        A first token, or one that takes longer than a tick, wakes the loop as soon as it arrives.
+        """
+        loop = asyncio.get_running_loop()
+        if self.before_waiting:
+            await self.before_waiting()
+        if any(choice.pieces for choice in self.choices):
+            next_tick = (loop.time() // _TICK_SECONDS + 1) * _TICK_SECONDS  # the same for all jobs
+            timer = loop.call_at(next_tick, self._wakeup.set)
+            await self._wakeup.wait()
+            timer.cancel()
+        self._wakeup.clear()
+        self._wake_on_next_token = True
+        if not self._events:
+            await self._wakeup.wait()
+            self._wakeup.clear()
+        self._wake_on_next_token = False
+
+    def _on_event(self, index: int, event: ReplyDelta | Exception) -> None:
+        """This and what it calls run on the engine's thread."""
+        if not isinstance(event, Exception):
+            self._unreported_bytes += self._delta_bytes
+            try:
+                if event.finish:
+                    self._on_choice_finished()
+                elif self._unreported_bytes > _MAX_UNREPORTED_BYTES:
+                    self._report_memory()
+            except LlmdeployError as error:
+                event = error
+        self._events.append((index, event))
+        if self._wake_on_next_token or isinstance(event, Exception) or event.finish:
+            self._call_on_loop(self._wakeup.set)
+
+    def _on_choice_finished(self) -> None:
+        if self._ticket:
+            self._ticket.free_place()
+        self._report_memory()
+        if self._deferred:
+            with suppress(IndexError):  # `release` may have emptied it just now
+                self.llm.engine.submit(self._deferred.popleft())
+
+    def _report_memory(self) -> None:
+        """Cancels the requests and raises if the answers have outgrown their share of memory."""
+        nbytes = self._unreported_bytes
+        self._unreported_bytes = 0
+        if self._ticket:
+            try:
+                self._ticket.hold_answer(nbytes)
+            except LlmdeployError:
+                self._cancel_requests()
+                raise
+
+    def _cancel_requests(self) -> None:
+        for choice in self.choices:
+            choice.request.cancel()

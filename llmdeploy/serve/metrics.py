@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -11,64 +10,74 @@ from llmdeploy.llm.api import LLM
 from llmdeploy.progress import log
 from llmdeploy.serve.job import Usage
 
-_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_NAMESPACE = "llmdeploy"
+_PREFILL_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)  # seconds
 
 
 class Metrics:
     def __init__(self, llm: LLM) -> None:
-        self.registry, scheduler, plan = CollectorRegistry(), llm.engine.scheduler, llm.plan
+        self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        own: dict[str, Any] = {"namespace": "llmdeploy", "registry": self.registry}
-        counter: Any = partial(Counter, **own)
-        self._requests = counter("requests", "Requests to generate", ["path", "status"])
-        self._totals = {
-            "prompt": counter("prompt_tokens", "Tokens of prompts, cached or not"),
-            "cached": counter("cached_tokens", "Tokens of prompts that the prefix cache held"),
-            "generated": counter("generated_tokens", "Tokens drawn"),
-            "drafted": counter("drafted_tokens", "Tokens proposed by speculation"),
-            "accepted": counter("accepted_tokens", "Proposed tokens that stood"),
-            "decode_seconds": counter(
-                "decode_seconds", "From each request's first token to its last"
-            ),
-        }
-        self._prefill = Histogram(
-            "prefill_seconds", "From a slot to the first token", buckets=_SECONDS, **own
+
+        counter = self._add_counter
+        self._requests = counter("requests", "Requests to generate", labels=["path", "status"])
+        self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or not")
+        self._cached_tokens = counter(
+            "cached_tokens", "Tokens of prompts that the prefix cache held"
         )
-        pages = plan.capacity.pool_pages
-        for name, meaning, read in (
-            ("requests_running", "Sequences that have a slot", lambda: len(scheduler.running)),
-            ("requests_waiting", "Sequences in the queue", lambda: len(scheduler.waiting)),
-            ("pages", "Pages in the cache's pool", lambda: pages),
-            (
-                "pages_in_use",
-                "Pages that running sequences hold",
-                lambda: pages - scheduler.pages.available,
-            ),
-            (
-                "predicted_decode_tps",
-                "The plan's, for one stream",
-                lambda: plan.predicted.decode_tps,
-            ),
-        ):
-            Gauge(name, meaning, **own).set_function(read)
+        self._generated_tokens = counter("generated_tokens", "Tokens drawn")
+        self._drafted_tokens = counter("drafted_tokens", "Tokens proposed by speculation")
+        self._accepted_tokens = counter("accepted_tokens", "Proposed tokens that stood")
+        self._decode_seconds = counter(
+            "decode_seconds", "From each request's first token to its last"
+        )
+        self._prefill_seconds = Histogram(
+            "prefill_seconds",
+            "From a slot to the first token",
+            buckets=_PREFILL_BUCKETS,
+            namespace=_NAMESPACE,
+            registry=self.registry,
+        )
+
+        gauge = self._add_gauge
+        plan = llm.plan
+        stats = llm.engine.scheduler.stats
+        gauge("requests_running", "Sequences that have a slot", lambda: stats().num_running)
+        gauge("requests_waiting", "Sequences in the queue", lambda: stats().num_waiting)
+        gauge("pages", "Pages in the cache's pool", lambda: plan.capacity.pool_pages)
+        gauge("pages_in_use", "Pages that running sequences hold", lambda: stats().num_pages_in_use)
+        gauge(
+            "predicted_decode_tps", "The plan's, for one stream", lambda: plan.predicted.decode_tps
+        )
+
+    def _add_counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
+        return Counter(name, description, labels, namespace=_NAMESPACE, registry=self.registry)
+
+    def _add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        Gauge(name, description, namespace=_NAMESPACE, registry=self.registry).set_function(read)
 
     def record(self, path: str, status: int, usage: Usage | None) -> None:
+        """Counts and logs a request that has ended. It has no usage if it was refused early."""
         self._requests.labels(path, status).inc()
         if usage is None:
-            return log.info("%s %d", path, status)
-        for name, total in self._totals.items():
-            total.inc(getattr(usage, name))
+            log.info("%s %d", path, status)
+            return
+        self._prompt_tokens.inc(usage.prompt)
+        self._cached_tokens.inc(usage.cached)
+        self._generated_tokens.inc(usage.generated)
+        self._drafted_tokens.inc(usage.drafted)
+        self._accepted_tokens.inc(usage.accepted)
+        self._decode_seconds.inc(usage.decode_seconds)
         if usage.prefill_seconds:
-            self._prefill.observe(usage.prefill_seconds)
-        new = f"{usage.prompt - usage.cached} new tokens at {usage.prefill_tps:,.0f}/s"
-        prompt = f"{usage.cached} cached + {new}"
-        drafts = f", {usage.accepted} of {usage.drafted} drafted stood" * bool(usage.drafted)
-        log.info(
-            "%s %d: %s, %d generated at %.1f/s%s",
-            path,
-            status,
-            prompt,
-            usage.generated,
-            usage.decode_tps,
-            drafts,
-        )
+            self._prefill_seconds.observe(usage.prefill_seconds)
+        log.info("%s %d: %s", path, status, _describe_usage(usage))
+
+
+def _describe_usage(usage: Usage) -> str:
+    text = (
+        f"{usage.cached} cached + {usage.prompt - usage.cached} new tokens at "
+        f"{usage.prefill_tps:,.0f}/s, {usage.generated} generated at {usage.decode_tps:.1f}/s"
+    )
+    if usage.drafted:
+        text += f", {usage.accepted} of {usage.drafted} drafted stood"
+    return text

@@ -1,13 +1,16 @@
-"""Small helpers for comparing whole models."""
+"""Helpers for running whole models and comparing their logits."""
 
-import random
 import threading
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
-from llmdeploy.engine.request import Request
+from llmdeploy.engine.request import Request, RequestOutput
 from llmdeploy.spec.recipe import Sampling
+
+TINY_VOCAB_SIZE = 384
+_TIMEOUT_SECONDS = 120
 
 
 def recipe(path, kernels="xla", cache="f32", **serving):
@@ -20,32 +23,56 @@ def recipe(path, kernels="xla", cache="f32", **serving):
 
 
 def ids(count, seed=0):
-    return np.random.default_rng(seed).integers(0, 384, count).tolist()
+    """Returns random token ids for a tiny model."""
+    return np.random.default_rng(seed).integers(0, TINY_VOCAB_SIZE, count).tolist()
 
 
 def divergence(exact_logits, logits, average=np.mean):
-    """KL divergence, over the positions."""
-    p, q = (np.asarray(jax.nn.log_softmax(x), np.float64) for x in (exact_logits, logits))
-    return average((np.exp(p) * (p - q)).sum(-1))
+    """Returns the KL divergence from the exact logits, averaged over the positions."""
+    exact_logprobs = np.asarray(jax.nn.log_softmax(exact_logits), np.float64)
+    logprobs = np.asarray(jax.nn.log_softmax(logits), np.float64)
+    return average((np.exp(exact_logprobs) * (exact_logprobs - logprobs)).sum(-1))
+
+
+@dataclass(frozen=True)
+class GreedyResult:
+    tokens: list[int]  # the prompt, then the generated tokens
+    seen: list[np.ndarray]  # the logits from which each generated token was picked
+    output: RequestOutput
+
+    @property
+    def cached(self):
+        return self.output.num_cached_tokens
 
 
 def greedy_request(llm, prompt, count):
-    """The finished request, with the logits behind each token as `seen`."""
-    seen, finished = [], threading.Event()
+    """Generates exactly `count` tokens at temperature 0."""
+    logits = []
+    errors = []
+    done = threading.Event()
 
-    def deliver(token):
-        if isinstance(token, Exception) or len(seen) == count:
-            finished.set()
-        return len(seen) < count
+    def on_token(_):
+        if len(logits) == count:
+            done.set()
+        return len(logits) < count
+
+    def on_error(error):
+        errors.append(error)
+        done.set()
 
     request = Request(
-        prompt, count, Sampling(temperature=0), random.Random(), deliver, observe=seen.append
+        prompt=prompt,
+        max_tokens=count,
+        sampling=Sampling(temperature=0),
+        on_token=on_token,
+        on_error=on_error,
+        on_logits=logits.append,
     )
     llm.engine.submit(request)
-    assert finished.wait(120) and len(seen) == count
-    request.seen = seen
-    return request
+    assert done.wait(_TIMEOUT_SECONDS)
+    assert not errors and len(logits) == count, errors
+    return GreedyResult([*prompt, *request.output.tokens], logits, request.output)
 
 
 def greedy_ids(llm, prompt, count):
-    return greedy_request(llm, prompt, count).tokens[len(prompt) :]
+    return greedy_request(llm, prompt, count).output.tokens

@@ -13,10 +13,11 @@ from tests.kit.editing import rewrite
 
 
 def wait_until_idle(llm):
+    scheduler = llm.engine.scheduler
     deadline = time.monotonic() + 30
-    while llm.engine.scheduler.running and time.monotonic() < deadline:
+    while scheduler.running and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert llm.engine.scheduler.pages.available == llm.plan.capacity.pool_pages
+    assert scheduler.stats().num_pages_in_use == 0
 
 
 def test_generate_and_chat(smollm2):
@@ -33,26 +34,28 @@ def test_a_plan_loads_and_a_closed_model_says_so(tiny_recipe):
         next(llm.generate("a"))
 
 
-def test_an_abandoned_generator_frees_its_place(smollm2):
-    pieces = smollm2.generate("Once", ignore_eos=True)
-    next(pieces)
-    (request,) = smollm2.engine.scheduler.running
-    pieces.close()
+def test_an_abandoned_generator_frees_its_slot(smollm2):
+    stream = smollm2.generate("Once", ignore_eos=True)
+    next(stream)
+    (sequence,) = smollm2.engine.scheduler.running
+    stream.close()
     wait_until_idle(smollm2)
-    assert request.scheduled < request.positions
+    assert sequence.num_computed_tokens < sequence.max_computed_tokens
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_place(smollm2, stream):
+def test_a_client_that_leaves_frees_its_slot(smollm2, stream):
     body = json.dumps({"prompt": "Once", "ignore_eos": True, "stream": stream}).encode()
-    messages, seen = [{"type": "http.request", "body": body}], []
+    messages = [{"type": "http.request", "body": body}]
+    sequences = []
 
     async def receive():
+        """Sends the request, and disconnects once it is running."""
         if messages:
             return messages.pop()
         while not smollm2.engine.scheduler.running:
             await asyncio.sleep(0.01)
-        seen.extend(smollm2.engine.scheduler.running)
+        sequences.extend(smollm2.engine.scheduler.running)
         return {"type": "http.disconnect"}
 
     scope = {
@@ -65,16 +68,16 @@ def test_a_client_that_leaves_frees_its_place(smollm2, stream):
     }
     asyncio.run(create_app(smollm2, None)(scope, receive, lambda message: asyncio.sleep(0)))
     wait_until_idle(smollm2)
-    assert seen[0].scheduled < seen[0].positions
+    assert sequences[0].num_computed_tokens < sequences[0].max_computed_tokens
 
 
+@pytest.mark.quick
 def test_nan_logits_fail_their_request_and_no_other(tiny, tmp_path):
     embedding = np.ones((384, 256), np.float32)
     embedding[7] = np.nan
     path = rewrite(tiny, tmp_path / "nan.gguf", tensors={"token_embd.weight": embedding})
-    with llmdeploy.load(
-        {"model": {"source": path}, "serving": {"context": 64, "parallel": 1}}
-    ) as llm:
+    recipe = {"model": {"source": path}, "serving": {"context": 64, "parallel": 1}}
+    with llmdeploy.load(recipe) as llm:
         with pytest.raises(llmdeploy.LlmdeployError, match="NaN"):
             list(llm.generate([1, 2, 3, 7]))
         assert np.isfinite(llm.logits([1, 2])).all()

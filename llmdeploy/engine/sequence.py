@@ -1,0 +1,113 @@
+"""The engine's state for one request, from its submission until it ends."""
+
+from __future__ import annotations
+
+import random
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from llmdeploy.engine.kv_cache_manager import Page
+from llmdeploy.engine.request import Request
+from llmdeploy.engine.thinking_budget import ThinkingTracker
+from llmdeploy.images.loading import PromptImage
+from llmdeploy.text.grammar import Constraint
+
+
+class EncodedImage(NamedTuple):
+    image: PromptImage
+    embeddings: np.ndarray  # a row for each of the image's tokens
+
+
+class SequenceState:
+    """Its fields are grouped by the one class that writes them."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.output = request.output
+        self.num_prompt_tokens = len(request.prompt)
+        # The last token that is sampled is never run through the model.
+        self.max_computed_tokens = self.num_prompt_tokens + request.max_tokens - 1
+
+        # Written by the OutputProcessor: the text so far, and what may follow it.
+        self.tokens = list(request.prompt)  # the prompt, then each generated token
+        self.grammar: Constraint | None = request.grammar.fork() if request.grammar else None
+        self.thinking: ThinkingTracker | None = None
+        if request.thinking_budget:
+            self.thinking = ThinkingTracker(request.thinking_budget)
+            self.grammar = self.thinking.constrain_next_token(self.grammar)
+
+        # Written by the Scheduler: the sequence's place in the KV cache, and in the steps.
+        self.slot = -1  # indexes the state that the runner keeps for each running sequence
+        self.pages: list[Page] = []
+        # Tokens count as computed once they are given to a step, and draft tokens once accepted.
+        self.num_computed_tokens = 0
+        self.checkpoint_positions: list[int] = []  # where to save a state checkpoint, in order
+        self.logit_row = 0  # the row of its latest step in which its next token is sampled
+        self.last_num_accepted = 0  # draft tokens in its latest step
+        self.last_num_rejected = 0
+        self.cacheable = request.use_prefix_cache  # turns False if its pages may hold NaN
+        self.pause_at = 0 if request.start_paused else sys.maxsize  # the first position not to run
+
+        # Written by the ImageQueue.
+        self.encoded_image: EncodedImage | None = None
+
+        self._rng = random.Random(request.seed)
+        self._uniforms: list[float] = []
+
+    @property
+    def has_ended(self) -> bool:
+        return self.output.finished or self.output.cancelled
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_computed_tokens >= self.num_prompt_tokens
+
+    @property
+    def num_runnable_tokens(self) -> int:
+        """How many more tokens may be computed, including those that are not sampled yet."""
+        return min(self.max_computed_tokens, self.pause_at) - self.num_computed_tokens
+
+    @property
+    def may_speculate(self) -> bool:
+        return self.request.speculate and (self.thinking is None or self.thinking.allows_drafts)
+
+    @property
+    def page_table(self) -> list[int]:
+        return [page.number for page in self.pages]
+
+    @property
+    def current_image(self) -> PromptImage | None:
+        """The image that the next token to compute belongs to."""
+        for image in self.request.images:
+            if image.start <= self.num_computed_tokens < image.end:
+                return image
+        return None
+
+    @property
+    def awaits_image(self) -> bool:
+        """Whether the sequence has reached an image that is not encoded yet."""
+        image = self.current_image
+        if image is None:
+            return False
+        return self.encoded_image is None or self.encoded_image.image is not image
+
+    def rope_offset(self, position: int) -> int:
+        """With M-RoPE, an image advances RoPE by its longer side, not by its number of tokens."""
+        offset = 0
+        for image in self.request.images:
+            if image.end <= position:
+                offset += max(image.columns, image.rows) - image.columns * image.rows
+        return offset
+
+    def uniform(self, position: int) -> float:
+        """Returns the random number that samples the token at `position`.
+
+        It depends on the position alone, so a seed gives the same text however the steps were cut,
+        and whichever draft tokens were rejected.
+        """
+        index = position - self.num_prompt_tokens
+        while len(self._uniforms) <= index:
+            self._uniforms.append(self._rng.random())
+        return self._uniforms[index]
