@@ -1,1 +1,4 @@
-"""Speed measurements. Run them from the checkout, with the `test` extra."""
+"""Speed measurements. Run them from the checkout, with the `test` extra.
+
+A peer is another engine that is timed for comparison, such as llama.cpp.
+"""

@@ -11,26 +11,42 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.serving import PEOPLE
+from benchmarks.serving import PEOPLE_SCHEMA
 from llmdeploy.checkpoint.source import locate
-from llmdeploy.engine.sampling_metadata import mask_words
+from llmdeploy.runner.sampling_metadata import mask_words
 from llmdeploy.text.prompting import Prompt, Prompter
 from llmdeploy.text.reply_grammar import Format
 
-if __name__ == "__main__":
-    header = locate(str(Path(sys.argv[1]).absolute()), None, None).header()
-    size, rng = len(header.metadata["tokenizer.ggml.tokens"]), random.Random(0)
-    prompter, words = Prompter(header, size, 1 << 20), __doc__.split()
+CONTEXT = 1 << 20
+
+
+def make_answer():
+    """Returns JSON that fits the schema, with this module's docstring as a source of words."""
+    rng = random.Random(0)
+    words = __doc__.split()
     people = [
         {"name": rng.choice(words), "age": rng.randrange(90), "job": " ".join(rng.sample(words, 3))}
         for _ in range(50)
     ]
-    matcher, times = prompter.matcher(Prompt([]), Format(PEOPLE, None, None)), []
-    mask = np.zeros((1, mask_words(size)), np.int32)
-    for token in prompter.tokenizer.encode(json.dumps(people, indent=1)):
+    return json.dumps(people, indent=1)
+
+
+def main(path):
+    header = locate(str(Path(path).absolute()), None, None).header()
+    vocab_size = len(header.metadata["tokenizer.ggml.tokens"])
+    prompter = Prompter(header, vocab_size, CONTEXT)
+    matcher = prompter.matcher(Prompt([]), Format(PEOPLE_SCHEMA, None, None))
+    mask = np.zeros((1, mask_words(vocab_size)), np.int32)
+    milliseconds = []
+    for token in prompter.tokenizer.encode(make_answer()):
         start = time.perf_counter()
         matcher.fill(mask, [])
-        assert not matcher.accept(token)
-        times.append(1e3 * (time.perf_counter() - start))
-    median, slow = np.percentile(times, [50, 99])
-    print(f"{size:,} tokens: median {median:.3f} ms, 99th percentile {slow:.3f} ms")
+        error = matcher.accept(token)
+        milliseconds.append(1e3 * (time.perf_counter() - start))
+        assert not error, error
+    median, p99 = np.percentile(milliseconds, [50, 99])
+    print(f"{vocab_size:,} tokens: median {median:.3f} ms, 99th percentile {p99:.3f} ms")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,4 +1,4 @@
-"""Experts in pinned host memory: the same tokens as on the GPU, and their share of the link.
+"""Checks that experts in pinned host memory give the same tokens, and measures the link's use.
 
     python -m benchmarks.offload [--model NAME] [--profile PROFILE]
 
@@ -14,39 +14,61 @@ import llmdeploy
 from tests.kit import make_gguf
 from tests.kit.processes import run
 
-CAPPED = {"gpu_memory": "24 GiB", "placement": [{"regex": "_exps", "to": "host"}]}
-REQUEST = {"prompt": [*range(200)], "n_predict": 128, "temperature": 0, "ignore_eos": True}
+OFFLOAD = {"gpu_memory": "24 GiB", "placement": [{"regex": "_exps", "to": "host"}]}
+REQUEST = {
+    "prompt": list(range(200)),
+    "n_predict": 128,
+    "temperature": 0,
+    "ignore_eos": True,
+    "return_tokens": True,
+}
 
 
-def answer(recipe, folder):
-    (path := folder / "recipe.yaml").write_text(json.dumps(recipe))
-    line = {"url": "/completion", "body": REQUEST | {"return_tokens": True}}
-    done = run("apply", path, stdin=json.dumps(line).encode())
-    assert not done.returncode, done.stderr
-    return json.loads(done.stdout)["response"]["body"]
+def complete(recipe, folder):
+    """Runs the request in batch mode, and returns the body of the response."""
+    recipe_path = folder / "recipe.yaml"
+    recipe_path.write_text(json.dumps(recipe))
+    line = {"url": "/completion", "body": REQUEST}
+    result = run("apply", recipe_path, stdin=json.dumps(line).encode())
+    assert not result.returncode, result.stderr
+    return json.loads(result.stdout)["response"]["body"]
 
 
-def main(args, folder):
-    make_gguf.write(args.model, header := folder / "model.gguf")
-    if not args.profile:
-        (probed := folder / "profile.toml").write_text(run("profile", "probe").stdout)
+def probe_profile(folder):
+    path = folder / "profile.toml"
+    path.write_text(run("profile", "probe").stdout)
+    return str(path)
+
+
+def compare(args, folder):
+    model_path = folder / "model.gguf"
+    make_gguf.write(args.model, model_path)
     recipe = {
-        "model": {"source": str(header), "weights": "random"},
-        "profile": args.profile or str(probed),
+        "model": {"source": str(model_path), "weights": "random"},
+        "profile": args.profile or probe_profile(folder),
         "serving": {"mode": "batch", "context": 512, "parallel": 1},
     }
-    whole, capped = answer(recipe, folder), answer(recipe | CAPPED, folder)
-    plan, speed = llmdeploy.plan(recipe | CAPPED), capped["timings"]["predicted_per_second"]
+    on_gpu = complete(recipe, folder)
+    offloaded = complete(recipe | OFFLOAD, folder)
+    decode_tps = offloaded["timings"]["predicted_per_second"]
+
+    plan = llmdeploy.plan(recipe | OFFLOAD)
     experts = plan.model.layers[-1].experts
-    pinned = sum(sum(t.bytes.values()) for t in plan.tensors.values() if t.pinned)
-    rate = pinned * experts.used / experts.count * speed
-    print(f"Same tokens: {whole['tokens'] == capped['tokens']}. {speed:.1f} tokens/s.")
-    print(f"{rate / 1e9:.1f} GB/s, {rate / plan.profile.link.bandwidth.value:.0%} of the link.")
+    pinned_tensors = [tensor for tensor in plan.tensors.values() if tensor.pinned]
+    pinned_bytes = sum(sum(tensor.bytes.values()) for tensor in pinned_tensors)
+    bytes_per_second = pinned_bytes * experts.used / experts.count * decode_tps
+    link_share = bytes_per_second / plan.profile.link.bandwidth.value
+    print(f"Same tokens: {on_gpu['tokens'] == offloaded['tokens']}. {decode_tps:.1f} tokens/s.")
+    print(f"{bytes_per_second / 1e9:.1f} GB/s, {link_share:.0%} of the link.")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="gpt-oss-120b")
     parser.add_argument("--profile")
-    with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+    with tempfile.TemporaryDirectory() as folder:
+        compare(parser.parse_args(), Path(folder))
+
+
+if __name__ == "__main__":
+    main()

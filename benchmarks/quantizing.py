@@ -16,60 +16,73 @@ import numpy as np
 from gguf import LlamaFileType
 
 import llmdeploy
+from benchmarks.markdown import print_header, print_row
 from llmdeploy.checkpoint.mixes import FLOATS, MIXES
 from llmdeploy.quantize.convert import runnable
 from tests.kit.logits import divergence, recipe
 
-WINDOW = 512
-PEER = """
+WINDOW_TOKENS = 512
+PEER_SCRIPT = """
 import ctypes, sys, llama_cpp
-options = llama_cpp.llama_model_quantize_default_params()
-options.ftype, options.nthread = map(int, sys.argv[3:])
-sys.exit(llama_cpp.llama_model_quantize(*map(str.encode, sys.argv[1:3]), ctypes.byref(options)))
+source, target, file_type, num_threads = sys.argv[1:]
+params = llama_cpp.llama_model_quantize_default_params()
+params.ftype = int(file_type)
+params.nthread = int(num_threads)
+sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), ctypes.byref(params)))
 """
 
 
-def logits(path, text, tokens):
-    with llmdeploy.load(recipe(path, "cpu", context=WINDOW, parallel=1)) as llm:
-        ids = llm.tokenize(text)[:tokens]
-        return [llm.logits(ids[i : i + WINDOW]) for i in range(0, len(ids), WINDOW)]
+def logits_by_window(model_path, text, max_tokens):
+    with llmdeploy.load(recipe(model_path, "cpu", context=WINDOW_TOKENS, parallel=1)) as llm:
+        tokens = llm.tokenize(text)[:max_tokens]
+        starts = range(0, len(tokens), WINDOW_TOKENS)
+        return [llm.logits(tokens[start : start + WINDOW_TOKENS]) for start in starts]
 
 
-def ours(args, mix, folder):
+def quantize_with_llmdeploy(args, mix, folder):
     plan = llmdeploy.plan(recipe(args.model, "cpu"), [f"quantization.weights={mix}"])
-    cached, header = runnable(plan)
-    return cached.fetch(header.tensors["token_embd.weight"].file)
+    cache_folder, header = runnable(plan)
+    return cache_folder.fetch(header.tensors["token_embd.weight"].file)
 
 
-def theirs(args, mix, folder):
-    numbers = LlamaFileType[f"MOSTLY_{mix}"].value, len(os.sched_getaffinity(0))
-    command = [args.peer_python, "-c", PEER, args.model, folder / "peer.gguf", *map(str, numbers)]
+def quantize_with_llama_cpp(args, mix, folder):
+    target = folder / "peer.gguf"
+    file_type = LlamaFileType[f"MOSTLY_{mix}"].value
+    num_threads = len(os.sched_getaffinity(0))
+    arguments = [args.model, target, str(file_type), str(num_threads)]
+    command = [args.peer_python, "-c", PEER_SCRIPT, *arguments]
     subprocess.run(command, check=True, capture_output=True)
-    return folder / "peer.gguf"
+    return target
 
 
-def main(args, folder):
-    os.environ["LLMDEPLOY_CACHE"], text = str(folder), args.text.read_text()
-    exact = logits(args.model, text, args.tokens)
-    print("| Mix | MiB | Seconds | KL | llama.cpp's MiB | Seconds | KL |\n" + "|---" * 7 + "|")
+def compare(args, folder):
+    os.environ["LLMDEPLOY_CACHE"] = str(folder)
+    text = args.text.read_text()
+    exact_logits = logits_by_window(args.model, text, args.tokens)
+    print_header("Mix", "MiB", "Seconds", "KL", "llama.cpp's MiB", "Seconds", "KL")
     for mix in args.mixes:
-        cells = [mix]
-        for quantize in (ours, theirs):
+        cells = []
+        for quantize in (quantize_with_llmdeploy, quantize_with_llama_cpp):
             start = time.perf_counter()
             path = quantize(args, mix, folder)
             seconds = time.perf_counter() - start
-            kl = np.mean(list(map(divergence, exact, logits(path, text, args.tokens))))
-            cells += [f"{path.stat().st_size / 2**20:.0f}", f"{seconds:.1f}", f"{kl:.4f}"]
+            logits = logits_by_window(path, text, args.tokens)
+            mean_kl = np.mean(list(map(divergence, exact_logits, logits)))
+            cells += [f"{path.stat().st_size / 2**20:.0f}", f"{seconds:.1f}", f"{mean_kl:.4f}"]
             path.unlink()
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(mix, *cells)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--mixes", nargs="+", default=[mix for mix in MIXES if mix not in FLOATS])
     parser.add_argument("--tokens", type=int, default=4096)
-    with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+    with tempfile.TemporaryDirectory() as folder:
+        compare(parser.parse_args(), Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -13,98 +13,132 @@ import statistics
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
+from benchmarks.markdown import print_header, print_row
 from llmdeploy.bench.measure import tasks
 from llmdeploy.spec.machine import usable_threads
 from tests.kit.processes import raw, server, until
 
-PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}}
-PEOPLE = {"type": "array", "minItems": 20, "items": {"type": "object", "properties": PERSON}}
-ASKED = "List twenty people as a JSON array of objects with name, age and job."
+CONTEXT = 1024
+PERSON_FIELDS = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}}
+PEOPLE_SCHEMA = {
+    "type": "array",
+    "minItems": 20,
+    "items": {"type": "object", "properties": PERSON_FIELDS},
+}
+PEOPLE_PROMPT = "List twenty people as a JSON array of objects with name, age and job."
+
+
+class Result(NamedTuple):
+    decode_tps: float
+    ratio: float  # to the first contestant
 
 
 @contextmanager
-def llama_server(program, model, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    command = [program, "-m", model, "--port", port, "-c", 1024, "-np", 1, "-t", usable_threads()]
+def llama_server(program, model, *extra_flags):
+    with socket.create_server(("127.0.0.1", 0)) as free_socket:
+        port = free_socket.getsockname()[1]
+    flags = ["-m", model, "--port", port, "-c", CONTEXT, "-np", 1, "-t", usable_threads()]
     peer = SimpleNamespace(url=f"http://127.0.0.1:{port}")
 
-    def healthy():
-        with suppress(OSError):
-            return raw(peer, "GET", "/health")[0] == 200
-
-    with subprocess.Popen([*map(str, command), *flags], stderr=subprocess.DEVNULL) as process:
+    def is_healthy():
         try:
-            until(healthy)
+            status, _ = raw(peer, "GET", "/health")
+        except OSError:
+            return False
+        return status == 200
+
+    command = [program, *map(str, flags), *extra_flags]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            until(is_healthy)
             yield peer
         finally:
             process.terminate()
 
 
 @contextmanager
-def ours(model, **speculative):
-    serving = {"context": 1024, "parallel": 1, "speculative": speculative or None}
+def llmdeploy_server(model, speculative=None):
+    serving = {"context": CONTEXT, "parallel": 1, "speculative": speculative}
+    recipe = {"model": {"source": str(model)}, "profile": "cpu", "serving": serving}
     with tempfile.TemporaryDirectory() as folder:
-        recipe = {"model": {"source": str(model)}, "profile": "cpu", "serving": serving}
-        (path := Path(folder, "recipe.yaml")).write_text(json.dumps(recipe))
-        with server(path) as process:
+        recipe_path = Path(folder, "recipe.yaml")
+        recipe_path.write_text(json.dumps(recipe))
+        with server(recipe_path) as process:
             yield process
 
 
-def speeds(contestants, text, rounds):
-    """Each contestant is a server and further fields of its request. Returns speeds and ratios."""
+def decode_speed(process, prompt, request_fields):
+    time.sleep(0.1)  # the previous server's threads spin for a while
+    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, **request_fields}
+    status, response = raw(process, "POST", "/v1/chat/completions", body)
+    assert status == 200, response
+    return response["timings"]["predicted_per_second"]
 
-    def once(process, fields):
-        time.sleep(0.1)  # the last one's threads spin for a while
-        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 200, **fields}
-        status, answer = raw(process, "POST", "/v1/chat/completions", body | {"temperature": 0})
-        assert status == 200, answer
-        return answer["timings"]["predicted_per_second"]
 
-    runs = [[once(*contestant) for contestant in contestants] for _ in range(rounds)]
+def race(contestants, prompt, num_rounds):
+    """Returns a Result for each contestant, which is a server and the fields of its request."""
+    rounds = [
+        [decode_speed(process, prompt, fields) for process, fields in contestants]
+        for _ in range(num_rounds)
+    ]
     return [
-        (
-            statistics.median(own),
-            statistics.median(s / run[0] for s, run in zip(own, runs, strict=True)),
+        Result(
+            decode_tps=statistics.median(speeds[index] for speeds in rounds),
+            ratio=statistics.median(speeds[index] / speeds[0] for speeds in rounds),
         )
-        for own in zip(*runs, strict=True)
+        for index in range(len(contestants))
     ]
 
 
-def main(args, stack):
-    model, draft = args.model.absolute(), str(args.draft.absolute())
-    servers = {
-        "llama.cpp": llama_server(args.peer, model),
-        "its ngram": llama_server(args.peer, model, "--spec-type", "ngram-simple"),
-        "its draft": llama_server(args.peer, model, "--spec-type", "draft-simple", "-md", draft),
-        "llmdeploy": ours(model),
-        "ngram": ours(model, type="ngram"),
-        "draft": ours(model, type="draft", source=draft),
-    }
-    running = {name: stack.enter_context(each) for name, each in servers.items()}
-    print(f"| Task | {' | '.join(running)} |\n" + "|---" * 7 + "|")
-    for task, text in tasks().items():
-        (plain, _), *others = speeds([(each, {}) for each in running.values()], text, args.rounds)
-        cells = " | ".join("{:.1f} ({:.1f}x)".format(*pair) for pair in others)
-        print(f"| {task} | {plain:.1f} | {cells} |", flush=True)
-    print("\n| Server | Free | With a JSON Schema |\n" + "|---" * 3 + "|")
+def compare_speculation(servers, num_rounds):
+    print_header("Task", *servers)
+    contestants = [(process, {"max_tokens": 200}) for process in servers.values()]
+    for task, prompt in tasks().items():
+        baseline, *others = race(contestants, prompt, num_rounds)
+        cells = [f"{result.decode_tps:.1f} ({result.ratio:.1f}x)" for result in others]
+        print_row(task, f"{baseline.decode_tps:.1f}", *cells)
+
+
+def compare_grammars(servers, num_rounds):
+    print_header("Server", "Free", "With a JSON Schema")
     for name in ("llama.cpp", "llmdeploy"):
-        both = [
-            (running[name], fields | {"max_tokens": 32}) for fields in ({}, {"json_schema": PEOPLE})
+        contestants = [
+            (servers[name], {"max_tokens": 32}),
+            (servers[name], {"max_tokens": 32, "json_schema": PEOPLE_SCHEMA}),
         ]
-        (free, _), (held, share) = speeds(both, ASKED, 6 * args.rounds)
-        print(f"| {name} | {free:.1f} | {held:.1f} ({share:.0%}) |", flush=True)
+        free, constrained = race(contestants, PEOPLE_PROMPT, num_rounds)
+        constrained_cell = f"{constrained.decode_tps:.1f} ({constrained.ratio:.0%})"
+        print_row(name, f"{free.decode_tps:.1f}", constrained_cell)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--draft", type=Path, required=True)
     parser.add_argument("--peer", required=True)
     parser.add_argument("--rounds", type=int, default=3)
-    with ExitStack() as servers:
-        main(parser.parse_args(), servers)
+    args = parser.parse_args()
+    model = args.model.absolute()
+    draft = str(args.draft.absolute())
+    launchers = {
+        "llama.cpp": llama_server(args.peer, model),
+        "its ngram": llama_server(args.peer, model, "--spec-type", "ngram-simple"),
+        "its draft": llama_server(args.peer, model, "--spec-type", "draft-simple", "-md", draft),
+        "llmdeploy": llmdeploy_server(model),
+        "ngram": llmdeploy_server(model, {"type": "ngram"}),
+        "draft": llmdeploy_server(model, {"type": "draft", "source": draft}),
+    }
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(launcher) for name, launcher in launchers.items()}
+        compare_speculation(servers, args.rounds)
+        print()
+        compare_grammars(servers, 6 * args.rounds)  # its answers are about a sixth as long
+
+
+if __name__ == "__main__":
+    main()

@@ -2,8 +2,9 @@
 
     python -m benchmarks.startup [MODEL.gguf] [--absent PROFILE] [--set KEY=VALUE ...]
 
-With a model, it times `apply` until it serves, twice from an empty cache. With `--absent` it times
-each step for a card that this machine lacks instead, which needs the CUDA plugin and ptxas.
+With a model, it times `apply` until it serves, first with an empty cache and then again. With
+`--absent` it instead times each step for a card that this machine lacks, which needs the CUDA
+plugin and ptxas.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import jax
 import numpy as np
 
 import llmdeploy
+from benchmarks.markdown import print_header, print_row
 from llmdeploy.runner.lowering import lowered_step
 from llmdeploy.runner.sites import Devices, Sites
 from pallas_kernels.formats import FORMATS
@@ -26,28 +28,54 @@ from pallas_kernels.lanes import lanes
 from pallas_kernels.layout import pack_rows, packed_shape
 from tests.kit import processes
 
-TYPES = ("F16", "Q8_0", "Q6_K", "Q4_K", "Q4_0", "MXFP4", "IQ4_XS", "IQ2_XXS")
-COLUMNS, PIECE_ROWS, PIECES = 4096, 512, 64
+WEIGHT_TYPES = ("F16", "Q8_0", "Q6_K", "Q4_K", "Q4_0", "MXFP4", "IQ4_XS", "IQ2_XXS")
+# Each chunk is about as large as the loader's, and together they are far larger than any cache.
+NUM_CHUNKS = 64
+CHUNK_ROWS = 512
+NUM_COLUMNS = 4096
 
 
-def repack_rate(layout):
-    """GB a second of one thread, in pieces of about the loader's size and far past any cache."""
-    fmt = layout.format
-    shape = (PIECES, PIECE_ROWS, COLUMNS // fmt.block * fmt.nbytes)
-    raw = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    words = np.ones(packed_shape(layout, (PIECES, PIECE_ROWS, COLUMNS)), np.int32)
-    pack_rows(layout, raw[0], words[0])  # compiles
+def repack_gbps(layout):
+    """Returns the GB a second at which one thread repacks GGUF rows into the layout."""
+    row_bytes = NUM_COLUMNS // layout.format.block * layout.format.nbytes
+    rng = np.random.default_rng(0)
+    gguf_chunks = rng.integers(0, 256, (NUM_CHUNKS, CHUNK_ROWS, row_bytes), np.uint8)
+    packed_chunks = np.ones(packed_shape(layout, (NUM_CHUNKS, CHUNK_ROWS, NUM_COLUMNS)), np.int32)
+    pack_rows(layout, gguf_chunks[0], packed_chunks[0])  # compiles
     start = time.thread_time()
-    for rows, out in zip(raw, words, strict=True):
-        pack_rows(layout, rows, out)
-    return raw.nbytes / (time.thread_time() - start) / 1e9
+    for gguf_chunk, packed_chunk in zip(gguf_chunks, packed_chunks, strict=True):
+        pack_rows(layout, gguf_chunk, packed_chunk)
+    return gguf_chunks.nbytes / (time.thread_time() - start) / 1e9
+
+
+def cpu_time():
+    """Returns the CPU seconds used so far, including those of the workers and of ptxas."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
 
 
 def cpu_seconds(function, *arguments):
-    """Its result and its time, with that of the workers and of ptxas."""
-    start = sum(os.times()[:4])
-    result = function(*arguments)
-    return result, sum(os.times()[:4]) - start
+    start = cpu_time()
+    function(*arguments)
+    return cpu_time() - start
+
+
+def time_step(sites, shape):
+    """Returns the CPU seconds of each phase, in the order of the table's columns."""
+    # A start compiles the kernels side by side in a pool. This one only collects the jobs.
+    kernel_jobs = []
+    collecting_pool = SimpleNamespace(submit=lambda *job: kernel_jobs.append(job))
+    lowering_seconds = cpu_seconds(lowered_step, sites, shape, collecting_pool)
+    kernel_seconds = [cpu_seconds(*job) for job in kernel_jobs]
+
+    start = cpu_time()
+    staged = sites.staged(lowered_step(sites, shape))  # this time it is read from the disk
+    stages = [traced.lower() for _, traced in staged.traced.values()]
+    reading_seconds = cpu_time() - start
+
+    xla_seconds = sum(cpu_seconds(stage.compile) for stage in stages)
+    slowest_kernel = max(kernel_seconds, default=0)
+    return lowering_seconds, reading_seconds, sum(kernel_seconds), slowest_kernel, xla_seconds
 
 
 def time_steps(recipe, profile, settings):
@@ -55,37 +83,24 @@ def time_steps(recipe, profile, settings):
 
     jax.config.update("jax_platforms", "cpu")
     plan = llmdeploy.plan(recipe | {"profile": profile}, settings)
-    card = AbsentGpu(plan.kernels.target, len(plan.profile.cards))
+    absent_gpu = AbsentGpu(plan.kernels.target, len(plan.profile.cards))
     del os.environ["MOSAIC_GPU_DUMP_PTXAS"]
-    sites = Sites(plan, Devices(jax.devices()[0], card.devices))
-
-    def reload(shape):
-        staged = sites.staged(lowered_step(sites, shape))
-        return [traced.lower() for _, traced in staged.traced.values()]
-
-    def lower(shape):
-        """Returns a job for each kernel. A start runs those side by side."""
-        jobs = []
-        lowered_step(sites, shape, SimpleNamespace(submit=lambda *job: jobs.append(job)))
-        return jobs
-
-    print("\n| Step, tokens | Worker, s | Reading it, s | Kernels, s | The slowest, s | XLA, s |")
-    print("|---|---|---|---|---|---|")
+    sites = Sites(plan, Devices(jax.devices()[0], absent_gpu.devices))
+    print()
+    print_header(
+        "Step, tokens", "Worker, s", "Reading it, s", "Kernels, s", "The slowest, s", "XLA, s"
+    )
     for shape in plan.capacity.steps:
-        jobs, lowering = cpu_seconds(lower, shape)
-        each = [cpu_seconds(*job)[1] for job in jobs]
-        stages, reading = cpu_seconds(reload, shape)
-        rest = sum(cpu_seconds(stage.compile)[1] for stage in stages)
-        figures = (lowering, reading, sum(each), max(each, default=0), rest)
-        print(f"| {shape.tokens} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
+        print_row(shape.tokens, *(f"{seconds:.2f}" for seconds in time_step(sites, shape)))
 
 
 def time_starts(recipe, settings, folder):
-    (path := folder / "startup.yaml").write_text(json.dumps(recipe))
-    for name in ("First", "Second"):
+    recipe_path = folder / "startup.yaml"
+    recipe_path.write_text(json.dumps(recipe))
+    for ordinal in ("First", "Second"):
         start = time.perf_counter()
-        with processes.server(path, *processes.settings(*settings)) as server:
-            print(f"\n{name} start: {time.perf_counter() - start:.1f} s")
+        with processes.server(recipe_path, *processes.settings(*settings)) as server:
+            print(f"\n{ordinal} start: {time.perf_counter() - start:.1f} s")
             print(*(line for line in server.log().splitlines() if " took " in line), sep="\n")
 
 
@@ -95,10 +110,10 @@ def main():
     parser.add_argument("--absent", metavar="PROFILE")
     parser.add_argument("--set", nargs="*", default=[])
     args = parser.parse_args()
-    print("| Repacking, GB/s a thread | For Pallas | For the CPU and XLA |\n|---|---|---|")
-    for name in TYPES:
-        rates = (f"{repack_rate(layout(FORMATS[name])):.1f}" for layout in (fragments, lanes))
-        print(f"| {name} | {' | '.join(rates)} |", flush=True)
+    print_header("Repacking, GB/s a thread", "For Pallas", "For the CPU and XLA")
+    for type_name in WEIGHT_TYPES:
+        layouts = fragments(FORMATS[type_name]), lanes(FORMATS[type_name])
+        print_row(type_name, *(f"{repack_gbps(layout):.1f}" for layout in layouts))
     if not args.model:
         return
     recipe = {"model": {"source": str(args.model.resolve())}}
