@@ -3,12 +3,14 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import llmdeploy
 from llmdeploy.engine.speculation.drafter import DraftToken
+from llmdeploy.engine.speculation.mtp import MtpDrafter
 from llmdeploy.engine.speculation.ngram import NgramDrafter
 from llmdeploy.engine.speculation.speculator import Speculator
 from llmdeploy.engine.speculation.step_times import StepTimeEstimator
@@ -127,6 +129,21 @@ def test_the_mtp_layer_drafts_as_the_reference_does(model_file, verify_every_dra
     assert again.output.num_cached_tokens and again.output.num_accepted_tokens >= 5
     for position, draft_tokens in drafts_by_position:
         assert draft_tokens == reference.guesses(text[:position], len(draft_tokens))
+
+
+@pytest.mark.quick
+def test_the_mtp_drafter_continues_from_its_last_draft_token():
+    sequence = make_sequence([1, 2, 3], max_tokens=9)
+    sequence.tokens.append(4)
+    sequence.num_computed_tokens = 3
+    sequence.last_num_rejected = 2
+    runner = Mock()
+    sampler = Mock(side_effect=[[[5, 4]], [[6, 1]]])
+    drafts = MtpDrafter(runner, sampler, target_vocab_size=10).draft({sequence: 2}, lambda _: True)
+    assert drafts[sequence] == [DraftToken(5, 4), DraftToken(6, 1)]
+    chunks = [call.args[1][0] for call in runner.forward.call_args_list]
+    inputs = [(chunk.tokens, chunk.start_position, chunk.num_rejected) for chunk in chunks]
+    assert inputs == [([4], 3, 2), ([5], 4, -1)]
 
 
 @pytest.mark.quick
