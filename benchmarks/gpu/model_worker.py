@@ -39,7 +39,7 @@ def last_logits(prompt_len):
 
     They should be the same with any kernels.
     """
-    runner = _llm.engine.runners[0]
+    runner = _llm.engine.runner
     tokens = np.random.default_rng(0).integers(0, _llm.plan.model.vocab_size, prompt_len + 1)
     pages = range(prompt_len // PAGE_SIZE + 1)
     chunk_size = _llm.plan.capacity.steps[-1].tokens
@@ -55,7 +55,7 @@ def last_logits(prompt_len):
 
 def profile_step(streams, query_len, depth):
     """Returns the kernel table of a step where each stream has `query_len` tokens after `depth`."""
-    runner = _llm.engine.runners[0]
+    runner = _llm.engine.runner
     rng = np.random.default_rng(0)
     pages_per_stream = ceil_div(depth + query_len, PAGE_SIZE)
     chunks = [
