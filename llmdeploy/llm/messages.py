@@ -1,4 +1,4 @@
-"""Messages and tools in OpenAI's chat form, which the other APIs share parts of."""
+"""Parses messages and tools in OpenAI's chat form. The other APIs reuse parts of it."""
 
 from __future__ import annotations
 
@@ -10,150 +10,202 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from llmdeploy.errors import InputError
-from llmdeploy.serve.bodies import Body, Item, Many, explain, names
-from llmdeploy.text.chat import IMAGE_MARK, MAX_TURNS, Chat, Tool, Turn
-from llmdeploy.text.dialects import Call, Json
+from llmdeploy.llm.request_model import FailFastList, Item, RequestModel, describe_validation_error
+from llmdeploy.text.chat import IMAGE_MARK, MAX_MESSAGES, TOO_MANY_MESSAGES, Chat, Tool, Turn
+from llmdeploy.text.dialects import Call
+from llmdeploy.text.json_values import Json
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-_IMAGE_PARTS = ("image_url", "input_image", "image")
-# Every prompt is cached wherever it can be, so marks that ask for that change nothing.
-CACHE_MARKS = names("cache_control prompt_cache_breakpoint")
+# The prefix cache keeps every prompt that it can, so keys that ask for caching change nothing.
+CACHE_HINT_KEYS = {"cache_control", "prompt_cache_breakpoint"}
+
+_TEXT_PART_TYPES = (
+    "text",
+    "input_text",
+    "output_text",
+    "reasoning_text",
+    "summary_text",
+    "refusal",
+)
+_IMAGE_PART_TYPES = ("image_url", "input_image", "image")
 _FULL_DETAIL = {"detail": ("auto", "high", "original")}
+# Templates know only low, medium and high.
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
-class _TextPart(Body):
-    # The others are notes on an earlier answer, which clients send back with it.
-    ignored = CACHE_MARKS | names("type annotations citations logprobs parsed parsed_output")
+class _TextPart(RequestModel):
+    # Apart from the type, these are notes on an earlier answer, which clients send back with it.
+    ignored_keys = CACHE_HINT_KEYS | {
+        "type", "annotations", "citations", "logprobs", "parsed", "parsed_output",
+    }  # fmt: skip
 
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class _ImageSource(Body):
-    ignored = names("media_type")  # the data itself says
-    neutral = _FULL_DETAIL | {"type": ("base64", "url")}
+class _ImageSource(RequestModel):
+    ignored_keys = {"media_type"}  # The image's own bytes say what it is.
+    neutral_values = _FULL_DETAIL | {"type": ("base64", "url")}
 
     url: str | None = None
     data: str | None = None
 
 
-class _ImagePart(Body):
-    ignored = CACHE_MARKS | names("type uuid")
-    neutral = _FULL_DETAIL | {"transformations": ({"oversized_image": "downsize"}, {})}
-
-    source: Annotated[
-        _ImageSource, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)
-    ] = Field(validation_alias=AliasChoices("image_url", "source"))
+def _wrap_bare_url(source: Any) -> Any:
+    return {"url": source} if isinstance(source, str) else source
 
 
-def read_content(content: Any) -> Any:
-    """A list of parts, of any of the APIs, as one text."""
-    if not isinstance(content, list):
-        return content.replace(IMAGE_MARK, "") if isinstance(content, str) else content
-    return join_parts(map(read_part, content))
+class _ImagePart(RequestModel):
+    ignored_keys = CACHE_HINT_KEYS | {"type", "uuid"}
+    neutral_values = _FULL_DETAIL | {"transformations": ({"oversized_image": "downsize"}, {})}
+
+    source: Annotated[_ImageSource, BeforeValidator(_wrap_bare_url)] = Field(
+        validation_alias=AliasChoices("image_url", "source")
+    )
 
 
-def join_parts(parts: Iterable[str]) -> str:
-    runs = groupby(parts, lambda text: text.startswith(IMAGE_MARK))
-    return "".join(("" if images else "\n").join(run) for images, run in runs)
-
-
-def read_part(part: Any) -> str:
-    kind = part.get("type", "text") if isinstance(part, dict) else None
-    if kind in _IMAGE_PARTS:
+def parse_content_part(part: Any) -> str:
+    """Returns the text of any API's content part. An image becomes its URL between marks."""
+    part_type = part.get("type", "text") if isinstance(part, dict) else None
+    if part_type in _IMAGE_PART_TYPES:
         source = _ImagePart.model_validate(part).source
-        address = source.url if source.data is None else f"data:,{source.data}"
-        if address is None or IMAGE_MARK in address:
+        url = source.url if source.data is None else f"data:,{source.data}"
+        if url is None or IMAGE_MARK in url:
             raise ValueError("an image needs its URL or its data")
-        return IMAGE_MARK + address + IMAGE_MARK
-    if kind not in _TEXT_PARTS:
-        raise ValueError(f"a part of type {kind!r:.40} is not supported")
+        return IMAGE_MARK + url + IMAGE_MARK
+    if part_type not in _TEXT_PART_TYPES:
+        raise ValueError(f"a part of type {part_type!r:.40} is not supported")
     return _TextPart.model_validate(part).text.replace(IMAGE_MARK, "")
 
 
-def _few_enough(messages: Any) -> Any:
-    if isinstance(messages, list) and len(messages) > MAX_TURNS:
-        raise ValueError(f"a conversation is limited to {MAX_TURNS:,} messages and tool calls")
+def join_content_parts(parts: Iterable[str]) -> str:
+    """Puts a line break between two texts, and nothing next to an image."""
+    runs = []
+    for are_images, run in groupby(parts, lambda part: part.startswith(IMAGE_MARK)):
+        separator = "" if are_images else "\n"
+        runs.append(separator.join(run))
+    return "".join(runs)
+
+
+def _flatten_content(content: Any) -> Any:
+    if isinstance(content, list):
+        return join_content_parts(map(parse_content_part, content))
+    if isinstance(content, str):
+        return content.replace(IMAGE_MARK, "")
+    return content
+
+
+def _check_message_count(messages: Any) -> Any:
+    if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+        raise ValueError(TOO_MANY_MESSAGES)
     return messages
 
 
-Conversation = Annotated[Many[Item], Field(min_length=1), BeforeValidator(_few_enough)]
-Content = Annotated[str, BeforeValidator(read_content)]
-Arguments = Annotated[str, BeforeValidator(lambda v: json.dumps(v) if isinstance(v, dict) else v)]
+def _dump_if_object(arguments: Any) -> Any:
+    return json.dumps(arguments) if isinstance(arguments, dict) else arguments
+
+
+def _developer_as_system(role: Any) -> Any:
+    return "system" if role == "developer" else role
+
+
+MessageList = Annotated[
+    FailFastList[Item], Field(min_length=1), BeforeValidator(_check_message_count)
+]
+Content = Annotated[str, BeforeValidator(_flatten_content)]  # given as text or as a list of parts
+ToolArguments = Annotated[str, BeforeValidator(_dump_if_object)]
 Role = Annotated[
-    Literal["system", "user", "assistant", "tool"],
-    BeforeValidator(lambda role: "system" if role == "developer" else role),
+    Literal["system", "user", "assistant", "tool"], BeforeValidator(_developer_as_system)
 ]
 
 
-class Function(Body):
-    # Every tool is offered from the start, and a call is streamed once it is whole.
-    ignored = CACHE_MARKS | names("defer_loading eager_input_streaming output_schema")
-    neutral = {"type": ("function", "custom"), "allowed_callers": (["direct"],), "async": (False,)}
+class Function(RequestModel):
+    """The definition of a tool, in OpenAI's or Anthropic's form."""
+
+    # Every tool is offered from the start, and a call is streamed only once it is complete.
+    ignored_keys = CACHE_HINT_KEYS | {"defer_loading", "eager_input_streaming", "output_schema"}
+    neutral_values = {
+        "type": ("function", "custom"),
+        "allowed_callers": (["direct"],),
+        "async": (False,),
+    }
 
     name: str
     description: str = ""
     parameters: Json = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: bool = False
-    input_examples: Many[Json] = []
+    input_examples: FailFastList[Json] = []
 
-    def tool(self) -> Tool:
-        examples = (f"Example: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
-        description = "\n".join([self.description, *examples])
-        return Tool(self.name, description, self.parameters, self.strict)
+    def to_tool(self) -> Tool:
+        lines = [self.description]
+        for example in self.input_examples:
+            lines.append(f"Example: {json.dumps(example, ensure_ascii=False)}")
+        return Tool(
+            self.name, description="\n".join(lines), parameters=self.parameters, strict=self.strict
+        )
 
 
-class _FunctionCall(Body):
-    ignored = names("parsed_arguments")
+class _FunctionCall(RequestModel):
+    ignored_keys = {"parsed_arguments"}
 
     name: str
-    arguments: Arguments = ""
+    arguments: ToolArguments = ""
 
 
-class _ToolCall(Body):
-    ignored = CACHE_MARKS | names("index")
-    neutral = {"type": ("function",)}
+class _ToolCall(RequestModel):
+    ignored_keys = CACHE_HINT_KEYS | {"index"}
+    neutral_values = {"type": ("function",)}
 
     id: str = ""
     function: _FunctionCall
 
 
-class Message(Body):
-    # What clients note beside a message, and send back with it.
-    ignored = CACHE_MARKS | names("annotations parsed provider_specific_fields id timestamp")
-    neutral = {"images": ([],), "reasoning_details": ([],), "thinking_blocks": ([],)}
+class Message(RequestModel):
+    """One entry of `messages` in OpenAI's chat completions."""
+
+    # Clients keep these notes beside a message, and send them back with it.
+    ignored_keys = CACHE_HINT_KEYS | {
+        "annotations", "parsed", "provider_specific_fields", "id", "timestamp",
+    }  # fmt: skip
+    neutral_values = {"images": ([],), "reasoning_details": ([],), "thinking_blocks": ([],)}
 
     role: Role
     name: str = ""
     content: Content | None = None
     refusal: Content = ""
     reasoning_content: str = ""
-    reasoning: str = ""  # as vLLM calls it
-    tool_calls: Many[_ToolCall] = []
+    reasoning: str = ""  # vLLM's name for `reasoning_content`
+    tool_calls: FailFastList[_ToolCall] = []
     tool_call_id: str = ""
 
-    def turn(self) -> Turn:
+    def to_chat_message(self) -> Turn:
         if self.content is None and self.role != "assistant":
             raise InputError(f"a message of the role {self.role} needs its content")
         return Turn(
             role=self.role,
             content=(self.content or "") + self.refusal,
             reasoning=self.reasoning_content or self.reasoning,
-            calls=[(c.id, Call(c.function.name, c.function.arguments)) for c in self.tool_calls],
-            call_id=self.tool_call_id,
+            tool_calls=[
+                (call.id, Call(call.function.name, call.function.arguments))
+                for call in self.tool_calls
+            ],
+            tool_call_id=self.tool_call_id,
             name=self.name,
         )
 
 
 def read_chat(messages: Sequence[Mapping[str, Any]]) -> Chat:
+    """Parses a list of messages in OpenAI's form, as the Python API takes them."""
     try:
-        return Chat([m.turn() for m in TypeAdapter(Many[Message]).validate_python(messages)])
+        parsed = TypeAdapter(FailFastList[Message]).validate_python(messages)
     except ValidationError as error:
-        raise InputError(f"messages.{explain(error)[1]['error']['message']}") from None
+        raise InputError(f"messages.{describe_validation_error(error)}") from None
+    return Chat([message.to_chat_message() for message in parsed])
 
 
-def effort_values(effort: str | None) -> Json:
-    """A reasoning effort, as the values that templates look for."""
+def reasoning_effort_kwargs(effort: str | None) -> Json:
+    """Translates a request's reasoning effort to the variables that chat templates read."""
     if effort is None:
         return {}
-    level = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
-    return {"enable_thinking": effort != "none", "reasoning_effort": level}
+    return {
+        "enable_thinking": effort != "none",
+        "reasoning_effort": _NEAREST_EFFORT.get(effort, effort),
+    }

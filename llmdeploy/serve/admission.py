@@ -1,4 +1,4 @@
-"""How many requests the server holds, and how much memory they may take."""
+"""Admission control: how many sequences the server holds, and how much host memory they take."""
 
 from __future__ import annotations
 
@@ -6,86 +6,102 @@ import threading
 
 from llmdeploy.images import image_memory
 from llmdeploy.plans.plan import HOST, Plan
-from llmdeploy.serve.bodies import Refusal
+from llmdeploy.serve.http_errors import HttpError
 
-_SMALL_BYTES = 512 << 10  # such a request is never refused for memory
-_LEAST_RESERVE = 512 << 20
-_SHARE_OF_RESERVE = 1 / 6  # of the plan's, for prompts; and as much again for answers
+_SMALL_PROMPT_BYTES = 512 << 10  # A request of this size is never refused for lack of memory.
+_MIN_RESERVE_BYTES = 512 << 20
+# Prompts may take this much of the plan's host reserve, and outputs as much again.
+_FRACTION_OF_RESERVE = 1 / 6
 
 
-class Admission:
-    """Used from the event loop, the threads that prepare requests, and the engine's."""
+class AdmissionController:
+    """The server's limits, and the totals of what all requests hold.
+
+    The event loop, the threads that prepare requests and the engine's thread all update the totals.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self.parallel = plan.capacity.parallel
-        self.room = self.parallel + plan.serving.queue
+        self.max_running = plan.capacity.parallel
+        self.max_sequences = self.max_running + plan.serving.queue
         reserve = plan.memory[HOST].reserve
-        if plan.projector:  # images have a budget of their own; older plans reserved less for them
-            reserve = max(reserve - image_memory.RESERVED_BYTES, min(reserve, _LEAST_RESERVE))
-        self.answer_limit = self.prompt_limit = int(reserve * _SHARE_OF_RESERVE)
-        self.sequences = self.prompt_bytes = self.answer_bytes = 0
+        if plan.projector:
+            # Images have a budget of their own. A saved plan may have reserved less for them.
+            reserve = max(reserve - image_memory.RESERVED_BYTES, min(reserve, _MIN_RESERVE_BYTES))
+        self.max_prompt_bytes = int(reserve * _FRACTION_OF_RESERVE)
+        self.max_output_bytes = self.max_prompt_bytes
         self.lock = threading.Lock()
+        self.num_sequences = 0
+        self.prompt_bytes = 0
+        self.output_bytes = 0
 
 
 class Ticket:
-    """What one request holds. Leaving its `with` block gives all of it back."""
+    """One request's share of the totals. Leaving its `with` block releases all of it."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._all = admission
-        self._sequences = self._prompt_bytes = self._answer_bytes = 0
-        self._closed = False
+    def __init__(self, controller: AdmissionController) -> None:
+        self._controller = controller
+        self._num_sequences = 0
+        self._prompt_bytes = 0
+        self._output_bytes = 0
+        self._closed = False  # Other threads may still call in afterwards, which must not count.
 
     def __enter__(self) -> Ticket:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._all.lock:
+        controller = self._controller
+        with controller.lock:
             self._closed = True
-            self._all.sequences -= self._sequences
-            self._all.prompt_bytes -= self._prompt_bytes
-            self._all.answer_bytes -= self._answer_bytes
+            controller.num_sequences -= self._num_sequences
+            controller.prompt_bytes -= self._prompt_bytes
+            controller.output_bytes -= self._output_bytes
 
-    def take_places(self, count: int) -> None:
-        """Alone, a request is never refused."""
-        with self._all.lock:
-            held = self._all.sequences
-            if held > self._sequences and held + count > self._all.room:
-                raise Refusal(429, f"the queue is full, with {held} requests; try again shortly")
+    def reserve_sequences(self, count: int) -> None:
+        """Takes places in the queue. A request that is alone on the server is never refused."""
+        controller = self._controller
+        with controller.lock:
+            total = controller.num_sequences
+            is_alone = total <= self._num_sequences
+            if not is_alone and total + count > controller.max_sequences:
+                raise HttpError(429, f"the queue is full, with {total} requests; try again shortly")
             if not self._closed:
-                self._sequences += count
-                self._all.sequences += count
+                self._num_sequences += count
+                controller.num_sequences += count
 
     def free_place(self) -> None:
-        """As soon as a sequence ends, whether or not its client has read it."""
-        with self._all.lock:
+        """Frees a sequence's place as soon as it ends, whether or not its client has read it."""
+        with self._controller.lock:
             if not self._closed:
-                self._sequences -= 1
-                self._all.sequences -= 1
+                self._num_sequences -= 1
+                self._controller.num_sequences -= 1
 
-    def hold_prompt(self, size: int) -> None:
-        limit = self._all.prompt_limit
-        if size > limit:
-            raise Refusal(
+    def reserve_prompt_bytes(self, num_bytes: int) -> None:
+        controller = self._controller
+        limit = controller.max_prompt_bytes
+        if num_bytes > limit:
+            raise HttpError(
                 400,
-                f"this request needs {size >> 20} MiB of memory, and the limit is {limit >> 20}; "
-                "lower n, or send a smaller prompt or grammar",
+                f"this request needs {num_bytes >> 20} MiB of memory, and the limit is "
+                f"{limit >> 20}; lower n, or send a smaller prompt or grammar",
             )
-        with self._all.lock:
-            if size > _SMALL_BYTES and self._all.prompt_bytes + size > limit:
-                raise Refusal(429, "other requests fill the server's memory; try again shortly")
+        with controller.lock:
+            if num_bytes > _SMALL_PROMPT_BYTES and controller.prompt_bytes + num_bytes > limit:
+                raise HttpError(429, "other requests fill the server's memory; try again shortly")
             if not self._closed:
-                self._prompt_bytes += size
-                self._all.prompt_bytes += size
+                self._prompt_bytes += num_bytes
+                controller.prompt_bytes += num_bytes
 
-    def hold_answer(self, size: int) -> None:
-        """When answers fill their memory, one that holds more than its share fails."""
-        limit = self._all.answer_limit
-        with self._all.lock:
+    def hold_answer(self, num_bytes: int) -> None:
+        """Counts new output. Once outputs fill their memory, a request above its share fails."""
+        controller = self._controller
+        limit = controller.max_output_bytes
+        with controller.lock:
             if not self._closed:
-                self._answer_bytes += size
-                self._all.answer_bytes += size
-            if self._all.answer_bytes > limit and self._answer_bytes > limit / self._all.parallel:
-                raise Refusal(
+                self._output_bytes += num_bytes
+                controller.output_bytes += num_bytes
+            fair_share = limit / controller.max_running
+            if controller.output_bytes > limit and self._output_bytes > fair_share:
+                raise HttpError(
                     400,
                     f"the answers have passed the limit of {limit >> 20} MiB of memory; "
                     "lower n, max_tokens or logprobs",

@@ -1,11 +1,9 @@
-"""The server's routes."""
+"""The server's routes, as an ASGI application."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -15,148 +13,133 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.llm.api import LLM
-from llmdeploy.serve.admission import Admission, Ticket
-from llmdeploy.serve.bodies import Refusal, parse_json
-from llmdeploy.serve.generating import Endpoint, failure_response
-from llmdeploy.serve.guard import Guard
+from llmdeploy.serve.access_middleware import AccessMiddleware
+from llmdeploy.serve.admission import AdmissionController
+from llmdeploy.serve.body_reader import BodyReader
+from llmdeploy.serve.endpoints import GenerateEndpoint, TokenizerEndpoint
+from llmdeploy.serve.http_errors import HttpError, error_response
 from llmdeploy.serve.metrics import Metrics
-from llmdeploy.serve.protocols import llama_server
-from llmdeploy.serve.protocols.anthropic import Messages
-from llmdeploy.serve.protocols.generation import Generation
-from llmdeploy.serve.protocols.openai import ChatCompletion, Completion
-from llmdeploy.serve.protocols.responses import Responses
-from llmdeploy.serve.uploads import Uploads
-from llmdeploy.serve.writing import Writer
-from llmdeploy.text.dialects import Json
+from llmdeploy.serve.protocols import anthropic, llama_server
+from llmdeploy.serve.protocols.base_request import GenerateRequest
+from llmdeploy.serve.protocols.openai_chat import ChatCompletionRequest
+from llmdeploy.serve.protocols.openai_completions import CompletionRequest
+from llmdeploy.serve.protocols.responses import ResponsesRequest
+from llmdeploy.text.json_values import Json
 
-ENDPOINTS: dict[str, type[Generation]] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/completions": Completion,
-    "/v1/responses": Responses,
-    "/v1/messages": Messages,
-    "/chat/completions": ChatCompletion,
-    "/responses": Responses,
-    "/completion": llama_server.NativeCompletion,
-    "/completions": llama_server.NativeCompletion,
+# The paths that run the model, each with the class that parses its body and writes its response.
+GENERATE_ROUTES: dict[str, type[GenerateRequest]] = {
+    "/v1/chat/completions": ChatCompletionRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": anthropic.Messages,
+    "/chat/completions": ChatCompletionRequest,
+    "/responses": ResponsesRequest,
+    "/completion": llama_server.LlamaCompletionRequest,
+    "/completions": llama_server.LlamaCompletionRequest,
 }
-_PAGE = Path(__file__).with_name("page")
-_PAGE_FILES = {"/": "index.html"} | {f"/page/{path.name}": path.name for path in _PAGE.iterdir()}
+_TOKENIZER_ROUTES = {
+    "/tokenize": llama_server.tokenize,
+    "/detokenize": llama_server.detokenize,
+    "/apply-template": llama_server.apply_template,
+    "/v1/messages/count_tokens": anthropic.count_tokens,
+}
+_HEALTH_PATHS = ("/health", "/v1/health")
+
+_PAGE_FOLDER = Path(__file__).with_name("page")
+_PAGE_FILES = {f"/page/{file.name}": file for file in _PAGE_FOLDER.iterdir()}
+_PAGE_FILES["/"] = _PAGE_FOLDER / "index.html"
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
 }
-_HEALTH = ("/health", "/v1/health")
-_ANSWER_BYTES_FOR_EACH_BYTE = 4  # of a question, such as the ids of its text
-Handler = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(llm: LLM, keys: Sequence[str] | None) -> ASGIApp:
-    plan, metrics = llm.plan, Metrics(llm)
-    uploads, admission = Uploads(), Admission(plan)
-    card = {
+def create_app(llm: LLM, api_keys: Sequence[str] | None) -> ASGIApp:
+    metrics = Metrics(llm)
+    body_reader = BodyReader()
+    admission = AdmissionController(llm.plan)
+
+    async def get_metrics(_: Request) -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    routes = []
+    for path, request_class in GENERATE_ROUTES.items():
+        generate = GenerateEndpoint(
+            llm, request_class, body_reader=body_reader, admission=admission, metrics=metrics
+        )
+        routes.append(Route(path, generate, methods=["POST"]))
+    routes += _status_routes(llm)
+    for path, handler in _TOKENIZER_ROUTES.items():
+        endpoint = TokenizerEndpoint(llm, handler, body_reader=body_reader, admission=admission)
+        routes.append(Route(path, endpoint, methods=["POST"]))
+    routes += [Route(path, _get_page_file) for path in _PAGE_FILES]
+    routes.append(Route("/metrics", get_metrics))
+
+    expected_errors = (HTTPException, LlmdeployError, ValidationError, ClientDisconnect)
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(expected_errors, _handle_error))
+    return AccessMiddleware(
+        app, llm.plan.serving, api_keys=api_keys or (), public_paths={*_HEALTH_PATHS, *_PAGE_FILES}
+    )
+
+
+def _status_routes(llm: LLM) -> list[Route]:
+    """The GET routes that describe the server and its model."""
+    plan = llm.plan
+    model_card = {
         "id": plan.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "llmdeploy",
+        "meta": {"n_ctx": plan.capacity.context, "n_ctx_train": plan.model.trained_context_length},
     }
-    card["meta"] = {
-        "n_ctx": plan.capacity.context,
-        "n_ctx_train": plan.model.trained_context_length,
+    plan_summary = plan.model_dump(mode="json", include={"name", "memory", "predicted", "capacity"})
+    plan_summary |= {
+        "backend": llm.backend,
+        "notices": plan.notices,
+        "images": bool(plan.projector),
     }
 
-    def health(_: Request) -> Json:
+    def get_health(_: Request) -> Json:
         if llm.engine.failure:
-            raise Refusal(503, "the model has failed")
+            raise HttpError(503, "the model has failed")
         return {"status": "ok"}
 
-    def model(request: Request) -> Json:
+    def list_models(_: Request) -> Json:
+        return {"object": "list", "data": [model_card]}
+
+    def get_model(request: Request) -> Json:
         if request.path_params["name"] != plan.name:
-            raise Refusal(404, f"this server runs only {plan.name}")
-        return card
+            raise HttpError(404, f"this server runs only {plan.name}")
+        return model_card
 
-    async def exposition(_: Request) -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    async def page(request: Request) -> Response:
-        return FileResponse(_PAGE / _PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
-
-    overview = plan.model_dump(mode="json", include={"name", "memory", "predicted", "capacity"})
-    facts: dict[str, Callable[[Request], Json]] = {
-        **dict.fromkeys(_HEALTH, health),
-        **dict.fromkeys(("/v1/models", "/models"), lambda _: {"object": "list", "data": [card]}),
-        "/v1/models/{name:path}": model,
-        "/props": lambda _: llama_server.properties(llm),
-        "/plan": lambda _: (
-            overview
-            | {"backend": llm.backend, "notices": plan.notices, "images": bool(plan.projector)}
-        ),
-    }
-    questions = {
-        "/tokenize": llama_server.tokenize,
-        "/detokenize": llama_server.detokenize,
-        "/apply-template": llama_server.apply_template,
-        "/v1/messages/count_tokens": _count_tokens,
-    }
-    routes = [
-        *(
-            Route(path, Endpoint(llm, kind, uploads, admission, metrics), methods=["POST"])
-            for path, kind in ENDPOINTS.items()
-        ),
-        *(Route(path, partial(_tell, fact)) for path, fact in facts.items()),
-        *(
-            Route(path, _Question(partial(answer, llm), uploads, admission), methods=["POST"])
-            for path, answer in questions.items()
-        ),
-        *(Route(path, page) for path in _PAGE_FILES),
-        Route("/metrics", exposition),
+    return [
+        *(_json_route(path, get_health) for path in _HEALTH_PATHS),
+        _json_route("/v1/models", list_models),
+        _json_route("/models", list_models),
+        _json_route("/v1/models/{name:path}", get_model),
+        _json_route("/props", lambda _: llama_server.properties(llm)),
+        _json_route("/plan", lambda _: plan_summary),
     ]
-    failures = dict.fromkeys(
-        (HTTPException, LlmdeployError, ValidationError, ClientDisconnect), _refuse
-    )
-    return Guard(
-        Starlette(routes=routes, exception_handlers=failures),
-        plan.serving,
-        keys or (),
-        {*_HEALTH, *_PAGE_FILES},
-    )
 
 
-async def _tell(fact: Callable[[Request], Json], request: Request) -> Response:
-    return JSONResponse(fact(request))
+def _json_route(path: str, get_body: Callable[[Request], Json]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        return JSONResponse(get_body(request))
+
+    return Route(path, endpoint)
 
 
-@dataclass(frozen=True)
-class _Question:
-    """An endpoint that needs no place in the queue."""
-
-    answer: Callable[[Json], Json]
-    uploads: Uploads
-    admission: Admission
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Ticket(self.admission) as ticket:
-
-            def work(data: bytearray) -> Json:
-                ticket.hold_prompt(_ANSWER_BYTES_FOR_EACH_BYTE * len(data))
-                return self.answer(parse_json(data))
-
-            answer = await self.uploads.process(Request(scope, receive), work)
-            await Writer(send).send_whole(answer)
+async def _get_page_file(request: Request) -> Response:
+    return FileResponse(_PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
 
 
-def _count_tokens(llm: LLM, data: Json) -> Json:
-    """Also of a prompt that is too long: clients ask in order to find out."""
-    prompt = llm.prompter.of_chat(Messages.model_validate(data).chat(), limited=False)
-    return {"input_tokens": len(prompt.ids)}
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _handle_error(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, error.detail)
-    return failure_response(
-        Refusal(400, "the client left") if isinstance(error, ClientDisconnect) else error
-    )
+        return error_response(HttpError(error.status_code, error.detail))
+    if isinstance(error, ClientDisconnect):
+        return error_response(HttpError(400, "the client left"))
+    return error_response(error)

@@ -1,4 +1,4 @@
-"""Batch mode: OpenAI's batch JSON Lines in, and a result for each line out, in the same order."""
+"""Batch mode: reads requests in OpenAI's batch JSON Lines, and writes their results in order."""
 
 from __future__ import annotations
 
@@ -15,115 +15,131 @@ from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm.api import LLM
 from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log, stage
-from llmdeploy.serve.app import ENDPOINTS
-from llmdeploy.serve.batch_input import Line, read_lines
-from llmdeploy.serve.batch_output import Entry, open_results
-from llmdeploy.serve.bodies import explain
-from llmdeploy.text.dialects import Json
+from llmdeploy.serve.app import GENERATE_ROUTES
+from llmdeploy.serve.batch_input import InputLine, read_input_lines
+from llmdeploy.serve.batch_output import StoredResult, open_results
+from llmdeploy.serve.http_errors import error_body
+from llmdeploy.serve.response_writer import encode_json
+from llmdeploy.text.json_values import Json
 
-_QUEUED_FOR_EACH_SLOT = 8  # so that one long answer at the head leaves no slot idle
+# Results are written in order. With this many requests in flight, a long one leaves no slot idle.
+_IN_FLIGHT_PER_SLOT = 8
 _ENVELOPE_KEYS = ("custom_id", "method", "url")
 
 
-class RepeatedId(InputError):
-    pass
+class _DuplicateIdError(InputError):
+    """Two lines of the input have the same `custom_id`."""
 
 
 def run_batch(plan: Plan, source: Path | None = None, target: Path | None = None) -> None:
-    """A target with results of this input and plan is continued, and its failures are retried."""
-    lines, total = read_lines(source)
+    """If `target` has results of this input and plan, the run resumes and retries the failures."""
+    lines, num_lines = read_input_lines(source)
     with open_results(target, plan) as results:
-        lines = results.unanswered(lines)
-        answered, failed = len(results.answered), 0
-        if answered:
-            log.info("Resuming after %d results", answered)
-        if answered != total:
-            remaining = None if total is None else total - answered
+        lines = results.skip_answered(lines)
+        num_answered = len(results.answered)
+        num_failed = 0
+        if num_answered:
+            log.info("Resuming after %d results", num_answered)
+        if num_answered != num_lines:
+            num_remaining = None if num_lines is None else num_lines - num_answered
             with LLM(plan) as llm:
                 log.info("Running a batch with %s on %s", plan.name, llm.backend)
-                with stage("Answering", remaining, counted=True) as advance:
+                with stage("Answering", num_remaining, counted=True) as advance:
 
-                    def write(line: Line, result: Json) -> None:
-                        nonlocal answered, failed
+                    def write(line: InputLine, result: Json) -> None:
+                        nonlocal num_answered, num_failed
                         results.write(line, result)
                         if result["error"] is None:
-                            answered += 1
+                            num_answered += 1
                         else:
-                            failed += 1
+                            num_failed += 1
                         advance(1)
 
-                    asyncio.run(_Answerer(llm, results.answered).answer_all(lines, write))
-    log.info("Answered %d of %d requests", answered, answered + failed)
-    if failed:
+                    asyncio.run(_BatchRunner(llm, results.answered).run(lines, write))
+    num_requests = num_answered + num_failed
+    log.info("Answered %d of %d requests", num_answered, num_requests)
+    if num_failed:
         raise LlmdeployError(
-            f"{failed} of {answered + failed} requests failed; their lines hold an `error`"
+            f"{num_failed} of {num_requests} requests failed; their lines hold an `error`"
         )
 
 
-class _Answerer:
-    def __init__(self, llm: LLM, answered: Mapping[int, Entry]) -> None:
+class _BatchRunner:
+    """Answers each line as the HTTP server would answer its request."""
+
+    def __init__(self, llm: LLM, answered: Mapping[int, StoredResult]) -> None:
         self._llm = llm
-        self._line_of_id = {json.dumps(entry.custom_id): n for n, entry in answered.items()}
+        # An id may be any JSON value, so the key is its JSON text.
+        self._line_number_by_id = {
+            json.dumps(result.custom_id): number for number, result in answered.items()
+        }
 
-    async def answer_all(self, lines: Iterator[Line], write: Callable[[Line, Json], None]) -> None:
-        """Reading and writing go on side by side, so no result waits for more input."""
-        room = _QUEUED_FOR_EACH_SLOT * self._llm.plan.capacity.parallel
-        started: asyncio.Queue[tuple[Line, asyncio.Task[Json]] | None] = asyncio.Queue(room)
+    async def run(
+        self, lines: Iterator[InputLine], write: Callable[[InputLine, Json], None]
+    ) -> None:
+        """Reading and writing run concurrently, so no result waits for more input."""
+        max_in_flight = _IN_FLIGHT_PER_SLOT * self._llm.plan.capacity.parallel
+        in_flight: asyncio.Queue[tuple[InputLine, asyncio.Task[Json]] | None]
+        in_flight = asyncio.Queue(max_in_flight)
 
-        async def start_each() -> None:
+        async def start_requests() -> None:
             while line := await _next_line(lines):
-                await started.put((line, asyncio.create_task(self._answer(line))))
-            await started.put(None)
+                await in_flight.put((line, asyncio.create_task(self._answer_line(line))))
+            await in_flight.put(None)
 
-        async def write_each() -> None:
-            while item := await started.get():
+        async def write_results() -> None:
+            while item := await in_flight.get():
                 line, task = item
                 write(line, await task)
 
-        await asyncio.gather(start_each(), write_each())
+        await asyncio.gather(start_requests(), write_results())
 
-    async def _answer(self, line: Line) -> Json:
+    async def _answer_line(self, line: InputLine) -> Json:
         result: Json = {"custom_id": None, "response": None, "error": None}
         try:
             entry = line.parse()
-            result["custom_id"] = custom_id = entry.get("custom_id")
-            first = self._line_of_id.setdefault(json.dumps(custom_id), line.number)
-            if custom_id is not None and first != line.number:
-                raise RepeatedId(f"its custom_id is already that of line {first}")
-            return result | {"response": await self._respond(entry)}
+            result["custom_id"] = entry.get("custom_id")
+            self._check_id_is_unique(result["custom_id"], line.number)
+            result["response"] = await self._generate(entry)
         except (LlmdeployError, ValidationError) as error:
-            if self._llm.engine.failure:  # no fault of the line, and every later one would fail
+            if self._llm.engine.failure:  # The line is not at fault, and all later ones would fail.
                 raise self._llm.engine.failure from None
-            problem = explain(error)[1]["error"]
-            code = problem["code"] or problem["type"]
-            if isinstance(error, RepeatedId):
+            details = error_body(error)["error"]
+            code = details["code"] or details["type"]
+            if isinstance(error, _DuplicateIdError):
                 code = "duplicate_custom_id"
             log.info("Failed: line %d (%s)", line.number, code)
-            message = f"line {line.number}: {problem['message']}"
-            return result | {"error": {"code": code, "message": message}}
+            result["error"] = {"code": code, "message": f"line {line.number}: {details['message']}"}
+        return result
 
-    async def _respond(self, entry: Json) -> Json:
+    def _check_id_is_unique(self, custom_id: object, line_number: int) -> None:
+        first_line = self._line_number_by_id.setdefault(json.dumps(custom_id), line_number)
+        if custom_id is not None and first_line != line_number:
+            raise _DuplicateIdError(f"its custom_id is already that of line {first_line}")
+
+    async def _generate(self, entry: Json) -> Json:
         if "body" in entry:
-            data = entry["body"]
-        else:  # a bare request body will do
-            data = {key: value for key, value in entry.items() if key not in _ENVELOPE_KEYS}
-        is_completion = isinstance(data, dict) and "prompt" in data
+            body = entry["body"]
+        else:  # A line may also be a bare request body.
+            body = {key: value for key, value in entry.items() if key not in _ENVELOPE_KEYS}
+        is_completion = isinstance(body, dict) and "prompt" in body
         url = str(entry.get("url", "/v1/completions" if is_completion else "/v1/chat/completions"))
-        if url not in ENDPOINTS:
-            raise InputError(f"url must be one of {', '.join(ENDPOINTS)}")
-        body = ENDPOINTS[url].model_validate(data)
-        job = await asyncio.to_thread(body.job, self._llm)
+        if url not in GENERATE_ROUTES:
+            raise InputError(f"url must be one of {', '.join(GENERATE_ROUTES)}")
+        request = GENERATE_ROUTES[url].model_validate(body)
+        job = await asyncio.to_thread(request.create_job, self._llm)
         try:
             job.start()
-            return {"status_code": 200, "request_id": job.id, "body": await body.whole(job)}
+            response_text = "".join(encode_json(await request.full_response(job)))
+            return {"status_code": 200, "request_id": job.id, "body": json.loads(response_text)}
         finally:
             job.cancel()
             job.release()
 
 
-async def _next_line(lines: Iterator[Line]) -> Line | None:
-    """On a daemon thread: asyncio's own would keep Ctrl-C waiting for an open pipe's next line."""
-    future: Future[Line | None] = Future()
+async def _next_line(lines: Iterator[InputLine]) -> InputLine | None:
+    """Reads on a daemon thread. With asyncio's own, Ctrl-C would wait for a pipe's next line."""
+    future: Future[InputLine | None] = Future()
     future.set_running_or_notify_cancel()
 
     def read() -> None:

@@ -1,4 +1,4 @@
-"""The lines of a batch's input."""
+"""Reads the lines of a batch's input, from a file or a pipe."""
 
 from __future__ import annotations
 
@@ -10,20 +10,28 @@ from pathlib import Path
 from typing import TextIO
 
 from llmdeploy.errors import InputError
-from llmdeploy.serve.bodies import MAX_BODY_BYTES, parse_json
-from llmdeploy.serve.standard_input import text_input
-from llmdeploy.text.dialects import Json
+from llmdeploy.serve.json_body import MAX_BODY_BYTES, parse_json
+from llmdeploy.serve.text_input import decode_input
+from llmdeploy.text.json_values import Json
+
+_DIGEST_CHARACTERS = 12
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+def short_digest(text: str) -> str:
+    """A hash of the text that is short enough to be part of a result's id."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:_DIGEST_CHARACTERS]
 
 
 @dataclass(frozen=True)
-class Line:
-    number: int
+class InputLine:
+    number: int  # It counts from 1, and blank lines count too.
     text: str
-    too_long: bool = False  # then `text` is only its start
+    too_long: bool = False  # If so, `text` is only the start of the line.
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.text.encode(errors="replace")).hexdigest()[:12]
+        return short_digest(self.text)
 
     def parse(self) -> Json:
         if self.too_long:
@@ -37,37 +45,43 @@ class Line:
         return parse_json(self.text)
 
 
-def read_lines(source: Path | None) -> tuple[Iterator[Line], int | None]:
-    """The lines that are not blank, and their count unless they come from a pipe."""
-    from_stdin = source is None or str(source) == "-"
-    if from_stdin and sys.stdin.isatty():
-        raise InputError("batch mode reads JSON Lines: give --input FILE, or pipe them in")
+def read_input_lines(source: Path | None) -> tuple[Iterator[InputLine], int | None]:
+    """Returns the lines that are not blank, and their count unless they come from a pipe."""
+    file = _open_source(source)
+    num_lines = None
+    if file.seekable():
+        start = file.tell()
+        num_lines = sum(1 for _ in _read_lines(file))
+        file.seek(start)
+    return _read_lines_and_close(file), num_lines
+
+
+def _open_source(source: Path | None) -> TextIO:
     try:
-        text = text_input(source.open("rb") if source and not from_stdin else None)
+        if source is not None and str(source) != "-":
+            return decode_input(source.open("rb"))
+        if sys.stdin.isatty():
+            raise InputError("batch mode reads JSON Lines: give --input FILE, or pipe them in")
+        return decode_input(sys.stdin.buffer)
     except OSError as error:
         raise InputError(f"cannot open {source}: {error.strerror}") from None
-    total = None
-    if text.seekable():
-        start = text.tell()
-        total = sum(1 for _ in _lines(text))
-        text.seek(start)
-    return _lines_then_close(text), total
 
 
-def _lines_then_close(text: TextIO) -> Iterator[Line]:
-    """Only the reader closes it: closing a pipe from another thread would wait for its read."""
-    with text:
-        yield from _lines(text)
+def _read_lines_and_close(file: TextIO) -> Iterator[InputLine]:
+    """The reading thread closes the file. Another thread would wait for a pipe's pending read."""
+    with file:
+        yield from _read_lines(file)
 
 
-def _lines(text: TextIO) -> Iterator[Line]:
+def _read_lines(file: TextIO) -> Iterator[InputLine]:
     number = 0
-    while line := text.readline(MAX_BODY_BYTES + 1):
+    while line := file.readline(MAX_BODY_BYTES + 1):
         number += 1
         too_long = len(line.removesuffix("\n")) > MAX_BODY_BYTES
-        rest = line
-        while too_long and rest and not rest.endswith("\n"):
-            rest = text.readline(MAX_BODY_BYTES)
-        # Files joined with `cat` keep each one's byte order mark.
-        if stripped := line.lstrip("\ufeff").strip():
-            yield Line(number, stripped, too_long)
+        if too_long:
+            skipped = line
+            while skipped and not skipped.endswith("\n"):
+                skipped = file.readline(MAX_BODY_BYTES)
+        # Files that were joined with `cat` keep each one's byte order mark.
+        if text := line.lstrip(_BYTE_ORDER_MARK).strip():
+            yield InputLine(number, text, too_long=too_long)

@@ -1,13 +1,12 @@
-"""Where a batch's results go: a stream, or a file that a later run can continue.
+"""Writes a batch's results to a stream, or to a file from which a later run can resume.
 
-A result's id names its line's number, that line's text, and the model and settings that answered
-it. So the file alone tells whether it belongs to this run.
+A result's id holds its input line's number, a digest of that line, and a digest of the model and
+the settings that answered it. So the file alone tells whether it belongs to this run.
 """
 
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -23,13 +22,14 @@ from typing import IO, Any
 from llmdeploy.errors import InputError
 from llmdeploy.plans.model_identity import model_identity
 from llmdeploy.plans.plan import Plan
-from llmdeploy.serve.batch_input import Line
+from llmdeploy.serve.batch_input import InputLine, short_digest
 from llmdeploy.storage import replacing
-from llmdeploy.text.dialects import Json
+from llmdeploy.text.json_values import Json
 
-_ID = re.compile(r"batch_req_(?P<number>\d+)_(?P<line>[0-9a-f]+)(?:_(?P<setup>[0-9a-f]+))?")
-_START = b'{"id": "batch_req_'
-# Every other key of `serving` is taken to shape the answers.
+_RESULT_ID = re.compile(r"batch_req_(?P<number>\d+)_(?P<line>[0-9a-f]+)(?:_(?P<setup>[0-9a-f]+))?")
+_RESULT_PREFIX = b'{"id": "batch_req_'
+_STDOUT_DESCRIPTOR = 1
+# These keys of `serving` cannot change an answer. Every other key is assumed to.
 _ACCESS_KEYS = {
     "mode",
     "host",
@@ -44,8 +44,8 @@ _ACCESS_KEYS = {
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A result in the file."""
+class StoredResult:
+    """What is remembered about one result in the output file."""
 
     offset: int
     line_digest: str
@@ -53,104 +53,123 @@ class Entry:
     failed: bool
 
 
-class Results:
-    """Those for a pipe or a terminal, which has none of an earlier run."""
+class ResultStream:
+    """Writes results to a pipe or a terminal, which holds none of an earlier run."""
 
     def __init__(self, file: IO[bytes], plan: Plan) -> None:
-        self._file, self._setup = file, _setup_digest(plan)
-        self.answered: dict[int, Entry] = {}  # by earlier runs, by line number
+        self._file = file
+        self._setup_digest = _setup_digest(plan)
+        self.answered: dict[int, StoredResult] = {}  # earlier runs' successes, by line number
 
-    def unanswered(self, lines: Iterator[Line]) -> Iterator[Line]:
+    def skip_answered(self, lines: Iterator[InputLine]) -> Iterator[InputLine]:
+        """Returns the lines that still need a result."""
         return lines
 
-    def write(self, line: Line, result: Json) -> None:
-        identified = {"id": f"batch_req_{line.number}_{line.digest}_{self._setup}"} | result
-        self._file.write(json.dumps(identified).encode() + b"\n")
+    def write(self, line: InputLine, result: Json) -> None:
+        result_id = f"batch_req_{line.number}_{line.digest}_{self._setup_digest}"
+        self._file.write(json.dumps({"id": result_id} | result).encode() + b"\n")
         self._file.flush()
 
 
-class ResultFile(Results):
-    """Results are only ever appended, so a kill loses none. `tidy` puts them in order after."""
+class ResultFile(ResultStream):
+    """Results are only appended, so a kill loses none. `compact` sorts them at the end."""
 
     def __init__(self, file: IO[bytes], plan: Plan, path: Path) -> None:
         super().__init__(file, plan)
         self._path = path
-        self._entries: dict[int, Entry] = {}  # the latest for each line number
-        self._in_order = True
-        self._last_number = 0
-        self._whole_bytes = 0
+        self._results: dict[int, StoredResult] = {}  # the latest for each line number
+        self._needs_compacting = False
+        self._last_line_number = 0
+        self._intact_bytes = 0  # the length of the file without a half-written last row
         file.seek(0)
-        for row, written in enumerate(file, 1):
-            if not written.endswith(b"\n") and _START.startswith(written[: len(_START)]):
-                break  # an interruption tore it
-            if written.strip():
-                self._note(*self._read(row, written))
-            self._whole_bytes += len(written)
-        self.answered = {n: entry for n, entry in self._entries.items() if not entry.failed}
+        for row_number, row in enumerate(file, 1):
+            if _is_half_written(row):
+                break
+            if row.strip():
+                self._load_row(row_number, row)
+            self._intact_bytes += len(row)
+        self.answered = {
+            number: result for number, result in self._results.items() if not result.failed
+        }
 
-    def _read(self, row: int, written: bytes) -> tuple[int, Entry]:
+    def _load_row(self, row_number: int, row: bytes) -> None:
         try:
-            result = json.loads(written)
-            match = _ID.fullmatch(result["id"])
-            custom_id, failed = result["custom_id"], result["error"] is not None
+            result = json.loads(row)
+            id_parts = _RESULT_ID.fullmatch(result["id"])
+            custom_id = result["custom_id"]
+            failed = result["error"] is not None
         except (ValueError, KeyError, TypeError, RecursionError):
-            match = None
-        if not match or not written.endswith(b"\n"):
-            raise self._refusal(f"its line {row} is not a batch result")
-        if not failed and not match["setup"]:
-            raise self._refusal("an earlier release wrote it, without noting the model")
-        if not failed and match["setup"] != self._setup:
-            raise self._refusal("it holds answers of another model, quantization or sampling")
-        return int(match["number"]), Entry(self._whole_bytes, match["line"], custom_id, failed)
+            id_parts = None
+        if not id_parts or not row.endswith(b"\n"):
+            raise self._cannot_resume(f"its line {row_number} is not a batch result")
+        if not failed and not id_parts["setup"]:
+            raise self._cannot_resume("an earlier release wrote it, without noting the model")
+        if not failed and id_parts["setup"] != self._setup_digest:
+            raise self._cannot_resume("it holds answers of another model, quantization or sampling")
+        stored = StoredResult(
+            self._intact_bytes, line_digest=id_parts["line"], custom_id=custom_id, failed=failed
+        )
+        self._remember(int(id_parts["number"]), stored)
 
-    def _refusal(self, reason: str) -> InputError:
+    def _cannot_resume(self, reason: str) -> InputError:
         return InputError(f"cannot continue {self._path}: {reason}; name another --output")
 
-    def _note(self, number: int, entry: Entry) -> None:
-        self._in_order = self._in_order and number > self._last_number
-        self._last_number = number
-        self._entries[number] = entry
+    def _remember(self, line_number: int, result: StoredResult) -> None:
+        if line_number <= self._last_line_number:
+            self._needs_compacting = True
+        self._last_line_number = line_number
+        self._results[line_number] = result
 
-    def unanswered(self, lines: Iterator[Line]) -> Iterator[Line]:
-        """Checks every answer against its line, before anything in the file is changed."""
+    def skip_answered(self, lines: Iterator[InputLine]) -> Iterator[InputLine]:
+        """Checks every stored answer against its input line before it changes the file."""
         unchecked = set(self.answered)
-        retried = []
-        while unchecked and (line := next(lines, None)):
+        to_retry = []
+        while unchecked:
+            line = next(lines, None)
+            if line is None:
+                raise self._cannot_resume(
+                    f"it answers line {min(unchecked)}, which this input lacks"
+                )
             if line.number not in unchecked:
-                retried.append(line)
+                to_retry.append(line)
             elif line.digest == self.answered[line.number].line_digest:
                 unchecked.remove(line.number)
             else:
-                raise self._refusal(f"line {line.number} of the input is not the one it answers")
-        if unchecked:
-            raise self._refusal(f"it answers line {min(unchecked)}, which this input lacks")
-        self._file.truncate(self._whole_bytes)
-        if len(self.answered) < len(self._entries):  # the errors make way for new attempts
-            self._entries = dict(self.answered)
-            self._in_order = False
-        return chain(retried, lines)
+                raise self._cannot_resume(
+                    f"line {line.number} of the input is not the one it answers"
+                )
+        self._file.truncate(self._intact_bytes)
+        if len(self.answered) < len(self._results):  # New attempts replace the failed results.
+            self._results = dict(self.answered)
+            self._needs_compacting = True
+        return chain(to_retry, lines)
 
-    def write(self, line: Line, result: Json) -> None:
+    def write(self, line: InputLine, result: Json) -> None:
         offset = self._file.seek(0, os.SEEK_END)
         super().write(line, result)
-        failed = result["error"] is not None
-        self._note(line.number, Entry(offset, line.digest, result["custom_id"], failed))
+        stored = StoredResult(
+            offset,
+            line_digest=line.digest,
+            custom_id=result["custom_id"],
+            failed=result["error"] is not None,
+        )
+        self._remember(line.number, stored)
 
-    def tidy(self) -> None:
-        """Leaves one result for each line, in the input's order."""
-        if self._in_order:
+    def compact(self) -> None:
+        """Rewrites the file with one result for each line, in the input's order."""
+        if not self._needs_compacting:
             return
-        with replacing(self._path.resolve()) as partial, partial.open("wb") as ordered:
-            shutil.copymode(self._path, partial)
-            for _, entry in sorted(self._entries.items()):
-                self._file.seek(entry.offset)
-                ordered.write(self._file.readline())
+        with replacing(self._path.resolve()) as new_path, new_path.open("wb") as new_file:
+            shutil.copymode(self._path, new_path)
+            for _, result in sorted(self._results.items()):
+                self._file.seek(result.offset)
+                new_file.write(self._file.readline())
 
 
 @contextmanager
-def open_results(target: Path | None, plan: Plan) -> Iterator[Results]:
+def open_results(target: Path | None, plan: Plan) -> Iterator[ResultStream]:
     if target is None or str(target) == "-" or _is_stdout(target):
-        yield Results(sys.stdout.buffer, plan)
+        yield ResultStream(sys.stdout.buffer, plan)
         return
     is_stream = target.exists() and not target.is_file()
     try:
@@ -159,17 +178,22 @@ def open_results(target: Path | None, plan: Plan) -> Iterator[Results]:
         raise InputError(f"cannot open {target}: {error.strerror}") from None
     with file:
         if is_stream:
-            yield Results(file, plan)
+            yield ResultStream(file, plan)
         else:
             _lock(file, target)
             results = ResultFile(file, plan, target)
             yield results
-            results.tidy()
+            results.compact()
+
+
+def _is_half_written(row: bytes) -> bool:
+    """Whether the row is the start of a result whose writing was interrupted."""
+    return not row.endswith(b"\n") and _RESULT_PREFIX.startswith(row[: len(_RESULT_PREFIX)])
 
 
 def _is_stdout(path: Path) -> bool:
-    """Also when the shell has redirected it to a file, which is then not ours to read or cut."""
-    return path.exists() and os.path.samestat(path.stat(), os.fstat(1))
+    """This also finds a file to which the shell redirects, which must not be read or truncated."""
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(_STDOUT_DESCRIPTOR))
 
 
 def _lock(file: IO[bytes], path: Path) -> None:
@@ -177,12 +201,16 @@ def _lock(file: IO[bytes], path: Path) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InputError(f"another batch is writing {path}") from None
-    if not os.path.samestat(path.stat(), os.fstat(file.fileno())):  # tidied since it was opened
+    # Another run may have compacted, and so replaced, the file since it was opened.
+    if not os.path.samestat(path.stat(), os.fstat(file.fileno())):
         raise InputError(f"another batch is writing {path}")
 
 
 def _setup_digest(plan: Plan) -> str:
-    """Without the context and the machine, so that a rerun may fix a prompt that was too long."""
+    """A digest of the model and the settings that shape the answers.
+
+    It leaves out the context and the machine, so that a rerun can fit a prompt that was too long.
+    """
     setup: Json = {
         "model": model_identity(plan),
         "weights": plan.weights,
@@ -195,4 +223,4 @@ def _setup_digest(plan: Plan) -> str:
     if plan.projector:
         setup["projector"] = model_identity(plan.projector)
         setup["image_tokens"] = plan.projector.vision.max_image_tokens
-    return hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:12]
+    return short_digest(json.dumps(setup, sort_keys=True))

@@ -1,4 +1,7 @@
-"""The server's socket and key, and telling a supervisor that it is ready. Imports no JAX."""
+"""What a server needs in order to start: its API keys, its socket, and a way to report readiness.
+
+The deployment commands use these too, so this module must be quick to import.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +15,24 @@ from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.spec.recipe import Interface
 from llmdeploy.storage import replacing
 
+# This environment variable names a file, to which a server writes its URL once it is ready.
 READY_FILE = "LLMDEPLOY_READY_FILE"
-DRAIN = signal.SIGUSR1  # stop once the requests in flight have finished
+# This signal makes a server exit once the requests in flight have finished.
+DRAIN = signal.SIGUSR1
 
 
 def api_keys(serving: Interface) -> list[str]:
+    """Reads the keys from the environment variables that the recipe names."""
     keys = [os.environ.get(name, "").strip() for name in serving.key_variables]
-    if not all(keys):  # the name is not repeated, in case it is the key itself
-        which = f" (entry {keys.index('') + 1})" if len(keys) > 1 else ""
-        raise InputError(f"the variable that serving.api_key_env names{which} is not set")
+    if not all(keys):
+        # The message does not repeat the variable's name, in case that is the key itself.
+        entry = f" (entry {keys.index('') + 1})" if len(keys) > 1 else ""
+        raise InputError(f"the variable that serving.api_key_env names{entry} is not set")
     return keys
 
 
 def bind(serving: Interface) -> socket.socket:
+    """Returns a socket that holds the recipe's address, but does not listen yet."""
     family = socket.AF_INET6 if ":" in serving.host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -40,17 +48,19 @@ def bind(serving: Interface) -> socket.socket:
 
 
 def announce_ready(url: str) -> None:
-    if path := os.environ.get(READY_FILE):
-        with replacing(Path(path)) as partial:
-            partial.write_text(url)
-    tell_systemd("READY=1")
+    """Tells whoever started this process, through the ready file or systemd, that it is up."""
+    if ready_file := os.environ.get(READY_FILE):
+        with replacing(Path(ready_file)) as new_file:
+            new_file.write_text(url)
+    notify_systemd("READY=1")
 
 
-def tell_systemd(message: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
-            sender.sendto(
-                message.encode(),
-                socket.MSG_DONTWAIT,
-                "\0" + address[1:] if address[0] == "@" else address,
-            )
+def notify_systemd(message: str) -> None:
+    """Works like `sd_notify`. It does nothing unless systemd has started this process."""
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):  # This stands for Linux's abstract namespace.
+        address = "\0" + address[1:]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
+        sender.sendto(message.encode(), socket.MSG_DONTWAIT, address)

@@ -1,1 +1,5 @@
-"""Tokenizers, chat templates and the streaming of text."""
+"""Everything between text and token ids.
+
+On the way in: chat templates, the tokenizer, and the grammars for structured output. On the way
+out: the detokenizer, and the parsers for reasoning and tool calls.
+"""

@@ -1,201 +1,175 @@
-"""How each family of models writes its reasoning and its tool calls."""
+"""Tool-call formats: how each family of models writes its tool calls and marks its reasoning.
+
+One `ToolCallFormat` drives both the output parser and the grammar that enforces a call. To support
+another family, define its format here and add it to `TOOL_CALL_FORMATS`.
+"""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from llmdeploy.text.exact_json import dump_exactly, parse_float
+from llmdeploy.text.json_values import Json, dumps_exact, replace_lone_surrogates
+from llmdeploy.text.tool_arguments import (
+    GEMMA_QUOTE,
+    ArgumentSyntax,
+    loads_model_json,
+    parse_arguments,
+)
 
-Json = dict[str, Any]
-Schemas = Mapping[str, Json]  # each tool's parameters, by its name
-QUOTE = '<|"|>'  # Gemma's
-_SURROGATE = re.compile("[\ud800-\udfff]")
+ToolSchemas = Mapping[str, Json]  # the JSON schema of each tool's parameters, by the tool's name
 
 
 @dataclass(frozen=True)
 class Call:
+    """A model's call of a tool."""
+
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # the text of a JSON object
 
 
-@dataclass(frozen=True)
-class Dialect:
-    sign: str  # which only this family's templates hold
-    call: tuple[str, str]  # the markers around one call
-    # What stands between them, as a pattern for `parse` and as the text around a call's arguments.
-    pattern: str
-    written: tuple[str, str]
-    arguments: str = "json"  # or `xml`, or `gemma`
-    section: tuple[str, str] = ("", "")  # around all the calls of an answer
-    thought: tuple[str, str] = ("<think>", "</think>")
-    inner: tuple[str, ...] = ()  # other markers
-    one_call: bool = False  # in each of the assistant's messages
+@dataclass(frozen=True, kw_only=True)
+class ToolCallFormat:
+    """The markers of one family of models. Any but the reasoning's may be empty.
+
+    The tool calls of an answer are laid out as:
+
+        section_start (call_start before_arguments ARGUMENTS after_arguments call_end)+ section_end
+    """
+
+    template_signature: str  # text that only this family's chat templates contain
+    section_start: str = ""
+    call_start: str = ""
+    before_arguments: str  # Here NAME stands for the tool's name, and INDEX for the call's number.
+    after_arguments: str = ""
+    call_end: str = ""
+    section_end: str = ""
+    # This regex matches the text between `call_start` and `call_end`, and captures the name and
+    # the arguments. Without one, that text is a JSON object which holds both.
+    call_pattern: str = ""
+    argument_syntax: ArgumentSyntax = "json"
+    reasoning_start: str = "<think>"
+    reasoning_end: str = "</think>"
+    other_markers: tuple[str, ...] = ()
+    one_call_per_message: bool = False
 
     @property
     def markers(self) -> set[str]:
-        return {*self.call, *self.section, *self.thought, *self.inner} - {""}
+        """All that the output parser must see, even if the model writes it as a control token."""
+        calls = {self.section_start, self.call_start, self.call_end, self.section_end}
+        return {*calls, self.reasoning_start, self.reasoning_end, *self.other_markers} - {""}
 
-    def parse(self, text: str, tools: Schemas) -> Call | None:
-        """None if the text between a call's markers is not a whole call."""
+    def parse(self, text: str, tools: ToolSchemas) -> Call | None:
+        """Parses the text between a call's markers. Returns None if it is not a complete call."""
         try:
-            if not self.pattern:
-                whole = _loads(text)
-                name, arguments = whole["name"], whole.get("arguments", whole.get("parameters", {}))
-                arguments = _loads(arguments) if isinstance(arguments, str) else arguments
-            elif match := re.fullmatch(self.pattern, text.strip(), re.DOTALL):
-                name, body = match[1], match[2].strip()
-                arguments = _ARGUMENTS[self.arguments](body, tools.get(name, {}))
+            if not self.call_pattern:
+                call = loads_model_json(text)
+                name = call["name"]
+                arguments = call.get("arguments", call.get("parameters", {}))
+                if isinstance(arguments, str):
+                    arguments = loads_model_json(arguments)
+            elif match := re.fullmatch(self.call_pattern, text.strip(), re.DOTALL):
+                name = match[1]
+                schema = tools.get(name, {})
+                arguments = parse_arguments(self.argument_syntax, match[2].strip(), schema)
             else:
                 return None
             if isinstance(name, str) and isinstance(arguments, dict):
-                return Call(name, well_formed(dump_exactly(arguments)))
+                return Call(name, replace_lone_surrogates(dumps_exact(arguments)))
         except (ValueError, LookupError, TypeError, RecursionError):
             pass
         return None
 
-
-def _loads(text: str) -> Any:
-    """Models write raw line breaks in strings, and numbers that a float would change."""
-    return json.loads(text, strict=False, parse_float=parse_float)
-
-
-def well_formed(text: str) -> str:
-    """JSON can carry half a surrogate pair, which UTF-8 cannot."""
-    if text.isascii() or not _SURROGATE.search(text):
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    def write(self, call: Call) -> str:
+        """Returns a single call with all of its markers, and with its arguments as JSON."""
+        before = self.before_arguments.replace("NAME", call.name).replace("INDEX", "0")
+        body = before + call.arguments + self.after_arguments
+        return self.section_start + self.call_start + body + self.call_end + self.section_end
 
 
-def _json_arguments(text: str, schema: Json) -> Any:
-    return _loads(text or "{}")
+# gpt-oss writes a series of messages, each with a header that names its channel and recipient.
+HARMONY = ToolCallFormat(
+    template_signature="<|channel|>",
+    before_arguments="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>",
+    call_pattern=r".*?to=functions\.([^\s<]+).*?<\|message\|>(.*)",
+    reasoning_start="<|channel|>analysis<|message|>",
+    reasoning_end="<|end|><|start|>assistant",
+    other_markers=("<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"),
+    one_call_per_message=True,
+)
+HARMONY_ANSWER_START = "<|channel|>final<|message|>"
+
+DEEPSEEK = ToolCallFormat(
+    template_signature="<｜tool▁sep｜>",
+    section_start="<｜tool▁calls▁begin｜>",
+    call_start="<｜tool▁call▁begin｜>",
+    before_arguments="NAME<｜tool▁sep｜>",
+    call_end="<｜tool▁call▁end｜>",
+    section_end="<｜tool▁calls▁end｜>",
+    call_pattern=(
+        r"(?:function<｜tool▁sep｜>(?=\w))?([^\s<]+)(?:<｜tool▁sep｜>|\s*```json)(.*?)(?:```)?"
+    ),
+    other_markers=("<｜tool▁sep｜>",),
+)
+
+KIMI = ToolCallFormat(
+    template_signature="<|tool_call_argument_begin|>",
+    section_start="<|tool_calls_section_begin|>",
+    call_start="<|tool_call_begin|>",
+    before_arguments="functions.NAME:INDEX<|tool_call_argument_begin|>",
+    call_end="<|tool_call_end|>",
+    section_end="<|tool_calls_section_end|>",
+    call_pattern=r"(?:functions\.)?([^\s<]+?)(?::\d+)?\s*<\|tool_call_argument_begin\|>(.*)",
+    other_markers=("<|tool_call_argument_begin|>",),
+)
+
+GEMMA = ToolCallFormat(
+    template_signature="<|tool_call>",
+    call_start="<|tool_call>",
+    before_arguments="call:NAME",
+    call_end="<tool_call|>",
+    call_pattern=r"call:([^\s{]+)(.*)",
+    argument_syntax="gemma",
+    reasoning_start="<|channel>thought",
+    reasoning_end="<channel|>",
+    other_markers=(GEMMA_QUOTE, "<|channel>"),
+)
+
+QWEN_XML = ToolCallFormat(
+    template_signature="<parameter=",
+    call_start="<tool_call>",
+    before_arguments="\n<function=NAME>\n",
+    after_arguments="</function>\n",
+    call_end="</tool_call>",
+    call_pattern=r"<function=([^>\s]+)>(.*)</function>",
+    argument_syntax="xml",
+)
+
+# Llama 3 has no markers. An answer is a tool call if it is a JSON object that names a tool.
+LLAMA = ToolCallFormat(
+    template_signature="ipython",
+    before_arguments='{"name": "NAME", "parameters": ',
+    after_arguments="}",
+    one_call_per_message=True,
+)
+
+# This is also the fallback for models that know no tools. Their system prompt then teaches it.
+HERMES = ToolCallFormat(
+    template_signature="",
+    call_start="<tool_call>",
+    before_arguments='\n{"name": "NAME", "arguments": ',
+    after_arguments="}\n",
+    call_end="</tool_call>",
+)
+
+# The first whose signature a template contains is the model's.
+TOOL_CALL_FORMATS = (HARMONY, DEEPSEEK, KIMI, GEMMA, QWEN_XML, LLAMA, HERMES)
 
 
-def _xml_arguments(text: str, schema: Json) -> Any:
-    """Values are not quoted, so the schema says which of them are strings."""
-    if text.startswith("{"):
-        return _json_arguments(text, schema)
-    pattern = r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"
-    arguments, at, properties = {}, 0, schema.get("properties")
-    while at < len(text):
-        if not (match := re.compile(pattern, re.DOTALL).match(text, at)):
-            raise ValueError("not a parameter")
-        own = properties.get(match[1]) if isinstance(properties, dict) else None
-        arguments[match[1]], at = _typed(match[2], types_of(own)), match.end()
-    return arguments
-
-
-def types_of(schema: Any) -> set[str]:
-    """Empty if the schema does not say."""
-    if not isinstance(schema, dict):
-        return set()
-    stated, values = (
-        schema.get("type", []),
-        schema.get("enum", [schema["const"]] if "const" in schema else []),
+def detect_tool_call_format(template_source: str) -> ToolCallFormat:
+    return next(
+        call_format
+        for call_format in TOOL_CALL_FORMATS
+        if call_format.template_signature in template_source
     )
-    found = {stated} if isinstance(stated, str) else set(map(str, stated))
-    branches = (types_of(branch) for key in ("anyOf", "oneOf") for branch in schema.get(key, ()))
-    return found.union(map(_type_name, values), *branches)
-
-
-def _type_name(value: Any) -> str:
-    names = {
-        str: "string",
-        bool: "boolean",
-        int: "integer",
-        float: "number",
-        list: "array",
-        dict: "object",
-    }
-    return next((name for kind, name in names.items() if isinstance(value, kind)), "null")
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    try:  # the template writes these three as Python does
-        value = _loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
-    except ValueError:
-        return text
-    fits = _type_name(value) in types | ({"integer"} if "number" in types else set())
-    return value if "string" not in types or fits and not isinstance(value, str) else text
-
-
-def _gemma_arguments(text: str, schema: Json) -> Any:
-    """JSON, but with bare keys and with strings between `QUOTE`s."""
-    if re.match(r'\{\s*"', text):
-        return _json_arguments(text, schema)
-    parts = text.split(QUOTE)
-    for i, part in enumerate(parts):
-        bare = re.sub(
-            r"(?<=[{,])\s*([^{}\[\],:]+?)\s*:", lambda key: f"{json.dumps(key[1])}:", part
-        )
-        parts[i] = json.dumps(part) if i % 2 else re.sub(r"(?<=[:,\[])None\b", "null", bare)
-    return _loads("".join(parts))
-
-
-_ARGUMENTS: dict[str, Callable[[str, Json], Any]] = {
-    "json": _json_arguments,
-    "xml": _xml_arguments,
-    "gemma": _gemma_arguments,
-}
-
-HARMONY = Dialect(
-    "<|channel|>",
-    ("", ""),
-    r".*?to=functions\.([^\s<]+).*?<\|message\|>(.*)",
-    ("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>", ""),
-    thought=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
-    inner=("<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"),
-    one_call=True,
-)
-HARMONY_ANSWER = "<|channel|>final<|message|>"
-# Llama 3 marks nothing: an answer that is a JSON object naming a tool is a call.
-LLAMA = Dialect("ipython", ("", ""), "", ('{"name": "NAME", "parameters": ', "}"), one_call=True)
-# Also for models that know no tools, which the prompt then teaches this form.
-PLAIN = Dialect(
-    "", ("<tool_call>", "</tool_call>"), "", ('\n{"name": "NAME", "arguments": ', "}\n")
-)
-
-DIALECTS = (
-    HARMONY,
-    Dialect(
-        "<｜tool▁sep｜>",
-        ("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
-        r"(?:function<｜tool▁sep｜>(?=\w))?([^\s<]+)(?:<｜tool▁sep｜>|\s*```json)(.*?)(?:```)?",
-        ("NAME<｜tool▁sep｜>", ""),
-        section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
-        inner=("<｜tool▁sep｜>",),
-    ),
-    Dialect(
-        "<|tool_call_argument_begin|>",
-        ("<|tool_call_begin|>", "<|tool_call_end|>"),
-        r"(?:functions\.)?([^\s<]+?)(?::\d+)?\s*<\|tool_call_argument_begin\|>(.*)",
-        ("functions.NAME:INDEX<|tool_call_argument_begin|>", ""),
-        section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
-        inner=("<|tool_call_argument_begin|>",),
-    ),
-    Dialect(
-        "<|tool_call>",
-        ("<|tool_call>", "<tool_call|>"),
-        r"call:([^\s{]+)(.*)",
-        ("call:NAME", ""),
-        "gemma",
-        thought=("<|channel>thought", "<channel|>"),
-        inner=(QUOTE, "<|channel>"),
-    ),
-    Dialect(
-        "<parameter=",
-        ("<tool_call>", "</tool_call>"),
-        r"<function=([^>\s]+)>(.*)</function>",
-        ("\n<function=NAME>\n", "</function>\n"),
-        "xml",
-    ),
-    LLAMA,
-    PLAIN,
-)
-
-
-def dialect_of(template: str) -> Dialect:
-    return next(dialect for dialect in DIALECTS if dialect.sign in template)

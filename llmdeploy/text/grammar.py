@@ -1,4 +1,4 @@
-"""Holds a model to a grammar, with llguidance."""
+"""Structured output: llguidance turns a grammar into a bitmask of the tokens allowed next."""
 
 from __future__ import annotations
 
@@ -12,102 +12,123 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from llmdeploy.errors import InputError
-from llmdeploy.text.dialects import Json
-from llmdeploy.text.grammar_trial import Specials, Vocabulary, compiled_size, unenforceable
+from llmdeploy.text.grammar_sandbox import (
+    SpecialTokens,
+    TokenizerAdapter,
+    grammar_error,
+    measure_compiled_bytes,
+)
+from llmdeploy.text.json_values import Json
 from llmdeploy.text.tokenizer import Tokenizer
 
-# Each answer's lexer makes states as it goes, and a request's running answers share this many.
-_LEXER_STATES, _LEAST_LEXER_STATES = 250_000, 10_000
+# A sequence's lexer builds states as it goes. The running sequences of a request share this many,
+# but each gets at least the minimum.
+_LEXER_STATES_PER_REQUEST = 250_000
+_MIN_LEXER_STATES = 10_000
 
 
 class Constraint(Protocol):
-    """What the engine asks about the tokens that may come next."""
+    """What the engine asks about the tokens that may come next in a sequence."""
 
-    def fill(self, masks: np.ndarray, draft: Sequence[int]) -> None: ...
+    def fill(self, masks: np.ndarray, draft: Sequence[int]) -> None:
+        """Writes a bitmask for the next token, and one for the token after each draft token."""
 
-    def accept(self, token: int) -> InputError | None: ...
+    def accept(self, token: int) -> InputError | None:
+        """Advances past a sampled token. Returns an error if the sequence cannot go on."""
 
 
 class Matcher:
-    """One answer's way through a grammar."""
+    """Tracks one sequence's position in a compiled grammar. It is a `Constraint`."""
 
-    def __init__(self, compiled: LLMatcher, ends: set[int | None], size: int) -> None:
-        self._compiled, self._ends = compiled, ends
-        self.size = size  # bytes, which its forks share
+    def __init__(self, compiled: LLMatcher, end_of_turn_ids: set[int], size: int) -> None:
+        self._compiled = compiled
+        self._end_of_turn_ids = end_of_turn_ids
+        self.size = size  # the compiled grammar's bytes, which all forks share
 
     def fork(self) -> Matcher:
-        """For another answer, from the start."""
-        return Matcher(self._compiled, self._ends, self.size)
+        """Returns a matcher for another sequence, at the start of the same grammar."""
+        return Matcher(self._compiled, self._end_of_turn_ids, self.size)
 
     @cached_property
-    def _inner(self) -> LLMatcher:
-        """Made at the first token, so that an answer that waits in the queue holds none."""
+    def _state(self) -> LLMatcher:
+        """The copy is made at the first token, so a sequence in the queue holds no memory."""
         return self._compiled.deep_copy()
 
     def fill(self, masks: np.ndarray, draft: Sequence[int]) -> None:
-        """A mask for the next token, and for that after each token of a draft that could stand."""
-        inner, taken = self._inner, 0
+        """The rows after a draft token that ends the turn or breaks the grammar are not written."""
+        state = self._state
+        num_consumed = 0
         for mask, token in zip(masks, [*draft, None], strict=True):
-            inner.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-            if token is None or token in self._ends or not allows(mask, token):
+            state.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+            if token is None or token in self._end_of_turn_ids or not allows(mask, token):
                 break
-            taken += inner.consume_token(token)
-        if taken:
-            inner.rollback(taken)
+            if state.consume_token(token):
+                num_consumed += 1
+        if num_consumed:
+            state.rollback(num_consumed)
 
     def accept(self, token: int) -> InputError | None:
-        """A grammar can pass llguidance's limits halfway, and then the answer must fail."""
-        if not self._inner.is_error() and (token in self._ends or self._inner.consume_token(token)):
+        """A grammar can exceed llguidance's limits halfway, and then the request must fail."""
+        state = self._state
+        if not state.is_error() and (token in self._end_of_turn_ids or state.consume_token(token)):
             return None
-        return unenforceable(self._inner.get_error())
+        return grammar_error(state.get_error())
 
 
 def allows(mask: np.ndarray, token: int) -> bool:
-    return bool(mask[token // 32] >> token % 32 & 1)
+    """Whether the token's bit is set in a bitmask of 32-bit words."""
+    return bool((mask[token // 32] >> (token % 32)) & 1)
 
 
-class Grammars:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._trie: LLTokenizer | None = None
-        self._specials: Specials = ()
-        self._building = threading.Lock()
+class GrammarCompiler:
+    """Compiles grammars for one model's vocabulary. Any thread may use it."""
 
-    def matcher(self, grammars: list[Json], at_once: int = 1) -> Matcher:
-        """The first of the grammars is the whole, and may refer to the others.
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        # These two are built at the first use, which takes a second for a large vocabulary.
+        self._token_trie: LLTokenizer | None = None
+        self._special_tokens: SpecialTokens = ()
+        self._lock = threading.Lock()
 
-        `at_once` is how many forks of it may run at the same time.
+    def compile(self, grammars: list[Json], num_concurrent: int = 1) -> Matcher:
+        """The first of `grammars` describes the whole output, and may refer to the others.
+
+        `num_concurrent` is how many forks of the result may run at the same time.
         """
-        text = json.dumps({"grammars": grammars})
-        states = max(_LEXER_STATES // at_once, _LEAST_LEXER_STATES)
-        limits = LLParserLimits(max_lexer_states=states, verbose_errors=False)
-        with self._building:  # at the first use, since it takes a second for a large vocabulary
-            self._trie = self._trie or self._build()
-        size = compiled_size(text, self._vocabulary, self._specials)
-        with self._building:  # one at a time, as each may take all that the trial allows
-            inner = LLMatcher(self._trie, text, log_level=0, limits=limits)
-        if not inner.is_error():
-            inner.compute_bitmask()  # finds a grammar that allows nothing
-        if problems := [inner.get_error()] if inner.is_error() else inner.get_grammar_warnings():
-            raise unenforceable(problems[0])
-        return Matcher(inner, self._tokenizer.turn_ends, size)
+        source = json.dumps({"grammars": grammars})
+        max_states = max(_LEXER_STATES_PER_REQUEST // num_concurrent, _MIN_LEXER_STATES)
+        limits = LLParserLimits(max_lexer_states=max_states, verbose_errors=False)
+        with self._lock:
+            if self._token_trie is None:
+                self._token_trie = self._build_token_trie()
+        num_bytes = measure_compiled_bytes(source, self._vocab_size, self._special_tokens)
+        # One grammar compiles at a time, because each may take all that the sandbox allows.
+        with self._lock:
+            compiled = LLMatcher(self._token_trie, source, log_level=0, limits=limits)
+        if not compiled.is_error():
+            compiled.compute_bitmask()  # This fails for a grammar that allows nothing.
+        if compiled.is_error():
+            raise grammar_error(compiled.get_error())
+        if warnings := compiled.get_grammar_warnings():
+            raise grammar_error(warnings[0])
+        return Matcher(compiled, self._tokenizer.end_of_turn_ids, num_bytes)
 
-    def _build(self) -> LLTokenizer:
+    def _build_token_trie(self) -> LLTokenizer:
         tokenizer = self._tokenizer
-        if not (ends := sorted(end for end in tokenizer.turn_ends if end is not None)):
-            raise unenforceable("this model has no token that ends an answer")
-        tokens = [tokenizer.token_bytes(i, True) or b"<unused>" for i in range(self._vocabulary)]
-        special = [
-            i
-            for i in range(self._vocabulary)
-            if i in tokenizer.reserved or not tokenizer.token_bytes(i)
+        end_ids = sorted(tokenizer.end_of_turn_ids)
+        if not end_ids:
+            raise grammar_error("this model has no token that ends an answer")
+        all_ids = range(self._vocab_size)
+        tokens = [tokenizer.token_bytes(i, show_control=True) or b"<unused>" for i in all_ids]
+        special_ids = [
+            i for i in all_ids if i in tokenizer.reserved_ids or not tokenizer.token_bytes(i)
         ]
-        self._specials = tuple((i, tokens[i]) for i in (ends[0], *special))
-        source = Vocabulary(
+        self._special_tokens = tuple((i, tokens[i]) for i in (end_ids[0], *special_ids))
+        adapter = TokenizerAdapter(
             tokens=tokens,
-            special_token_ids=special,
-            eos_token_id=ends[0],
-            bos_token_id=None,
-            encode=tokenizer.encode_plain,
+            special_token_ids=special_ids,
+            eos_token_id=end_ids[0],
+            encode=tokenizer.encode_ordinary,
         )
-        return LLTokenizer(TokenizerWrapper(source), self._vocabulary, ends)
+        return LLTokenizer(TokenizerWrapper(adapter), self._vocab_size, end_ids)

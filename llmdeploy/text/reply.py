@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come: whole characters, and nothing from a stop string on."""
+"""The incremental detokenizer: it turns each sampled token into text, and decides when to stop."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llmdeploy.text.dialects import Call
-from llmdeploy.text.reader import Reader, unsure_from
+from llmdeploy.text.output_parser import OutputParser, partial_match_start
 from llmdeploy.text.tokenizer import Tokenizer
 
-Finish = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """Natural logarithms of the model's own probabilities, before penalties and filters.
+    """One token's log probabilities, from the model's logits before penalties and filters.
 
-    A long answer holds many, so the likeliest tokens are kept in arrays, likeliest first.
+    A long answer holds many of these, so the likeliest tokens are kept in compact arrays.
     """
 
-    logprob: float
-    top_tokens: array[int]
+    logprob: float  # the sampled token's
+    top_tokens: array[int]  # the likeliest first
     top_logprobs: array[float]
 
     @property
@@ -33,55 +33,91 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class ReplyDelta:
-    """What one token adds."""
+    """What one token adds to a reply."""
 
     token: int
     text: str = ""
     reasoning: str = ""
     calls: Sequence[Call] = ()
-    finish: Finish | None = None
-    stop: str | None = None  # the stop string that ended it
+    finish: FinishReason | None = None  # set for the reply's last token
+    stop_string: str | None = None  # set if a stop string ended the reply
     odds: Logprobs | None = None
 
 
 @dataclass
 class Reply:
-    """Stop strings count in the answer only, not in reasoning or in a call."""
+    """Detokenizes one sequence. It emits only whole characters, and never part of a stop string.
+
+    Stop strings count only in the answer's text, not in reasoning or in a tool call.
+    """
 
     tokenizer: Tokenizer
-    reader: Reader
+    reader: OutputParser
     max_tokens: int
     stops: Sequence[str] = ()
     ignore_eos: bool = False
-    markers: Collection[int] = ()  # control tokens that the reader must see
-    one_call: bool = False
+    marker_ids: Collection[int] = ()  # the control tokens that the output parser must see
+    stop_after_tool_call: bool = False
     stop_token_ids: Collection[int] = ()
-    include_stop: bool = False  # whether the text ends with the stop string
-    show_control: bool = False
+    include_stop: bool = False  # whether the text keeps the stop string that ended it
+    show_control: bool = False  # whether the text shows all control tokens
 
     def __post_init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._count, self._called = "", 0, False
+        self.stops = [stop for stop in self.stops if stop]
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._partial_stop = ""  # text that is held back because a stop string may begin with it
+        self._num_tokens = 0
+        self._has_tool_calls = False
 
-    def add(self, token: int, odds: Logprobs | None = None) -> ReplyDelta:
-        self._count += 1
-        ended = token in self.tokenizer.turn_ends and not self.ignore_eos
-        ended = ended or token in self.stop_token_ids
-        last = ended or self._count >= self.max_tokens
-        shown = self.show_control or token in self.markers
-        data = b"" if ended else self.tokenizer.token_bytes(token, shown)
-        parts = self.reader.feed(self._decoder.decode(data, final=last), last)
-        text, stops = self._held + parts.text, [stop for stop in self.stops if stop]
-        self._called |= bool(parts.calls)
-        finish: Finish | None = "length" if last else None
-        if ended or self._called and self.one_call:
-            finish = "tool_calls" if self._called else "stop"
-        cut, stop = len(text) if finish or parts.calls else unsure_from(text, stops), None
-        # The first to be complete, so that the result does not depend on where tokens end.
-        if found := [(at + len(s), at, s) for s in stops if (at := text.find(s)) >= 0]:
-            (end, start, stop), finish = min(found), "stop"
-            cut = end if self.include_stop else start
-        self._held = text[cut:]
+    def add(self, token: int, logprobs: Logprobs | None = None) -> ReplyDelta:
+        """Takes the next sampled token."""
+        self._num_tokens += 1
+        is_eos = token in self.tokenizer.end_of_turn_ids and not self.ignore_eos
+        is_stop_token = is_eos or token in self.stop_token_ids
+        is_last = is_stop_token or self._num_tokens >= self.max_tokens
+
+        is_visible = self.show_control or token in self.marker_ids
+        data = b"" if is_stop_token else self.tokenizer.token_bytes(token, show_control=is_visible)
+        parsed = self.reader.feed(self._utf8_decoder.decode(data, final=is_last), final=is_last)
+        if parsed.tool_calls:
+            self._has_tool_calls = True
+
+        finish_reason: FinishReason | None = None
+        if is_stop_token or (self._has_tool_calls and self.stop_after_tool_call):
+            finish_reason = "tool_calls" if self._has_tool_calls else "stop"
+        elif is_last:
+            finish_reason = "length"
+
+        text = self._partial_stop + parsed.text
+        stop_string = None
+        if match := _first_stop_match(text, self.stops):
+            stop_end, stop_start, stop_string = match
+            finish_reason = "stop"
+            num_emitted = stop_end if self.include_stop else stop_start
+        elif finish_reason or parsed.tool_calls:
+            num_emitted = len(text)
+        else:
+            num_emitted = partial_match_start(text, self.stops)
+        self._partial_stop = text[num_emitted:]
         return ReplyDelta(
-            token, text[:cut], parts.reasoning, tuple(parts.calls), finish, stop, odds
+            token,
+            text=text[:num_emitted],
+            reasoning=parsed.reasoning,
+            calls=tuple(parsed.tool_calls),
+            finish=finish_reason,
+            stop_string=stop_string,
+            odds=logprobs,
         )
+
+
+def _first_stop_match(text: str, stops: Sequence[str]) -> tuple[int, int, str] | None:
+    """The end, the start and the text of the stop string that is complete first.
+
+    Choosing by the end makes the result independent of where the tokens split the text.
+    """
+    matches = []
+    for stop in stops:
+        start = text.find(stop)
+        if start >= 0:
+            matches.append((start + len(stop), start, stop))
+    return min(matches) if matches else None

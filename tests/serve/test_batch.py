@@ -1,3 +1,5 @@
+"""Batch mode: the order of results, bad lines, and resuming after an interruption."""
+
 import json
 import signal
 import subprocess
@@ -6,12 +8,12 @@ import pytest
 
 import llmdeploy
 from llmdeploy.serve.batch import run_batch
-from llmdeploy.serve.batch_input import Line, read_lines
+from llmdeploy.serve.batch_input import InputLine, read_input_lines
 from llmdeploy.serve.batch_output import open_results
 from tests.kit.processes import COMMAND, environment, run, until
 
 
-def line(name, url, **body):
+def request_line(name, url, **body):
     return json.dumps(
         {"custom_id": name, "method": "POST", "url": url, "body": body | {"ignore_eos": True}}
     )
@@ -19,17 +21,17 @@ def line(name, url, **body):
 
 def test_batch_keeps_the_order_and_reports_bad_lines(tiny_recipe):
     lines = [
-        line("long", "/v1/completions", prompt="a", max_tokens=40),
+        request_line("long", "/v1/completions", prompt="a", max_tokens=40),
         "{broken",
         "",
-        line(
+        request_line(
             "chat",
             "/v1/chat/completions",
             messages=[{"role": "user", "content": "é"}],
             max_tokens=2,
         ),
-        line("huge", "/v1/completions", prompt=[1] * 600),
-        line("chat", "/v1/completions", prompt="a", max_tokens=1),
+        request_line("huge", "/v1/completions", prompt=[1] * 600),
+        request_line("chat", "/v1/completions", prompt="a", max_tokens=1),
     ]
     done = run(
         "apply",
@@ -50,13 +52,11 @@ def test_batch_keeps_the_order_and_reports_bad_lines(tiny_recipe):
 
 
 def test_a_killed_batch_resumes_without_losing_or_repeating(tiny_recipe, tmp_path):
-    source, target, names = (
-        tmp_path / "in.jsonl",
-        tmp_path / "out.jsonl",
-        list(map(str, range(100))),
-    )
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    names = list(map(str, range(100)))
     source.write_text(
-        "\n".join(line(n, "/v1/completions", prompt=n, max_tokens=40) for n in names), "utf-16"
+        "\n".join(request_line(n, "/v1/completions", prompt=n, max_tokens=40) for n in names),
+        "utf-16",
     )
     command = (
         "apply",
@@ -76,17 +76,18 @@ def test_a_killed_batch_resumes_without_losing_or_repeating(tiny_recipe, tmp_pat
     done = run(*command)
     assert done.returncode == 0 and "Resuming" in done.stderr and "100 of 100" in done.stderr
     results = target.read_bytes()
-    assert [json.loads(each)["custom_id"] for each in results.splitlines()] == names
+    assert [json.loads(line)["custom_id"] for line in results.splitlines()] == names
     assert results.startswith(kept[: kept.rindex(b"\n")])
 
-    source.write_text(line("0", "/v1/completions", prompt="other"))
+    source.write_text(request_line("0", "/v1/completions", prompt="other"))
     assert run(*command).returncode == 2 and target.read_bytes() == results
 
 
+@pytest.mark.quick
 def test_a_rerun_retries_what_failed_and_refuses_another_setup(tiny_recipe, model_file, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    lines = [line(name, "/v1/completions", prompt=name, max_tokens=2) for name in "abcdc"]
-    lines[0] = line("a", "/v1/completions", prompt=[1] * 100, max_tokens=2)
+    lines = [request_line(name, "/v1/completions", prompt=name, max_tokens=2) for name in "abcdc"]
+    lines[0] = request_line("a", "/v1/completions", prompt=[1] * 100, max_tokens=2)
     lines[1] = lines[1][:-1]
 
     def apply(*settings):
@@ -106,7 +107,8 @@ def test_a_rerun_retries_what_failed_and_refuses_another_setup(tiny_recipe, mode
     ):
         with pytest.raises(llmdeploy.InputError, match="another model, quantization or sampling"):
             apply(setting)
-    kept, lines[3] = lines[3], ""
+    kept = lines[3]
+    lines[3] = ""
     with pytest.raises(llmdeploy.InputError, match="answers line 4"):
         apply()
     assert target.read_bytes() == before
@@ -117,7 +119,7 @@ def test_a_rerun_retries_what_failed_and_refuses_another_setup(tiny_recipe, mode
     with pytest.raises(llmdeploy.LlmdeployError, match="1 of 5 requests failed"):
         apply("serving.context=128", "name=renamed")
     after = target.read_bytes().splitlines()
-    results = [json.loads(each) for each in after]
+    results = [json.loads(line) for line in after]
     assert [result["custom_id"] for result in results] == list("abcdc")
     assert [bool(result["response"]) for result in results] == [True] * 4 + [False]
     assert after[2:4] == before.splitlines()[2:4] and target.stat().st_mode & 0o777 == 0o600
@@ -127,24 +129,26 @@ def test_a_rerun_retries_what_failed_and_refuses_another_setup(tiny_recipe, mode
     assert target.read_bytes().splitlines() == after[:4]
 
 
-def test_a_retry_that_is_cut_off_at_any_byte_ends_whole(tiny_recipe, tmp_path):
-    plan, target = llmdeploy.plan(tiny_recipe), tmp_path / "out.jsonl"
-    lines = [Line(number, str(number)) for number in range(1, 5)]
+@pytest.mark.quick
+def test_a_retry_that_is_cut_off_at_any_byte_resumes_to_the_same_file(tiny_recipe, tmp_path):
+    plan = llmdeploy.plan(tiny_recipe)
+    target = tmp_path / "out.jsonl"
+    lines = [InputLine(number, str(number)) for number in range(1, 5)]
 
     def answer(failing=()):
         with open_results(target, plan) as results:
-            for each in results.unanswered(iter(lines)):
-                error = {} if each.number in failing else None
-                results.write(each, {"custom_id": each.text, "error": error})
+            for line in results.skip_answered(iter(lines)):
+                error = {} if line.number in failing else None
+                results.write(line, {"custom_id": line.text, "error": error})
             return target.read_bytes()  # as a kill would leave it
 
     answer()
     whole = target.read_bytes()
     target.unlink()
     first = answer(failing=(1, 3))
-    untidy = answer()
-    for end in range(len(first), len(untidy) + 1, 7):
-        target.write_bytes(untidy[:end])
+    uncompacted = answer()
+    for end in range(len(first), len(uncompacted) + 1, 7):
+        target.write_bytes(uncompacted[:end])
         answer()
         assert target.read_bytes() == whole
 
@@ -163,12 +167,14 @@ def test_an_open_pipe_gets_each_result_before_its_next_line(tiny_recipe):
         assert process.wait(60) == 128 + signal.SIGTERM
 
 
-def test_an_endless_line_costs_only_itself(tmp_path):
-    (source := tmp_path / "in.jsonl").write_text("x" * (40 << 20) + "\n\n\ufeff{}\n")
-    lines, total = read_lines(source)
+@pytest.mark.quick
+def test_a_line_that_is_too_long_fails_alone(tmp_path):
+    source = tmp_path / "in.jsonl"
+    source.write_text("x" * (40 << 20) + "\n\n\ufeff{}\n")
+    lines, total = read_input_lines(source)
     long, last = lines
     with pytest.raises(llmdeploy.InputError, match="longer than 16 MiB"):
         long.parse()
     with pytest.raises(llmdeploy.InputError, match="one request a line"):
-        Line(1, "[").parse()
+        InputLine(1, "[").parse()
     assert (total, last.number, last.parse()) == (2, 3, {})

@@ -16,21 +16,22 @@ MALFORMED = [b"{", b"[]", b'{"messages": 3}', b'{"prompt": [999]}', b'{"a":' * 9
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
 
 
-def gauge(process, name):
+def read_gauge(process, name):
     return float(
         re.search(rf"^llmdeploy_{name} (\S+)", raw(process, "GET", "/metrics")[1], re.M)[1]
     )
 
 
-def begin(process, path, body):
+def start_request(process, path, body):
     connection = http.client.HTTPConnection(urlsplit(process.url).netloc, timeout=120)
     connection.request("POST", path, json.dumps(body))
     return connection
 
 
-def some_request(rng):
+def random_request(rng):
     text = "abc " * rng.choice([0, 5, 20]) + str(rng.randrange(3))
-    messages, greedy = [{"role": "user", "content": text}], {"temperature": 0, "max_tokens": 4}
+    messages = [{"role": "user", "content": text}]
+    greedy = {"temperature": 0, "max_tokens": 4}
     return rng.choice(
         [
             ("/completion", greedy | {"prompt": text}),
@@ -42,7 +43,7 @@ def some_request(rng):
     )
 
 
-def texts_of(answer):
+def answer_texts(answer):
     return re.findall(r'"(?:text|content)": "((?:[^"\\]|\\.)*)"', json.dumps(answer))
 
 
@@ -51,32 +52,46 @@ def test_a_soak_leaks_nothing_and_disturbs_nobody(tiny_recipe):
         "kernels=xla", "quantization.kv_cache=f32", "serving.parallel=4", "serving.context=256"
     )
     with server(tiny_recipe, *exact) as process:
-        alone, rng = {}, random.Random(0)
-        for path, body in (some_request(rng) for _ in range(400)):
-            if (key := json.dumps([path, body])) not in alone:
-                alone[key] = texts_of(raw(process, "POST", path, body | {"cache_prompt": False})[1])
+        expected_texts = {}  # the texts that each request gets from an idle server
+        rng = random.Random(0)
+        for path, body in (random_request(rng) for _ in range(400)):
+            key = json.dumps([path, body])
+            if key not in expected_texts:
+                expected_texts[key] = answer_texts(
+                    raw(process, "POST", path, body | {"cache_prompt": False})[1]
+                )
 
         def client(seed):
             rng = random.Random(seed)
-            (path, body), kind = some_request(rng), rng.random()
-            if kind < 0.2:
+            path, body = random_request(rng)
+            roll = rng.random()
+            if roll < 0.2:
                 with closing(
-                    begin(process, path, body | {"stream": kind < 0.15, "max_tokens": 99})
+                    start_request(process, path, body | {"stream": roll < 0.15, "max_tokens": 99})
                 ) as leaving:
-                    assert kind >= 0.15 or leaving.getresponse().read(1)
-            elif kind < 0.27:
+                    assert roll >= 0.15 or leaving.getresponse().read(1)
+            elif roll < 0.27:
                 assert raw(process, "POST", path, rng.choice(MALFORMED))[0] == 400
             else:
                 status, answer = raw(process, "POST", path, body)
-                assert (status, texts_of(answer)) == (200, alone[json.dumps([path, body])])
+                assert (status, answer_texts(answer)) == (
+                    200,
+                    expected_texts[json.dumps([path, body])],
+                )
 
         resident = []
         with ThreadPoolExecutor(64) as clients:
             for first in (0, 1000):
                 list(clients.map(client, range(first, first + 1000)))
                 resident.append(psutil.Process(process.pid).memory_info().rss)
-        until(lambda: gauge(process, "requests_running") == gauge(process, "requests_waiting") == 0)
-        assert gauge(process, "pages_in_use") == 0 and resident[1] - resident[0] < 30 << 20
+        until(
+            lambda: (
+                read_gauge(process, "requests_running")
+                == read_gauge(process, "requests_waiting")
+                == 0
+            )
+        )
+        assert read_gauge(process, "pages_in_use") == 0 and resident[1] - resident[0] < 30 << 20
         assert not re.search(r"^/\S+ 5\d\d", process.log(), re.M)
 
 
@@ -89,12 +104,14 @@ def test_a_full_queue_is_a_429_and_recipes_can_allow_other_sites(smollm2):
     with server("smollm2-135m", *settings(*sizes, *allowed)) as process:
         long = {"prompt": "a", "ignore_eos": True}
         with (
-            closing(begin(process, "/completion", long)),
-            closing(begin(process, "/completion", long)),
+            closing(start_request(process, "/completion", long)),
+            closing(start_request(process, "/completion", long)),
         ):
             until(
                 lambda: (
-                    gauge(process, "requests_running") == gauge(process, "requests_waiting") == 1
+                    read_gauge(process, "requests_running")
+                    == read_gauge(process, "requests_waiting")
+                    == 1
                 )
             )
             assert raw(process, "POST", "/completion", long)[0] == 429

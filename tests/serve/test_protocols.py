@@ -26,19 +26,19 @@ class Capital(pydantic.BaseModel):
     large: bool
 
 
-def test_a_forced_tool_call_streams_as_it_comes_whole_and_can_be_replayed(client):
+def test_a_forced_tool_call_is_the_same_streamed_or_whole_and_can_be_replayed(client):
     tools = [
         {"type": "function", "function": {"name": n, "parameters": CITY}}
         for n in ("map", "weather")
     ]
     choice = {"type": "function", "function": {"name": "weather"}}
-    ask = GREEDY | {"messages": QUESTION, "tools": tools, "tool_choice": choice}
-    (whole,) = client.chat.completions.create(**ask).choices
-    with client.chat.completions.stream(**ask) as stream:
+    arguments = GREEDY | {"messages": QUESTION, "tools": tools, "tool_choice": choice}
+    (whole,) = client.chat.completions.create(**arguments).choices
+    with client.chat.completions.stream(**arguments) as stream:
         (streamed,) = stream.get_final_completion().choices
-    for each in (whole, streamed):
-        (call,) = each.message.tool_calls
-        assert (each.finish_reason, call.function.name) == ("tool_calls", "weather")
+    for answer in (whole, streamed):
+        (call,) = answer.message.tool_calls
+        assert (answer.finish_reason, call.function.name) == ("tool_calls", "weather")
         assert json.loads(call.function.arguments) == {"city": "Paris"}
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
     again = client.chat.completions.create(
@@ -47,7 +47,7 @@ def test_a_forced_tool_call_streams_as_it_comes_whole_and_can_be_replayed(client
     assert again.usage.prompt_tokens_details.cached_tokens > 100
 
 
-def test_schemas_grammars_and_regexes_hold(client):
+def test_schemas_grammars_and_regexes_are_enforced(client):
     parsed = client.chat.completions.parse(**GREEDY, messages=QUESTION, response_format=Capital)
     assert parsed.choices[0].message.parsed.city == "Paris"
     for extra, pattern in (
@@ -67,14 +67,19 @@ def test_logprobs_are_the_models_own(client, smollm2):
     (choice,) = client.completions.create(**GREEDY, prompt=ids, max_tokens=2, logprobs=3).choices
     assert choice.logprobs.tokens == [" four", ","] and choice.logprobs.text_offset == [0, 5]
     assert np.allclose(sorted(choice.logprobs.top_logprobs[0].values())[::-1], expected, atol=1e-3)
-    ask = GREEDY | {"messages": QUESTION, "max_tokens": 5, "logprobs": True, "top_logprobs": 2}
-    whole = client.chat.completions.create(**ask).choices[0]
-    chunks = client.chat.completions.create(**ask, stream=True)
+    arguments = GREEDY | {
+        "messages": QUESTION,
+        "max_tokens": 5,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    whole = client.chat.completions.create(**arguments).choices[0]
+    chunks = client.chat.completions.create(**arguments, stream=True)
     assert [e for c in chunks for e in c.choices[0].logprobs.content] == whole.logprobs.content
     assert "".join(entry.token for entry in whole.logprobs.content) == whole.message.content
 
 
-def test_n_bias_and_penalties(client, smollm2):
+def test_n_logit_bias_and_penalties(client, smollm2):
     def texts(prompt, **options):
         return [
             c.text for c in client.completions.create(model="m", prompt=prompt, **options).choices
@@ -86,17 +91,17 @@ def test_n_bias_and_penalties(client, smollm2):
     assert texts("One, two, three,", temperature=0, max_tokens=1, logit_bias={four: -100}) != [
         " four"
     ]
-    pushed = {"temperature": 0, "max_tokens": 40, "logit_bias": {cat: 25}}
-    assert texts("A", **pushed) == [" cat" * 40] != texts("A", **pushed, frequency_penalty=2)
-    assert texts("A", **pushed, extra_body={"repeat_penalty": 10}) != texts(
-        "A", **pushed | {"logit_bias": {}}
+    biased = {"temperature": 0, "max_tokens": 40, "logit_bias": {cat: 25}}
+    assert texts("A", **biased) == [" cat" * 40] != texts("A", **biased, frequency_penalty=2)
+    assert texts("A", **biased, extra_body={"repeat_penalty": 10}) != texts(
+        "A", **biased | {"logit_bias": {}}
     )
 
 
-def test_responses_stream_as_they_come_whole(client):
-    ask = GREEDY | {"input": QUESTION, "instructions": "Be brief.", "max_output_tokens": 12}
-    whole = client.responses.create(**ask)
-    with client.responses.stream(**ask) as stream:
+def test_a_response_is_the_same_streamed_or_whole(client):
+    arguments = GREEDY | {"input": QUESTION, "instructions": "Be brief.", "max_output_tokens": 12}
+    whole = client.responses.create(**arguments)
+    with client.responses.stream(**arguments) as stream:
         events = list(stream)
     deltas = "".join(e.delta for e in events if e.type == "response.output_text.delta")
     assert "Paris" in whole.output_text == deltas == events[-1].response.output_text
@@ -107,7 +112,9 @@ def test_responses_stream_as_they_come_whole(client):
         (call,) = stream.get_final_response().output
     assert (call.type, json.loads(call.arguments)) == ("function_call", {"city": "Paris"})
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
-    assert client.responses.create(**ask | {"input": [*QUESTION, call, result]}).usage.output_tokens
+    assert client.responses.create(
+        **arguments | {"input": [*QUESTION, call, result]}
+    ).usage.output_tokens
     assert (
         client.responses.parse(**GREEDY, input=QUESTION, text_format=Capital).output_parsed.city
         == "Paris"
@@ -118,23 +125,27 @@ def test_anthropic_messages(running):
     client = anthropic.Anthropic(
         base_url=running.url.removesuffix("/v1"), api_key="none", max_retries=0
     )
-    ask = {"model": "m", "messages": QUESTION, "system": [{"type": "text", "text": "Be brief."}]}
+    arguments = {
+        "model": "m",
+        "messages": QUESTION,
+        "system": [{"type": "text", "text": "Be brief."}],
+    }
     greedy = {"max_tokens": 40, "extra_body": {"temperature": 0}}
-    whole = client.messages.create(**ask, **greedy, stop_sequences=["aris"])
+    whole = client.messages.create(**arguments, **greedy, stop_sequences=["aris"])
     assert (whole.stop_reason, whole.stop_sequence, whole.content[0].text[-2:]) == (
         "stop_sequence",
         "aris",
         " P",
     )
-    with client.messages.stream(**ask, **greedy, stop_sequences=["aris"]) as stream:
+    with client.messages.stream(**arguments, **greedy, stop_sequences=["aris"]) as stream:
         assert "".join(stream.text_stream) == whole.content[0].text
         usage = stream.get_final_message().usage
-    counted = client.messages.count_tokens(**ask).input_tokens
+    counted = client.messages.count_tokens(**arguments).input_tokens
     assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, counted - 1)
 
-    ask["tools"] = [{"name": "weather", "input_schema": CITY}]
+    arguments["tools"] = [{"name": "weather", "input_schema": CITY}]
     with client.messages.stream(
-        **ask, **greedy, tool_choice={"type": "tool", "name": "weather"}
+        **arguments, **greedy, tool_choice={"type": "tool", "name": "weather"}
     ) as stream:
         message = stream.get_final_message()
     assert (message.stop_reason, message.content[0].input) == ("tool_use", {"city": "Paris"})
@@ -143,11 +154,13 @@ def test_anthropic_messages(running):
         {"role": "assistant", "content": message.content},
         {"role": "user", "content": [result]},
     ]
-    begun = {"role": "assistant", "content": "One, two, three,"}
-    continued = client.messages.create(**ask | {"messages": [*QUESTION, *turns, begun]}, **greedy)
+    prefill = {"role": "assistant", "content": "One, two, three,"}
+    continued = client.messages.create(
+        **arguments | {"messages": [*QUESTION, *turns, prefill]}, **greedy
+    )
     assert continued.content[0].text.startswith(" four")
     with pytest.raises(anthropic.BadRequestError, match="not among the tools"):
-        client.messages.create(**ask, **greedy, tool_choice={"type": "tool", "name": "other"})
+        client.messages.create(**arguments, **greedy, tool_choice={"type": "tool", "name": "other"})
 
 
 def test_llama_servers_own_endpoints(running):
@@ -160,15 +173,17 @@ def test_llama_servers_own_endpoints(running):
     ids = post("/tokenize", content=prompt)["tokens"]
     assert post("/detokenize", tokens=ids)["content"] == prompt and prompt.endswith("assistant\n")
     assert post("/tokenize", content="a🦙", with_pieces=True)["tokens"][-1]["piece"] == [0x99]
-    ask = {"prompt": prompt, "n_predict": 6, "temperature": 0, "n_probs": 2, "seed": -1}
-    whole = post("/completion", **ask, cache_prompt=False)
+    arguments = {"prompt": prompt, "n_predict": 6, "temperature": 0, "n_probs": 2, "seed": -1}
+    whole = post("/completion", **arguments, cache_prompt=False)
     assert (whole["stop_type"], whole["timings"]["prompt_n"], whole["timings"]["predicted_n"]) == (
         "limit",
         len(ids),
         6,
     )
     assert len(whole["completion_probabilities"][5]["top_logprobs"]) == 2
-    events = [json.loads(x[6:]) for x in post("/completion", **ask, stream=True).split("\n\n") if x]
+    events = [
+        json.loads(x[6:]) for x in post("/completion", **arguments, stream=True).split("\n\n") if x
+    ]
     assert "".join(e["content"] for e in events) == whole["content"] and events[-1]["stop"]
     assert json.loads(post("/completion", prompt=prompt, json_schema=CITY)["content"])["city"]
     assert raw(running, "GET", "/props")[1]["default_generation_settings"]["n_ctx"] == 2048

@@ -12,46 +12,36 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
-from tests.kit.editing import rewrite
-from tests.kit.processes import raw, server, settings
+from tests.kit.processes import raw
 
-# It shows what reaches a template, and opens a thought when asked to.
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.name }} {{ m.reasoning_content }}|"
-    "{{ m.content }}<|im_end|>{% endfor %}{{ reasoning_effort }} {{ verbosity }}"
-    "{% if add_generation_prompt %}<|im_start|>assistant"
-    "{% if enable_thinking %}<think>{% endif %}{% endif %}"
-)
+pytestmark = pytest.mark.quick
+
 HELLO = [{"role": "user", "content": "Hello"}]
-CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-BASES = {
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+NATIVE = "/completion"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+MINIMAL_BODIES = {
     CHAT: {"messages": HELLO},
     TEXT: {"prompt": "Hello"},
     NATIVE: {"prompt": "Hello"},
     RESPONSES: {"input": "Hello"},
     MESSAGES: {"messages": HELLO},
 }
-ONE_ID = {"properties": {"id": {"const": 5}}, "required": ["id"], "additionalProperties": False}
+ID_SCHEMA = {"properties": {"id": {"const": 5}}, "required": ["id"], "additionalProperties": False}
 NO_SPACES = {str(ord(space)): -100 for space in " \n\t"}
 
 
-@pytest.fixture(scope="module")
-def served(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("thinker")
-    rewrite(tiny, folder / "m.gguf", {"tokenizer.chat_template": TEMPLATE})
-    (folder / "m.yaml").write_text("model: {source: m.gguf}\nserving: {context: 2k, parallel: 2}\n")
-    with server(folder / "m.yaml", *settings("serving.speculative.type=ngram")) as process:
-        yield process
-
-
-def post(served, path, **fields):
-    status, answer = raw(served, "POST", path, BASES[path] | {"max_tokens": 12} | fields)
+def post(tiny_server, path, **fields):
+    status, answer = raw(
+        tiny_server, "POST", path, MINIMAL_BODIES[path] | {"max_tokens": 12} | fields
+    )
     return SimpleNamespace(status=status, json=answer, text=json.dumps(answer))
 
 
-def text_of(served, **fields):
-    answer = post(served, NATIVE, **{"seed": 1, "cache_prompt": False} | fields)
+def generate_text(tiny_server, **fields):
+    answer = post(tiny_server, NATIVE, **{"seed": 1, "cache_prompt": False} | fields)
     assert answer.status == 200, answer.json
     return answer.json["content"]
 
@@ -65,7 +55,7 @@ def text_of(served, **fields):
         (MESSAGES, MessageCreateParamsBase),
     ],
 )
-def test_no_parameter_of_the_sdks_is_dropped_unless_it_is_harmless(served, path, parameters):
+def test_no_parameter_of_the_sdks_is_dropped_unless_it_is_harmless(tiny_server, path, parameters):
     harmless = re.compile(
         "model|metadata|user|store|service_tier|prediction|prompt_cache_(key|retention)|speed|"
         "cache_control|diagnostics|inference_geo|billing_policy|user_profile_id|workspace_id|"
@@ -73,8 +63,8 @@ def test_no_parameter_of_the_sdks_is_dropped_unless_it_is_harmless(served, path,
         "stream_options"
     )
     for name in parameters.__annotations__:
-        body = BASES[path] | {name: [[{"no": "field takes this"}]]}
-        status, answer = raw(served, "POST", path, {"n_predict": 1} | body)
+        body = MINIMAL_BODIES[path] | {name: [[{"no": "field takes this"}]]}
+        status, answer = raw(tiny_server, "POST", path, {"n_predict": 1} | body)
         if status != 200 or not harmless.fullmatch(name):
             assert status == 400 and name in answer["error"]["message"], (name, answer)
 
@@ -105,13 +95,13 @@ def test_no_parameter_of_the_sdks_is_dropped_unless_it_is_harmless(served, path,
         (MESSAGES, {"context_management": {"edits": [{"type": "compact"}]}}, "context_management"),
     ],
 )
-def test_what_is_not_built_is_refused_by_name(served, path, fields, named):
-    answer = post(served, path, **fields)
+def test_an_unimplemented_field_is_refused_by_name(tiny_server, path, fields, named):
+    answer = post(tiny_server, path, **fields)
     assert answer.status == 400 and named in answer.json["error"]["message"]
 
 
-@pytest.mark.parametrize("path", BASES)
-def test_every_way_to_constrain_an_answer_holds_in_every_protocol(served, path):
+@pytest.mark.parametrize("path", MINIMAL_BODIES)
+def test_every_structured_output_field_works_in_every_protocol(tiny_server, path):
     for fields in (
         {"guided_json": {"const": 7319}},
         {"guided_json": '{"const": 7319}', "response_format": {"type": "json_object"}},
@@ -123,26 +113,32 @@ def test_every_way_to_constrain_an_answer_holds_in_every_protocol(served, path):
         {"structured_outputs": {"choice": ["7319"]}},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 7319}}}},
     ):
-        assert '"7319"' in post(served, path, logit_bias=NO_SPACES, **fields).text, fields
+        assert '"7319"' in post(tiny_server, path, logit_bias=NO_SPACES, **fields).text, fields
 
 
-def test_samplers_that_are_not_listed_do_not_act(served):
+def test_samplers_that_are_not_listed_do_not_act(tiny_server):
     usual = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temp"]
-    assert text_of(served, samplers=usual, top_k=3) == text_of(served, top_k=3)
-    assert text_of(served, samplers="kt", top_k=1) == text_of(served, temperature=0)
-    unfiltered = text_of(served, min_p=0, temperature=5)
-    assert text_of(served, samplers=["temperature"], top_k=1, temperature=5) == unfiltered
-    assert unfiltered != text_of(served, top_k=1, temperature=5)
+    assert generate_text(tiny_server, samplers=usual, top_k=3) == generate_text(
+        tiny_server, top_k=3
+    )
+    assert generate_text(tiny_server, samplers="kt", top_k=1) == generate_text(
+        tiny_server, temperature=0
+    )
+    unfiltered = generate_text(tiny_server, min_p=0, temperature=5)
+    assert (
+        generate_text(tiny_server, samplers=["temperature"], top_k=1, temperature=5) == unfiltered
+    )
+    assert unfiltered != generate_text(tiny_server, top_k=1, temperature=5)
 
 
-def test_vllms_ways_to_stop(served):
+def test_vllm_stop_fields(tiny_server):
     abc = {"regex": "abcdefgh", "logit_bias": {str(ord(c)): 100 for c in "abcdefgh"}}
-    assert text_of(served, **abc, stop_token_ids=[ord("d")]) == "abc"
-    assert text_of(served, **abc, stop="cd", include_stop_str_in_output=True) == "abcd"
-    assert text_of(served, **abc, n_predict=2) == "ab"
+    assert generate_text(tiny_server, **abc, stop_token_ids=[ord("d")]) == "abc"
+    assert generate_text(tiny_server, **abc, stop="cd", include_stop_str_in_output=True) == "abcd"
+    assert generate_text(tiny_server, **abc, n_predict=2) == "ab"
     start = {"logit_bias": [["<|im_start|>", 100]], "max_tokens": 1}
-    assert text_of(served, **start) == ""
-    assert text_of(served, **start, skip_special_tokens=False) == "<|im_start|>"
+    assert generate_text(tiny_server, **start) == ""
+    assert generate_text(tiny_server, **start, skip_special_tokens=False) == "<|im_start|>"
 
 
 @pytest.mark.parametrize(
@@ -155,178 +151,74 @@ def test_vllms_ways_to_stop(served):
         {"logit_bias": {str(token): -1e300 for token in range(384)}, "regex": "a+", "n_probs": 3},
     ],
 )
-def test_extreme_sampling_values_give_an_answer(served, extreme):
-    assert post(served, NATIVE, **extreme).status == 200 and "Warning" not in served.log()
+def test_extreme_sampling_values_give_an_answer(tiny_server, extreme):
+    assert post(tiny_server, NATIVE, **extreme).status == 200 and "Warning" not in tiny_server.log()
 
 
-def test_a_vanishing_repeat_penalty_acts_as_a_small_one(served):
-    tiny, small = (text_of(served, temperature=0, repeat_penalty=p) for p in (1e-40, 1e-9))
-    assert tiny == small != text_of(served, temperature=0)
+def test_a_vanishing_repeat_penalty_acts_as_a_small_one(tiny_server):
+    tiny, small = (
+        generate_text(tiny_server, temperature=0, repeat_penalty=p) for p in (1e-40, 1e-9)
+    )
+    assert tiny == small != generate_text(tiny_server, temperature=0)
 
 
-def test_settings_reach_the_template(served):
+def test_settings_reach_the_template(tiny_server):
     def prompt(**fields):
-        return raw(served, "POST", "/apply-template", fields)[1]["prompt"]
+        return raw(tiny_server, "POST", "/apply-template", fields)[1]["prompt"]
 
-    begun = [HELLO[0] | {"name": "-ada"}, {"role": "assistant", "content": "Hi"}]
-    assert prompt(messages=begun, verbosity="low").endswith(
+    with_prefill = [HELLO[0] | {"name": "-ada"}, {"role": "assistant", "content": "Hi"}]
+    assert prompt(messages=with_prefill, verbosity="low").endswith(
         "|Hello<|im_end|> low<|im_start|>assistantHi"
     )
-    assert "user-ada" in prompt(messages=begun)
-    assert prompt(messages=begun, add_generation_prompt=False).endswith("Hi<|im_end|> ")
-    assert prompt(messages=begun, continue_final_message=False).endswith("> <|im_start|>assistant")
+    assert "user-ada" in prompt(messages=with_prefill)
+    assert prompt(messages=with_prefill, add_generation_prompt=False).endswith("Hi<|im_end|> ")
+    assert prompt(messages=with_prefill, continue_final_message=False).endswith(
+        "> <|im_start|>assistant"
+    )
     continued = {"continue_final_message": True, "add_generation_prompt": False}
-    assert prompt(messages=begun, **continued) == prompt(messages=begun)
+    assert prompt(messages=with_prefill, **continued) == prompt(messages=with_prefill)
 
 
 @pytest.mark.parametrize("budget", [0, 5, 40])
 @pytest.mark.parametrize("constraint", [{}, {"regex": "x+"}])
-def test_reasoning_ends_at_its_budget(served, budget, constraint):
-    ask = {"logit_bias": {str(ord("x")): 100}, "max_tokens": 70, "reasoning_effort": "high"}
-    answer = post(served, CHAT, **ask, **constraint, thinking_token_budget=budget)
+def test_reasoning_ends_at_its_budget(tiny_server, budget, constraint):
+    arguments = {"logit_bias": {str(ord("x")): 100}, "max_tokens": 70, "reasoning_effort": "high"}
+    answer = post(tiny_server, CHAT, **arguments, **constraint, thinking_token_budget=budget)
     message = answer.json["choices"][0]["message"]
     assert message.get("reasoning_content", "") == "x" * budget and set(message["content"]) == {"x"}
 
 
-def test_omitted_thinking_is_hidden_and_still_replayed(served):
-    client = anthropic.Anthropic(base_url=served.url.removesuffix("/v1"), api_key="none")
+def test_omitted_thinking_is_hidden_and_still_replayed(tiny_server):
+    client = anthropic.Anthropic(base_url=tiny_server.url.removesuffix("/v1"), api_key="none")
     thinking = {"type": "enabled", "budget_tokens": 9, "display": "omitted"}
-    ask = {"model": "m", "messages": HELLO, "thinking": thinking, "max_tokens": 30}
-    ask["extra_body"] = {"logit_bias": {str(ord("x")): 100}}
-    with client.messages.stream(**ask) as stream:
-        thought, text = stream.get_final_message().content
-    assert (thought.thinking, thought) == ("", client.messages.create(**ask).content[0])
+    arguments = {"model": "m", "messages": HELLO, "thinking": thinking, "max_tokens": 30}
+    arguments["extra_body"] = {"logit_bias": {str(ord("x")): 100}}
+    with client.messages.stream(**arguments) as stream:
+        thinking_block, text = stream.get_final_message().content
+    assert (thinking_block.thinking, thinking_block) == (
+        "",
+        client.messages.create(**arguments).content[0],
+    )
 
     def count(*content):
         turns = [*HELLO, {"role": "assistant", "content": content}, *HELLO]
         return client.messages.count_tokens(model="m", messages=turns).input_tokens
 
-    assert count(thought, text) == count(text) + 9
+    assert count(thinking_block, text) == count(text) + 9
 
 
-def test_namespaced_and_custom_tools_are_called_and_replayed(served):
-    client = openai.OpenAI(base_url=served.url, api_key="none")
-    inner = {"type": "function", "name": "get", "parameters": ONE_ID}
+def test_namespaced_and_custom_tools_are_called_and_replayed(tiny_server):
+    client = openai.OpenAI(base_url=tiny_server.url, api_key="none")
+    inner = {"type": "function", "name": "get", "parameters": ID_SCHEMA}
     namespace = {"type": "namespace", "name": "crm", "description": "Clients", "tools": [inner]}
-    ask = {"model": "m", "tool_choice": "required", "parallel_tool_calls": False}
-    ask["extra_body"] = {"logit_bias": NO_SPACES | {str(ord('"')): 100}}
-    (call,) = client.responses.create(**ask, input=HELLO, tools=[namespace]).output
+    arguments = {"model": "m", "tool_choice": "required", "parallel_tool_calls": False}
+    arguments["extra_body"] = {"logit_bias": NO_SPACES | {str(ord('"')): 100}}
+    (call,) = client.responses.create(**arguments, input=HELLO, tools=[namespace]).output
     assert (call.namespace, call.name, json.loads(call.arguments)) == ("crm", "get", {"id": 5})
     custom = {"type": "custom", "name": "patch", "format": {"type": "text"}}
     turns = [*HELLO, call, {"type": "function_call_output", "call_id": call.call_id, "output": "a"}]
-    with client.responses.stream(**ask, input=turns, tools=[custom]) as stream:
+    with client.responses.stream(**arguments, input=turns, tools=[custom]) as stream:
         (call,) = stream.get_final_response().output
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", "")
     turns += [call, {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "a"}]
     assert client.responses.create(model="m", input=turns, max_output_tokens=1).usage.output_tokens
-
-
-CACHED = {"cache_control": {"type": "ephemeral"}}
-CLIENTS = {
-    "claude-code": (
-        MESSAGES + "?beta=true",
-        {
-            "system": [{"type": "text", "text": "You are an agent."} | CACHED],
-            "messages": [
-                {"role": "user", "content": [{"type": "text", "text": "List them."}]},
-                {
-                    "role": "assistant",
-                    "content": [
-                        {"type": "thinking", "thinking": "Hm.", "signature": ""},
-                        {"type": "tool_use", "id": "t", "name": "Bash", "input": {"id": 5}},
-                    ],
-                },
-                {
-                    "role": "user",
-                    "content": [
-                        {"type": "tool_result", "tool_use_id": "t", "is_error": False} | CACHED
-                    ],
-                },
-                {"role": "system", "content": [{"type": "text", "text": "A note."} | CACHED]},
-            ],
-            "tools": [{"name": "Bash", "description": "Runs", "input_schema": ONE_ID}],
-            "metadata": {"user_id": '{"device_id": "d", "session_id": "s"}'},
-            "thinking": {"type": "adaptive", "display": "updates"},
-            "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-            "output_config": {"effort": "high"},
-            "diagnostics": {"previous_message_id": None},
-            "safeguards": [{"type": "dangerous_tool_use"}],
-        },
-    ),
-    "codex": (
-        RESPONSES,
-        {
-            "instructions": "You are an agent.",
-            "input": [
-                {
-                    "type": "message",
-                    "role": "developer",
-                    "content": [{"type": "input_text", "text": "a"}],
-                },
-                {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},
-                {"type": "function_call", "name": "shell", "arguments": "{}", "call_id": "c"},
-                {"type": "function_call_output", "call_id": "c", "output": "done"},
-            ],
-            "tools": [
-                {"type": "function", "name": "shell", "strict": False, "parameters": ONE_ID},
-                {
-                    "type": "custom",
-                    "name": "apply_patch",
-                    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'},
-                },
-                {"type": "web_search", "external_web_access": False},
-            ],
-            "tool_choice": "auto",
-            "parallel_tool_calls": False,
-            "reasoning": {"effort": "medium", "summary": "auto"},
-            "store": False,
-            "include": ["reasoning.encrypted_content"],
-            "prompt_cache_key": "s",
-            "text": {"verbosity": "low"},
-            "client_metadata": {"x-codex-installation-id": "i"},
-        },
-    ),
-    "llama.cpp-web-ui": (
-        CHAT,
-        {
-            "messages": HELLO,
-            "return_progress": True,
-            "sse_ping_interval": 1,
-            "reasoning_format": "auto",
-            "reasoning_control": True,
-            "chat_template_kwargs": {"enable_thinking": True},
-            "thinking_budget_tokens": 512,
-            "temperature": 0.8,
-            "n_predict": -1,
-            "dynatemp_range": 0,
-            "dynatemp_exponent": 1,
-            "top_k": 40,
-            "top_p": 0.95,
-            "min_p": 0.05,
-            "xtc_probability": 0,
-            "xtc_threshold": 0.1,
-            "typ_p": 1,
-            "repeat_last_n": 64,
-            "repeat_penalty": 1,
-            "dry_multiplier": 0,
-            "dry_base": 1.75,
-            "dry_allowed_length": 2,
-            "dry_penalty_last_n": -1,
-            "samplers": ["top_k", "typ_p", "top_p", "min_p", "temperature"],
-            "backend_sampling": False,
-            "timings_per_token": True,
-        },
-    ),
-    "open-webui": (CHAT, {"messages": HELLO, "stream_options": {"include_usage": True}}),
-}
-
-
-@pytest.mark.parametrize("name", CLIENTS)
-def test_what_clients_send_by_default_is_answered(served, name):
-    path, body = CLIENTS[name]
-    status, events = raw(
-        served, "POST", path, body | {"model": "m", "stream": True, "max_tokens": 3}
-    )
-    assert status == 200, events
-    assert re.search(r"message_stop|response\.(in)?complete|\[DONE\]", events)
-    assert '"type":"error"' not in events

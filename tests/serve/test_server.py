@@ -24,11 +24,11 @@ def test_it_starts_on_loopback_and_names_its_backend(running, client):
 
 
 def test_a_streamed_answer_equals_the_whole_one(client):
-    ask = {"model": "any", "messages": QUESTION, "temperature": 0, "max_tokens": 30}
-    ask["extra_body"] = {"cache_prompt": False}
-    whole = client.chat.completions.create(**ask)
+    arguments = {"model": "any", "messages": QUESTION, "temperature": 0, "max_tokens": 30}
+    arguments["extra_body"] = {"cache_prompt": False}
+    whole = client.chat.completions.create(**arguments)
     *chunks, last = client.chat.completions.create(
-        **ask, stream=True, stream_options={"include_usage": True}
+        **arguments, stream=True, stream_options={"include_usage": True}
     )
     assert "Paris" in whole.choices[0].message.content and len(chunks) > 3
     assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
@@ -45,15 +45,17 @@ def test_completions_take_ids_stops_and_ignore_eos(client, smollm2):
         0
     ]
     assert (stopped.text, stopped.finish_reason) == (" four, fi", "stop")
-    ask = {
+    arguments = {
         "model": "m",
         "prompt": smollm2.prompter.of_chat(read_chat(QUESTION)).ids,
         "temperature": 0,
         "max_tokens": 150,
     }
-    assert client.completions.create(**ask).choices[0].finish_reason == "stop"
+    assert client.completions.create(**arguments).choices[0].finish_reason == "stop"
     assert (
-        client.completions.create(**ask, extra_body={"ignore_eos": True}).usage.completion_tokens
+        client.completions.create(
+            **arguments, extra_body={"ignore_eos": True}
+        ).usage.completion_tokens
         == 150
     )
 

@@ -1,124 +1,184 @@
-import { element, markdown } from "./markdown.js";
-import { $, showPlan, showSpeed } from "./panel.js";
+// The chat page: it sends the conversation to /v1/chat/completions and shows the streamed answer.
+import { byId, element } from "./dom.js";
+import { renderMarkdown } from "./markdown.js";
+import { showMeasuredSpeed, showPlan } from "./plan_panel.js";
 
-let messages = [], running = null;
+const EVENT_PREFIX = "data: ";
+const NEAR_BOTTOM_PIXELS = 40;
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${$("key").value}` };
+let chatHistory = []; // the conversation's messages, in OpenAI's form
+let activeRequest = null; // the AbortController of the answer that is streaming
+
+// Works like `fetch`, but sends the API key, and shows the form for the key if that is refused.
+async function fetchApi(path, options = {}) {
+  const headers = {
+    "Content-Type": "application/json",
+    Authorization: `Bearer ${byId("key").value}`,
+  };
   const response = await fetch(path, { headers, ...options });
-  $("unlock").hidden = response.status !== 401;
+  byId("unlock").hidden = response.status !== 401;
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
 }
 
-async function* events(response) {
+// Yields the JSON of each server-sent event.
+async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done;) {
-    const lines = (rest + chunk.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
+  let partialLine = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const lines = (partialLine + value).split("\n");
+    partialLine = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith(`${EVENT_PREFIX}{`)) yield JSON.parse(line.slice(EVENT_PREFIX.length));
+    }
   }
 }
 
-function following(change) {
-  const log = $("conversation"), atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
+// Runs `update`, and keeps the end of the conversation in view unless the user has scrolled up.
+function withAutoScroll(update) {
+  const conversation = byId("conversation");
+  const hiddenBelow = conversation.scrollHeight - conversation.scrollTop - conversation.clientHeight;
+  update();
+  if (hiddenBelow < NEAR_BOTTOM_PIXELS) conversation.scrollTop = conversation.scrollHeight;
 }
 
-async function answer(asked, signal) {
-  const reply = { role: "assistant", content: "", reasoning_content: "" };
-  const thought = element("div"), text = element("div"), note = element("p", { className: "quiet" }, "…");
-  const folded = element("details", { hidden: true }, element("summary", {}, "Reasoning"), thought);
-  following(() => $("conversation").append(element("article", { className: "assistant" }, folded, text, note)));
-  let frame = 0, ending = "";
-  const draw = () => following(() => {
-    frame = 0;
-    folded.hidden = !reply.reasoning_content;
-    thought.textContent = reply.reasoning_content;
-    text.replaceChildren(...markdown(reply.content));
-    note.textContent = ending;
-  });
+// Adds the elements of an answer to the conversation, and returns them.
+function appendAnswerView() {
+  const reasoning = element("div");
+  const details = element("details", { hidden: true }, element("summary", {}, "Reasoning"), reasoning);
+  const content = element("div");
+  const status = element("p", { className: "quiet" }, "…");
+  const article = element("article", { className: "assistant" }, details, content, status);
+  withAutoScroll(() => byId("conversation").append(article));
+  return { details, reasoning, content, status };
+}
+
+// Shows the answer to `messages` as it arrives. Returns it, or null if the request failed.
+async function streamAnswer(messages, signal) {
+  const answer = { role: "assistant", content: "", reasoning_content: "" };
+  const view = appendAnswerView();
+  let statusText = "";
+  let failed = false;
+  let isDrawScheduled = false;
+
+  function draw() {
+    isDrawScheduled = false;
+    withAutoScroll(() => {
+      view.details.hidden = !answer.reasoning_content;
+      view.reasoning.textContent = answer.reasoning_content;
+      view.content.replaceChildren(...renderMarkdown(answer.content));
+      view.status.textContent = statusText;
+    });
+  }
+
   try {
-    const body = JSON.stringify({ messages: asked, stream: true, timings_per_token: true });
-    for await (const event of events(await call("v1/chat/completions", { method: "POST", body, signal }))) {
+    const body = JSON.stringify({ messages, stream: true, timings_per_token: true });
+    const response = await fetchApi("v1/chat/completions", { method: "POST", body, signal });
+    for await (const event of readEvents(response)) {
       if (event.error) throw new Error(event.error.message);
       const [{ delta, finish_reason }] = event.choices;
-      reply.content += delta.content ?? "";
-      reply.reasoning_content += delta.reasoning_content ?? "";
-      if (finish_reason === "length") ending = "Cut off: the context is full.";
-      showSpeed(event.timings);
-      frame ||= requestAnimationFrame(draw);
+      answer.content += delta.content ?? "";
+      answer.reasoning_content += delta.reasoning_content ?? "";
+      if (finish_reason === "length") statusText = "Cut off: the context is full.";
+      showMeasuredSpeed(event.timings);
+      if (!isDrawScheduled) {
+        isDrawScheduled = true;
+        requestAnimationFrame(draw);
+      }
     }
   } catch (error) {
-    ending = signal.aborted ? "Stopped." : error.message;
-    if (!signal.aborted) note.className = "error";
+    failed = !signal.aborted;
+    statusText = failed ? error.message : "Stopped.";
   }
+  if (failed) view.status.className = "error";
   draw();
-  return note.className === "error" ? null : reply;
+  return failed ? null : answer;
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
+function setActiveRequest(controller) {
+  activeRequest = controller;
+  byId("send").hidden = Boolean(controller);
+  byId("stop").hidden = !controller;
 }
 
-$("composer").onsubmit = async (event) => {
-  event.preventDefault();
-  const text = $("message").value.trim(), images = [...$("attached").children], before = messages;
-  if (running || !(text || images.length)) return;
-  const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
-  const content = [...parts, { type: "text", text }];
-  $("message").value = "";
-  $("attached").replaceChildren();
-  const shown = images.map(({ src, alt }) => element("img", { src, alt }));
-  const question = element("article", { className: "user" }, ...shown, text);
-  $("conversation").append(question);
-  question.scrollIntoView();
-  setRunning(new AbortController());
-  const asked = [...before, { role: "user", content }];
-  const reply = await answer(asked, running.signal);
-  setRunning(null);
-  if (!reply) $("message").value ||= text;
-  else if (messages === before) messages = [...asked, reply];
-};
-$("message").onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    $("composer").requestSubmit();
-  }
-};
-function attach(files) {
-  if ($("attach").hidden) return;
+function showUserMessage(text, images) {
+  const copies = images.map(({ src, alt }) => element("img", { src, alt }));
+  const article = element("article", { className: "user" }, ...copies, text);
+  byId("conversation").append(article);
+  article.scrollIntoView();
+}
+
+async function sendMessage() {
+  const input = byId("message");
+  const text = input.value.trim();
+  const images = [...byId("attached").children];
+  if (activeRequest || !(text || images.length)) return;
+  input.value = "";
+  byId("attached").replaceChildren();
+  showUserMessage(text, images);
+
+  const imageParts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+  const content = [...imageParts, { type: "text", text }];
+  const chatHistoryBefore = chatHistory;
+  const messages = [...chatHistory, { role: "user", content }];
+  setActiveRequest(new AbortController());
+  const answer = await streamAnswer(messages, activeRequest.signal);
+  setActiveRequest(null);
+
+  const wasCleared = chatHistory !== chatHistoryBefore;
+  if (!answer) input.value ||= text; // The user can then send the message again.
+  else if (!wasCleared) chatHistory = [...messages, answer];
+}
+
+function attachImages(files) {
+  const takesImages = !byId("attach").hidden;
+  if (!takesImages) return;
   for (const file of files) {
-    const image = element("img", { alt: file.name, title: "Click to remove", onclick: () => image.remove() });
-    const reader = Object.assign(new FileReader(), { onload: () => (image.src = reader.result) });
+    const image = element("img", { alt: file.name, title: "Click to remove" });
+    image.onclick = () => image.remove();
+    const reader = new FileReader();
+    reader.onload = () => {
+      image.src = reader.result;
+    };
     reader.readAsDataURL(file);
-    $("attached").append(image);
+    byId("attached").append(image);
   }
 }
-$("attach").onclick = () => $("files").click();
-$("files").onchange = () => {
-  attach($("files").files);
-  $("files").value = "";
-};
-$("message").onpaste = (event) => attach(event.clipboardData.files);
-$("stop").onclick = () => running?.abort();
-$("clear").onclick = () => {
-  running?.abort();
-  messages = [];
-  $("conversation").replaceChildren();
-};
 
 async function loadPlan() {
   try {
-    showPlan(await (await call("plan")).json());
+    const response = await fetchApi("plan");
+    showPlan(await response.json());
   } catch (error) {
-    $("notices").textContent = error.message;
+    byId("notices").textContent = error.message;
   }
 }
-$("unlock").onsubmit = (event) => {
+
+byId("composer").onsubmit = (event) => {
+  event.preventDefault();
+  sendMessage();
+};
+byId("message").onkeydown = (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+    event.preventDefault();
+    byId("composer").requestSubmit();
+  }
+};
+byId("message").onpaste = (event) => attachImages(event.clipboardData.files);
+byId("attach").onclick = () => byId("files").click();
+byId("files").onchange = () => {
+  attachImages(byId("files").files);
+  byId("files").value = "";
+};
+byId("stop").onclick = () => activeRequest?.abort();
+byId("clear").onclick = () => {
+  activeRequest?.abort();
+  chatHistory = [];
+  byId("conversation").replaceChildren();
+};
+byId("unlock").onsubmit = (event) => {
   event.preventDefault();
   loadPlan();
 };

@@ -1,88 +1,138 @@
-// Markdown to DOM nodes. Text only ever becomes text nodes, so a model cannot write HTML.
+// Renders Markdown as DOM nodes. Text only ever becomes text nodes, so a model cannot write HTML.
+import { element } from "./dom.js";
 
-export function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
+const INLINE_SYNTAX = new RegExp(
+  [
+    /\\(?<escaped>[\\`*_[\]|#~])/,
+    /(?<ticks>`+)(?<code>.+?)\k<ticks>/,
+    /\*\*(?<strong>\S.*?)\*\*(?!\*)/,
+    /~~(?<del>\S.*?)~~/,
+    /(?<![\w*])(?<star>[*_])(?<em>[^\s*_].*?)(?<!\s)\k<star>(?![\w*])/,
+    /!?\[(?<label>[^\]\n]*)\]\((?<url>[^\s)]+)\)/,
+  ]
+    .map((pattern) => pattern.source)
+    .join("|"),
+  "g",
+);
+const WEB_URL = /^https?:\/\//i;
+
+const FENCE = /^\s*(`{3,}|~{3,})/;
+const HEADING = /^(#{1,6}) +(.*)/;
+const QUOTE = /^> ?/;
+const LIST_ITEM = /^ {0,3}(?:[-*+]|(\d{1,9})[.)]) +/; // It captures an ordered item's number.
+const LIST_ITEM_CONTINUATION = /^(\s*$|  )/;
+const HORIZONTAL_RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
+const TABLE_DIVIDER = /^(?=.*\|)(?=.*-)[ |:-]+$/;
+const MAX_NESTING = 16; // Quotes and lists that are nested deeper stay text.
+
+export function renderMarkdown(text) {
+  return renderBlocks(text.split(/\r?\n/), 0);
 }
 
-const SPAN = new RegExp([
-  /\\(?<escaped>[\\`*_[\]|#~])/,
-  /(?<ticks>`+)(?<code>.+?)\k<ticks>/,
-  /\*\*(?<strong>\S.*?)\*\*(?!\*)/,
-  /~~(?<del>\S.*?)~~/,
-  /(?<![\w*])(?<star>[*_])(?<em>[^\s*_].*?)(?<!\s)\k<star>(?![\w*])/,
-  /!?\[(?<label>[^\]\n]*)\]\((?<url>[^\s)]+)\)/,
-].map((part) => part.source).join("|"), "g");
-
-function inline(text) {
+function renderInline(text) {
   const nodes = [];
-  let at = 0;
-  for (const { 0: whole, index, groups } of text.matchAll(SPAN)) {
-    nodes.push(text.slice(at, index));
-    at = index + whole.length;
-    const tag = ["strong", "del", "em"].find((name) => groups[name]);
-    if (tag) nodes.push(element(tag, {}, ...inline(groups[tag])));
-    else if (groups.code) nodes.push(element("code", {}, groups.code));
-    // An image is a link too: loading it would tell its host what the model put in the address.
-    else if (/^https?:\/\//i.test(groups.url ?? "")) {
-      nodes.push(element("a", { href: groups.url, target: "_blank", rel: "noreferrer" }, groups.label || groups.url));
-    } else nodes.push(groups.escaped ?? whole);
+  let position = 0;
+  for (const match of text.matchAll(INLINE_SYNTAX)) {
+    nodes.push(text.slice(position, match.index), renderSpan(match));
+    position = match.index + match[0].length;
   }
-  return [...nodes, text.slice(at)];
+  return [...nodes, text.slice(position)];
 }
 
-const FENCE = /^\s*(`{3,}|~{3,})/, HEADING = /^(#{1,6}) +(.*)/, QUOTE = /^> ?/;
-const ITEM = /^ {0,3}(?:[-*+]|(\d{1,9})[.)]) +/, RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-
-function takeWhile(lines, wanted) {
-  const end = lines.findIndex((line) => !wanted(line));
-  return lines.splice(0, end < 0 ? lines.length : end);
-}
-
-function list(lines, depth) {
-  const number = lines[0].match(ITEM)[1];
-  const node = number ? element("ol", { start: +number }) : element("ul");
-  for (let item; (item = lines[0]?.match(ITEM)) && !item[1] === !number;) {
-    const own = [lines.shift().slice(item[0].length), ...takeWhile(lines, (line) => /^(\s*$|  )/.test(line))];
-    const indent = new RegExp(`^ {0,${item[0].length}}`);
-    node.append(element("li", {}, ...blocks(own.map((line) => line.replace(indent, "")), depth + 1)));
+function renderSpan(match) {
+  const { groups } = match;
+  const tag = ["strong", "del", "em"].find((name) => groups[name]);
+  if (tag) return element(tag, {}, ...renderInline(groups[tag]));
+  if (groups.code) return element("code", {}, groups.code);
+  // An image becomes a link too. Loading it would tell its host what the model put in the URL.
+  if (WEB_URL.test(groups.url ?? "")) {
+    const properties = { href: groups.url, target: "_blank", rel: "noreferrer" };
+    return element("a", properties, groups.label || groups.url);
   }
-  return node;
+  return groups.escaped ?? match[0];
 }
 
-function row(tag, line) {
-  const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", {}, ...cells.map((cell) => element(tag, {}, ...inline(cell.trim()))));
-}
-
-function blocks(lines, depth) {
+function renderBlocks(lines, depth) {
   const nodes = [];
   while (lines.length) {
-    const line = lines[0], fence = line.match(FENCE), heading = line.match(HEADING);
-    if (!line.trim()) lines.shift();
-    else if (fence) {
-      lines.shift();
-      const code = takeWhile(lines, (each) => !each.trim().startsWith(fence[1]));
-      lines.shift();
-      nodes.push(element("pre", {}, element("code", {}, code.join("\n"))));
-    } else if (heading || RULE.test(line)) {
-      lines.shift();
-      nodes.push(heading ? element(`h${Math.min(6, heading[1].length + 1)}`, {}, ...inline(heading[2])) : element("hr"));
-    } else if (QUOTE.test(line) && depth < 16) {
-      const quoted = takeWhile(lines, (each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, ""));
-      nodes.push(element("blockquote", {}, ...blocks(quoted, depth + 1)));
-    } else if (ITEM.test(line) && depth < 16) nodes.push(list(lines, depth));
-    else if (line.includes("|") && TABLE_RULE.test(lines[1] ?? "")) {
-      const [head, , ...body] = takeWhile(lines, (each) => each.includes("|"));
-      nodes.push(element("table", {}, row("th", head), ...body.map((each) => row("td", each))));
-    } else {
-      const goesOn = (each) => each.trim() && ![FENCE, HEADING, QUOTE, ITEM].some((start) => start.test(each));
-      nodes.push(element("p", {}, ...inline([lines.shift(), ...takeWhile(lines, goesOn)].join("\n"))));
-    }
+    if (lines[0].trim()) nodes.push(takeBlock(lines, depth));
+    else lines.shift();
   }
   return nodes;
 }
 
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+// Each function named take... removes the lines that it uses from the start of `lines`.
+
+function takeWhile(lines, predicate) {
+  const end = lines.findIndex((line) => !predicate(line));
+  return lines.splice(0, end < 0 ? lines.length : end);
+}
+
+function takeBlock(lines, depth) {
+  const line = lines[0];
+  const canNest = depth < MAX_NESTING;
+  if (FENCE.test(line)) return takeCodeBlock(lines);
+  if (HEADING.test(line)) return takeHeading(lines);
+  if (HORIZONTAL_RULE.test(line)) {
+    lines.shift();
+    return element("hr");
+  }
+  if (canNest && QUOTE.test(line)) return takeQuote(lines, depth);
+  if (canNest && LIST_ITEM.test(line)) return takeList(lines, depth);
+  if (line.includes("|") && TABLE_DIVIDER.test(lines[1] ?? "")) return takeTable(lines);
+  return takeParagraph(lines);
+}
+
+function takeCodeBlock(lines) {
+  const [, fence] = lines.shift().match(FENCE);
+  const code = takeWhile(lines, (line) => !line.trim().startsWith(fence));
+  lines.shift();
+  return element("pre", {}, element("code", {}, code.join("\n")));
+}
+
+function takeHeading(lines) {
+  const [, hashes, title] = lines.shift().match(HEADING);
+  const level = Math.min(6, hashes.length + 1); // The page's own title is the only h1.
+  return element(`h${level}`, {}, ...renderInline(title));
+}
+
+function takeQuote(lines, depth) {
+  const quoted = takeWhile(lines, (line) => QUOTE.test(line));
+  const content = quoted.map((line) => line.replace(QUOTE, ""));
+  return element("blockquote", {}, ...renderBlocks(content, depth + 1));
+}
+
+function takeList(lines, depth) {
+  const [, firstNumber] = lines[0].match(LIST_ITEM);
+  const isOrdered = Boolean(firstNumber);
+  const list = isOrdered ? element("ol", { start: Number(firstNumber) }) : element("ul");
+  while (lines.length && LIST_ITEM.test(lines[0])) {
+    const [bullet, number] = lines[0].match(LIST_ITEM);
+    if (Boolean(number) !== isOrdered) break;
+    const firstLine = lines.shift().slice(bullet.length);
+    const furtherLines = takeWhile(lines, (line) => LIST_ITEM_CONTINUATION.test(line));
+    const indent = new RegExp(`^ {0,${bullet.length}}`);
+    const content = [firstLine, ...furtherLines].map((line) => line.replace(indent, ""));
+    list.append(element("li", {}, ...renderBlocks(content, depth + 1)));
+  }
+  return list;
+}
+
+function takeTable(lines) {
+  const [header, , ...rows] = takeWhile(lines, (line) => line.includes("|"));
+  return element("table", {}, renderRow("th", header), ...rows.map((row) => renderRow("td", row)));
+}
+
+function renderRow(cellTag, line) {
+  const withoutOuterBars = line.trim().replace(/^\||\|$/g, "");
+  const texts = withoutOuterBars.split(/(?<!\\)\|/);
+  const cells = texts.map((text) => element(cellTag, {}, ...renderInline(text.trim())));
+  return element("tr", {}, ...cells);
+}
+
+function takeParagraph(lines) {
+  const startsBlock = (line) => [FENCE, HEADING, QUOTE, LIST_ITEM].some((start) => start.test(line));
+  const firstLine = lines.shift();
+  const furtherLines = takeWhile(lines, (line) => line.trim() && !startsBlock(line));
+  return element("p", {}, ...renderInline([firstLine, ...furtherLines].join("\n")));
+}

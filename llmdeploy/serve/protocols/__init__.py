@@ -1,1 +1,4 @@
-"""Each API's request bodies, and its answers whole and as events."""
+"""The HTTP APIs of OpenAI, Anthropic and llama-server.
+
+Each API has a subclass of `GenerateRequest`, which validates the body and writes the response.
+"""

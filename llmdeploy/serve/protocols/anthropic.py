@@ -1,264 +1,189 @@
-"""Anthropic's messages."""
+"""Anthropic's Messages API: /v1/messages and its count_tokens."""
 
 from __future__ import annotations
 
-import base64
-import json
-from collections.abc import AsyncIterator, Iterator
-from itertools import groupby
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncIterator
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from llmdeploy.errors import InputError
-from llmdeploy.llm.messages import (
-    CACHE_MARKS,
-    Content,
-    Conversation,
-    Function,
-    Role,
-    effort_values,
-    join_parts,
-    read_part,
-)
-from llmdeploy.serve.bodies import Body, Many, names
+from llmdeploy.llm.api import LLM
+from llmdeploy.llm.messages import Content, MessageList, reasoning_effort_kwargs
+from llmdeploy.llm.request_model import FailFastList, RequestModel
 from llmdeploy.serve.job import Job
-from llmdeploy.serve.protocols.blocks import Block, blocks
-from llmdeploy.serve.protocols.formats import ResponseFormat
-from llmdeploy.serve.protocols.generation import ChatGeneration
-from llmdeploy.serve.writing import RawJson
+from llmdeploy.serve.protocols.anthropic_input import (
+    InputMessage,
+    InputTool,
+    encode_thinking_signature,
+)
+from llmdeploy.serve.protocols.base_request import ChatRequest
+from llmdeploy.serve.protocols.content_blocks import ContentBlock, stream_content_blocks
+from llmdeploy.serve.protocols.structured_output import ResponseFormat
+from llmdeploy.serve.response_writer import RawJson
 from llmdeploy.text.chat import Chat, Turn
-from llmdeploy.text.dialects import Call, Json
+from llmdeploy.text.json_values import Json
 from llmdeploy.text.reply_grammar import Format
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
-}
-# Thinking that is not displayed travels in the signature, so that the next turn still has it.
-_SIGNED = "llmdeploy:"
 
 
-class _ToolUse(Body):
-    ignored = CACHE_MARKS | names("type")
-    neutral = {"caller": ({"type": "direct"},)}
-
-    id: str = ""
-    name: str = ""
-    input: Json = {}
-
-
-class _ToolResult(Body):
-    ignored = CACHE_MARKS | names("type")
-    neutral = {"status": ("completed",)}
-
-    tool_use_id: str = ""
-    content: Content = ""
-    is_error: bool = False
-
-    def turn(self) -> Turn:
-        unmarked = self.is_error and "error" not in self.content[:40].lower()
-        content = f"Error: {self.content}" if unmarked else self.content
-        return Turn("tool", content, call_id=self.tool_use_id)
-
-
-class _Thought(Body):
-    ignored = CACHE_MARKS | names("type data")  # only Anthropic can read redacted thinking
-
-    thinking: str = ""
-    signature: str = ""
-
-    @property
-    def text(self) -> str:
-        if self.thinking or not self.signature.startswith(_SIGNED):
-            return self.thinking
-        try:
-            return base64.b64decode(self.signature.removeprefix(_SIGNED)).decode()
-        except ValueError:
-            raise InputError("the signature of a thinking block is damaged") from None
-
-
-def _read_block(block: Any) -> _ToolUse | _ToolResult | _Thought | str:
-    kind = block.get("type") if isinstance(block, dict) else None
-    if kind == "tool_use":
-        return _ToolUse.model_validate(block)
-    if kind == "tool_result":
-        return _ToolResult.model_validate(block)
-    if kind in ("thinking", "redacted_thinking"):
-        return _Thought.model_validate(block)
-    return read_part(block)
-
-
-class _Message(Body):
-    ignored = CACHE_MARKS
-    neutral = {"clear_at": ("never",)}
-
-    role: Role
-    content: Annotated[
-        Many[Annotated[Any, BeforeValidator(_read_block)]],
-        BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v),
-    ]
-
-    def turns(self) -> Iterator[Turn]:
-        for are_results, run in groupby(self.content, lambda b: isinstance(b, _ToolResult)):
-            own = list(run)
-            if are_results:
-                yield from (block.turn() for block in own)
-                continue
-            thoughts = (block.text for block in own if isinstance(block, _Thought))
-            uses = (block for block in own if isinstance(block, _ToolUse))
-            yield Turn(
-                role=self.role,
-                content=join_parts(block for block in own if isinstance(block, str)),
-                reasoning="\n".join(filter(None, thoughts)),
-                calls=[(use.id, Call(use.name, json.dumps(use.input))) for use in uses],
-            )
-
-
-def _read_tool(tool: Any) -> Any:
-    """Web search runs on Anthropic's servers, so it is not offered. Clients add it by default."""
-    kind = (tool.get("type") or "custom") if isinstance(tool, dict) else "custom"
-    if kind != "custom" and not str(kind).startswith("web_search"):
-        raise ValueError(f"a tool of type {kind!r:.40} is not supported")
-    return tool if kind == "custom" else None
-
-
-class _ToolChoice(Body):
+class _ToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Body):
-    ignored = names("block_binding")  # any earlier thinking is taken
+class _Thinking(RequestModel):
+    ignored_keys = {"block_binding"}  # Earlier thinking is accepted wherever it came from.
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
-    display: str = "summarized"  # any but `omitted` shows all of it
+    display: str = "summarized"  # Any value but `omitted` shows all of the thinking.
 
 
-class _Output(Body):
+class _OutputConfig(RequestModel):
     format: ResponseFormat = ResponseFormat()
     effort: str | None = None
 
 
-class _KeepThinking(Body):
-    """The one edit that removes nothing."""
+class _KeepThinking(RequestModel):
+    """The only context edit that is supported, because it removes nothing."""
 
     type: Literal["clear_thinking_20251015"]
     keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
 
 
-class _ContextManagement(Body):
-    edits: Many[_KeepThinking] = []
+class _ContextManagement(RequestModel):
+    edits: FailFastList[_KeepThinking] = []
 
 
-class _Metadata(Body):
+class _Metadata(RequestModel):
     user_id: str | None = None
 
 
-class Messages(ChatGeneration):
-    named_events = True
+class Messages(ChatRequest):
+    names_events = True
 
     n: Literal[1] = 1
     system: Content = ""
-    messages: Conversation[_Message]
-    tools: Many[Annotated[Function | None, BeforeValidator(_read_tool)]] = []
+    messages: MessageList[InputMessage]
+    tools: FailFastList[InputTool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
-    output_config: _Output = _Output()
+    output_config: _OutputConfig = _OutputConfig()
     output_format: ResponseFormat = ResponseFormat()
     context_management: _ContextManagement | None = None
     metadata: _Metadata = _Metadata()
 
-    def cache_owner(self) -> list[Any]:
-        user_id = self.metadata.user_id
-        return super().cache_owner() + ([] if user_id is None else [user_id])
+    def cache_salt_parts(self) -> list[Any]:
+        parts = super().cache_salt_parts()
+        if self.metadata.user_id is not None:
+            parts.append(self.metadata.user_id)
+        return parts
 
-    def formats(self) -> dict[str, Format]:
-        return super().formats() | {
-            "output_format": self.output_format.wanted,
-            "output_config.format": self.output_config.format.wanted,
+    def structured_outputs_by_field(self) -> dict[str, Format]:
+        return super().structured_outputs_by_field() | {
+            "output_format": self.output_format.to_structured_output(),
+            "output_config.format": self.output_config.format.to_structured_output(),
         }
 
     def reasoning_budget(self) -> int | None:
-        own = self.thinking.budget_tokens if self.thinking else None
-        return min((n for n in (own, super().reasoning_budget()) if n is not None), default=None)
+        budgets = [super().reasoning_budget()]
+        if self.thinking:
+            budgets.append(self.thinking.budget_tokens)
+        return min((budget for budget in budgets if budget is not None), default=None)
 
-    def chat(self) -> Chat:
+    def to_chat(self) -> Chat:
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise InputError("tool_choice of type tool needs a name")
-        values = effort_values(self.output_config.effort)
-        values.pop("enable_thinking", None)  # here, only `thinking` says whether
+        template_kwargs = reasoning_effort_kwargs(self.output_config.effort)
+        template_kwargs.pop("enable_thinking", None)  # In this API, only `thinking` decides that.
         if self.thinking:
-            values["enable_thinking"] = self.thinking.type != "disabled"
-        system = [Turn("system", self.system)] if self.system else []
+            template_kwargs["enable_thinking"] = self.thinking.type != "disabled"
+        messages = [Turn("system", self.system)] if self.system else []
+        for message in self.messages:
+            messages += message.to_chat_messages()
         return Chat(
-            turns=system + [turn for message in self.messages for turn in message.turns()],
-            tools=[tool.tool() for tool in self.tools if tool],
+            messages=messages,
+            tools=[tool.to_tool() for tool in self.tools if tool],
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
-            named_tool=choice.name if choice.type == "tool" else None,
-            one_call=choice.disable_parallel_tool_use,
-            template_values=values | self.chat_template_kwargs,
+            required_tool_name=choice.name if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            template_kwargs=template_kwargs | self.chat_template_kwargs,
         )
 
-    def _is_hidden(self, block: Block) -> bool:
-        omitted = self.thinking is not None and self.thinking.display == "omitted"
-        return omitted and block.kind == "reasoning"
+    def _is_omitted(self, block: ContentBlock) -> bool:
+        """Whether the block is thinking that the client does not want displayed."""
+        omits_thinking = self.thinking is not None and self.thinking.display == "omitted"
+        return omits_thinking and block.kind == "reasoning"
 
-    async def answer(self, job: Job) -> Json:
+    async def full_response(self, job: Job) -> Json:
         content = [
-            _block(block, self._is_hidden(block))
-            async for change, block in blocks(job)
-            if change == "close"
+            _block_json(block, omitted=self._is_omitted(block))
+            async for change, block in stream_content_blocks(job)
+            if change == "stop"
         ]
-        return _message(job) | _ending(job) | {"content": content}
+        return _empty_message(job) | _stop_fields(job) | {"content": content}
 
-    async def events(self, job: Job) -> AsyncIterator[Json]:
-        async for change, block in blocks(job):
-            if (change, block.index) == ("open", 0):  # by now the cached tokens are known
-                yield {"type": "message_start", "message": _message(job)}
-            if change == "open":
-                start = {"index": block.index, "content_block": _block(block, hidden=False)}
-                yield {"type": "content_block_start"} | start
-            elif change == "close":
-                if self._is_hidden(block):
-                    yield _delta(block, "signature_delta", "signature", _signature(block))
+    async def stream_events(self, job: Job) -> AsyncIterator[Json]:
+        async for change, block in stream_content_blocks(job):
+            if change == "start":
+                if block.index == 0:  # The number of cached tokens is not known any earlier.
+                    yield {"type": "message_start", "message": _empty_message(job)}
+                yield {
+                    "type": "content_block_start",
+                    "index": block.index,
+                    "content_block": _block_json(block, omitted=False),
+                }
+            elif change == "stop":
+                if self._is_omitted(block):
+                    signature = encode_thinking_signature(block.text)
+                    yield _delta_event(block, {"type": "signature_delta", "signature": signature})
                 yield {"type": "content_block_stop", "index": block.index}
-            elif not self._is_hidden(block):
-                yield _delta(block, *_DELTAS[block.kind], block.parts[-1])
-        yield {"type": "message_delta", "delta": _ending(job), "usage": _message(job)["usage"]}
+            elif not self._is_omitted(block):
+                yield _delta_event(block, _latest_delta(block))
+        yield {"type": "message_delta", "delta": _stop_fields(job), "usage": _usage_json(job)}
         yield {"type": "message_stop"}
 
 
-def _delta(block: Block, kind: str, key: str, text: str) -> Json:
-    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+def count_tokens(llm: LLM, body: Json) -> Json:
+    """This also counts a prompt that is too long to run, since clients ask in order to find out."""
+    prompt = llm.prompter.of_chat(Messages.model_validate(body).to_chat(), count_only=True)
+    return {"input_tokens": len(prompt.ids)}
 
 
-def _signature(block: Block) -> str:
-    return _SIGNED + base64.b64encode(block.text.encode()).decode()
+def _delta_event(block: ContentBlock, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
-def _block(block: Block, hidden: bool) -> Json:
-    if block.kind == "call":
+def _latest_delta(block: ContentBlock) -> Json:
+    text = block.parts[-1]
+    if block.kind == "tool_call":
+        return {"type": "input_json_delta", "partial_json": text}
+    if block.kind == "reasoning":
+        return {"type": "thinking_delta", "thinking": text}
+    return {"type": "text_delta", "text": text}
+
+
+def _block_json(block: ContentBlock, omitted: bool) -> Json:
+    if block.kind == "tool_call":
         return {
             "type": "tool_use",
             "id": f"toolu_{block.id}",
-            "name": block.name,
+            "name": block.tool_name,
             "input": RawJson(block.text) if block.text else {},
         }
-    if hidden:
-        return {"type": "thinking", "thinking": "", "signature": _signature(block)}
+    if omitted:
+        signature = encode_thinking_signature(block.text)
+        return {"type": "thinking", "thinking": "", "signature": signature}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
 
 
-def _message(job: Job) -> Json:
-    usage = job.usage()
+def _empty_message(job: Job) -> Json:
     return {
         "id": f"msg_{job.id}",
         "type": "message",
@@ -267,15 +192,20 @@ def _message(job: Job) -> Json:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": {
-            "input_tokens": usage.prompt - usage.cached,
-            "cache_read_input_tokens": usage.cached,
-            "output_tokens": usage.generated,
-        },
+        "usage": _usage_json(job),
     }
 
 
-def _ending(job: Job) -> Json:
+def _usage_json(job: Job) -> Json:
+    usage = job.usage()
+    return {
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_read_input_tokens": usage.cached,
+        "output_tokens": usage.generated,
+    }
+
+
+def _stop_fields(job: Job) -> Json:
     last = job.choices[0].pieces[-1]
-    reason = "stop_sequence" if last.stop else _STOP_REASONS[last.finish or "stop"]
-    return {"stop_reason": reason, "stop_sequence": last.stop}
+    reason = "stop_sequence" if last.stop_string else _STOP_REASONS[last.finish or "stop"]
+    return {"stop_reason": reason, "stop_sequence": last.stop_string}

@@ -1,88 +1,102 @@
-"""llama-server's own endpoints."""
+"""llama-server's own endpoints: /completion, /tokenize, /detokenize, /apply-template and /props."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from pydantic import AliasChoices, Field, StrictInt
 
 from llmdeploy.errors import InputError
 from llmdeploy.llm.api import LLM
-from llmdeploy.serve.bodies import MAX_BODY_BYTES, Body, Many, names
+from llmdeploy.llm.request_model import FailFastList, RequestModel
 from llmdeploy.serve.job import Choice, Job
-from llmdeploy.serve.protocols.generation import logprob_entries
-from llmdeploy.serve.protocols.openai import ChatCompletion, RawPrompts
-from llmdeploy.serve.writing import LazyList, RawJson
-from llmdeploy.text.chat import IMAGE
-from llmdeploy.text.dialects import Json
-from llmdeploy.text.marks import TEXT_MARK
+from llmdeploy.serve.json_body import MAX_BODY_BYTES
+from llmdeploy.serve.protocols.base_request import RawPromptRequest
+from llmdeploy.serve.protocols.logprobs import logprob_entries
+from llmdeploy.serve.protocols.openai_chat import ChatCompletionRequest
+from llmdeploy.serve.response_writer import LazyList, RawJson
+from llmdeploy.text.chat import IMAGE_PATTERN
+from llmdeploy.text.control_tokens import ESCAPE_MARK
+from llmdeploy.text.json_values import Json
 from llmdeploy.text.reply import ReplyDelta
 
-_IDS_AT_ONCE = 1 << 14
+_IDS_PER_CHUNK = 1 << 14
+_MEDIA_MARKER = "<__media__>"  # llama-server's placeholder for an image
 
 
-class NativeCompletion(RawPrompts):
-    ignored = RawPrompts.ignored | names("stream_options")  # the last event always has the counts
+class LlamaCompletionRequest(RawPromptRequest):
+    # The last event always has the token counts, so `stream_options` adds nothing.
+    ignored_keys = RawPromptRequest.ignored_keys | {"stream_options"}
 
     n_probs: int = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
     return_tokens: bool = False
     timings_per_token: bool = False
 
-    def odds_wanted(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.n_probs or None
 
-    async def answer(self, job: Job) -> Any:
+    async def full_response(self, job: Job) -> Any:
         await job.finish()
 
-        def result(choice: Choice) -> Json:
-            return self._result(job, choice, choice.pieces) | self._ending(job, choice)
+        def choice_json(choice: Choice) -> Json:
+            return self._content_fields(job, choice, choice.pieces) | _final_fields(job, choice)
 
         if len(job.choices) == 1:
-            return result(job.choices[0])
-        return LazyList(lambda: map(result, job.choices))
+            return choice_json(job.choices[0])
+        return LazyList(lambda: map(choice_json, job.choices))
 
-    async def events(self, job: Job) -> AsyncIterator[Json]:
-        async for choice, piece in job.pieces():
-            event = self._result(job, choice, [piece])
+    async def stream_events(self, job: Job) -> AsyncIterator[Json]:
+        async for choice, delta in job.pieces():
+            event = self._content_fields(job, choice, [delta])
             if self.timings_per_token:
                 event["timings"] = job.usage(choice).timings()
             yield event
-            if piece.finish:
-                yield self._result(job, choice, []) | self._ending(job, choice)
+            if delta.finish:
+                yield self._content_fields(job, choice, []) | _final_fields(job, choice)
 
-    def _result(self, job: Job, choice: Choice, pieces: Sequence[ReplyDelta]) -> Json:
-        odds = logprob_entries(job.llm.tokenizer, pieces)
-        return {
+    def _content_fields(self, job: Job, choice: Choice, deltas: Sequence[ReplyDelta]) -> Json:
+        includes_tokens = self.return_tokens or self.stream
+        result = {
             "index": choice.index,
-            "content": "".join(piece.text for piece in pieces),
-            "tokens": [piece.token for piece in pieces if self.return_tokens or self.stream],
-            "id_slot": choice.request.slot,
+            "content": "".join(delta.text for delta in deltas),
+            "tokens": [delta.token for delta in deltas] if includes_tokens else [],
+            "id_slot": choice.request.output.slot,
             "stop": False,
             "tokens_predicted": len(choice.pieces),
             "tokens_evaluated": len(choice.request.prompt),
-        } | ({"completion_probabilities": odds} if odds else {})
-
-    def _ending(self, job: Job, choice: Choice) -> Json:
-        last, request = choice.pieces[-1], choice.request
-        return {
-            "stop": True,
-            "model": job.llm.plan.name,
-            "prompt": job.llm.tokenizer.decode(request.prompt, True),
-            "generation_settings": request.sampling.model_dump()
-            | {"n_predict": request.max_tokens},
-            "has_new_line": "\n" in choice.text,
-            "truncated": False,
-            "stop_type": "word" if last.stop else "limit" if last.finish == "length" else "eos",
-            "stopping_word": last.stop or "",
-            "tokens_cached": request.cached,
-            "timings": job.usage(choice).timings(),
         }
+        if logprobs := logprob_entries(job.llm.tokenizer, deltas):
+            result["completion_probabilities"] = logprobs
+        return result
 
 
-class _Tokenize(Body):
-    ignored = names("model")
+def _final_fields(job: Job, choice: Choice) -> Json:
+    request = choice.request
+    last_delta = choice.pieces[-1]
+    return {
+        "stop": True,
+        "model": job.llm.plan.name,
+        "prompt": job.llm.tokenizer.decode(request.prompt, show_control=True),
+        "generation_settings": request.sampling.model_dump() | {"n_predict": request.max_tokens},
+        "has_new_line": "\n" in choice.text,
+        "truncated": False,
+        "stop_type": _stop_type(last_delta),
+        "stopping_word": last_delta.stop_string or "",
+        "tokens_cached": request.output.num_cached_tokens,
+        "timings": job.usage(choice).timings(),
+    }
+
+
+def _stop_type(last_delta: ReplyDelta) -> str:
+    if last_delta.stop_string:
+        return "word"
+    return "limit" if last_delta.finish == "length" else "eos"
+
+
+class _TokenizeRequest(RequestModel):
+    ignored_keys = {"model"}
 
     content: str = ""
     add_special: bool = False
@@ -90,55 +104,69 @@ class _Tokenize(Body):
     with_pieces: bool = False
 
 
-class _Detokenize(Body):
-    ignored = names("model")
+def tokenize(llm: LLM, body: Json) -> Json:
+    request = _TokenizeRequest.model_validate(body)
+    tokenizer = llm.tokenizer
+    text = request.content
+    llm.prompter.check_text_size(text)
+    if not request.parse_special:
+        text = tokenizer.escape_control_tokens(text)
+    encode = tokenizer.encode_prompt if request.add_special else tokenizer.encode
+    ids = array("i", encode(text))
 
-    tokens: Many[StrictInt] = []
+    def token_json(token: int) -> Json:
+        data = tokenizer.token_bytes(token, show_control=True)
+        try:
+            return {"id": token, "piece": data.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(data)}
 
-
-def tokenize(llm: LLM, data: Json) -> Json:
-    body, tokenizer = _Tokenize.model_validate(data), llm.tokenizer
-    text = llm.prompter.tokenizable(body.content)
-    text = text if body.parse_special else tokenizer.as_text(text)
-    ids = array("i", tokenizer.encode_prompt(text) if body.add_special else tokenizer.encode(text))
-
-    def piece(token: int) -> str | list[int]:
-        data = tokenizer.token_bytes(token, True)
-        return text if (text := data.decode(errors="replace")).encode() == data else list(data)
-
-    if body.with_pieces:
-        return {"tokens": LazyList(lambda: ({"id": i, "piece": piece(i)} for i in ids))}
-    return {"tokens": RawJson(f"[{','.join(_written(ids))}]")}
-
-
-def _written(ids: array[int]) -> Iterator[str]:
-    for start in range(0, len(ids), _IDS_AT_ONCE):
-        yield ",".join(map(str, ids[start : start + _IDS_AT_ONCE]))
+    if request.with_pieces:
+        return {"tokens": LazyList(lambda: map(token_json, ids))}
+    return {"tokens": _ids_json(ids)}
 
 
-def detokenize(llm: LLM, data: Json) -> Json:
-    ids = llm.prompter.known(_Detokenize.model_validate(data).tokens)
-    spellings = llm.tokenizer.spellings
-    if sum(len(spellings[i]) for i in ids if i < len(spellings)) > MAX_BODY_BYTES:
+def _ids_json(ids: array[int]) -> RawJson:
+    """Converts a chunk at a time, so that there is never a Python object for every id at once."""
+    chunks = (
+        ",".join(map(str, ids[start : start + _IDS_PER_CHUNK]))
+        for start in range(0, len(ids), _IDS_PER_CHUNK)
+    )
+    return RawJson(f"[{','.join(chunks)}]")
+
+
+class _DetokenizeRequest(RequestModel):
+    ignored_keys = {"model"}
+
+    tokens: FailFastList[StrictInt] = []
+
+
+def detokenize(llm: LLM, body: Json) -> Json:
+    ids = llm.prompter.known(_DetokenizeRequest.model_validate(body).tokens)
+    texts = llm.tokenizer.token_texts
+    if sum(len(texts[token]) for token in ids if token < len(texts)) > MAX_BODY_BYTES:
         raise InputError(f"the text would be larger than {MAX_BODY_BYTES >> 20} MiB")
-    return {"content": llm.tokenizer.decode(ids, True)}
+    return {"content": llm.tokenizer.decode(ids, show_control=True)}
 
 
-def apply_template(llm: LLM, data: Json) -> Json:
-    text, _ = llm.prompter.render(ChatCompletion.model_validate(data).chat())
-    return {"prompt": IMAGE.sub("<__media__>", text.replace(TEXT_MARK, ""))}
+def apply_template(llm: LLM, body: Json) -> Json:
+    text, _ = llm.prompter.render(ChatCompletionRequest.model_validate(body).to_chat())
+    return {"prompt": IMAGE_PATTERN.sub(_MEDIA_MARKER, text.replace(ESCAPE_MARK, ""))}
 
 
 def properties(llm: LLM) -> Json:
-    plan, tokenizer = llm.plan, llm.tokenizer
-    defaults = {"n_ctx": plan.capacity.context, "params": plan.serving.sampling.model_dump()}
-    ends = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
-    return {name: tokenizer.decode([] if i is None else [i], True) for name, i in ends.items()} | {
-        "default_generation_settings": defaults,
+    plan = llm.plan
+    return {
+        "bos_token": llm.tokenizer.bos_token,
+        "eos_token": llm.tokenizer.eos_token,
+        "default_generation_settings": {
+            "n_ctx": plan.capacity.context,
+            "params": plan.serving.sampling.model_dump(),
+        },
         "total_slots": plan.capacity.parallel,
         "model_alias": plan.name,
         "model_path": plan.source.file or plan.name,
         "modalities": {"vision": bool(plan.projector), "audio": False},
-        "chat_template": tokenizer.template,
+        "chat_template": llm.tokenizer.template,
         "build_info": f"llmdeploy on {llm.backend}",
     }

@@ -1,0 +1,86 @@
+"""Two tools, one call as each tool-call format writes it, and helpers to handle them."""
+
+import json
+from dataclasses import replace
+
+from gguf import TokenType
+
+from llmdeploy.text.chat import Tool
+from llmdeploy.text.dialects import DEEPSEEK, GEMMA, HARMONY, HERMES, KIMI, LLAMA, QWEN_XML
+from llmdeploy.text.output_parser import make_output_parser
+from llmdeploy.text.prompting import Prompter
+from tests.kit.editing import header_of
+
+TINY_VOCAB_SIZE = 384
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "hours": {"type": "array", "items": {"type": "boolean"}},
+        "unit": {"enum": ["C", "F"]},
+        "zip": {"type": "string"},
+    },
+    "required": ["city", "days"],
+}
+WEATHER = Tool("get.weather", "Looks it up", SCHEMA)
+CODE = Tool(
+    "code",
+    parameters={
+        "properties": {"id": {"type": "string", "pattern": "^[a-c]{2}$"}},
+        "required": ["id"],
+        "additionalProperties": False,
+    },
+)
+ARGUMENTS = {"city": 'Łódź, "PL" {a:1}\n</tool_call>', "days": 2, "hours": [True], "zip": "90210"}
+ARGUMENTS_JSON = json.dumps(ARGUMENTS)
+OUTPUTS = {
+    HARMONY: "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    "<|channel|>commentary<|message|>Look:<|end|><|start|>assistant<|channel|>commentary "
+    f"to=functions.get.weather <|constrain|>json<|message|>{ARGUMENTS_JSON}",
+    DEEPSEEK: "<think>Hm.</think>Look:<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get.weather"
+    f"<｜tool▁sep｜>{ARGUMENTS_JSON}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    KIMI: "<think>Hm.</think>Look:<|tool_calls_section_begin|><|tool_call_begin|>"
+    f"functions.get.weather:0<|tool_call_argument_begin|>{ARGUMENTS_JSON}"
+    "<|tool_call_end|><|tool_calls_section_end|>",
+    GEMMA: '<|channel>thought\nHm.\n<channel|>Look:<|tool_call>call:get.weather{city:<|"|>'
+    + ARGUMENTS["city"]
+    + '<|"|>,days:2,hours:[true],zip:<|"|>90210<|"|>}<tool_call|>',
+    QWEN_XML: "<think>\nHm.\n</think>\n\nLook:\n\n<tool_call>\n<function=get.weather>\n"
+    f"<parameter=city>\n{ARGUMENTS['city']}\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+    "<parameter=hours>\n[true]\n</parameter>\n<parameter=zip>\n90210\n</parameter>\n"
+    "</function>\n</tool_call>",
+    HERMES: "<think>\nHm.\n</think>\n\nLook:\n<tool_call>\n"
+    f'{{"name": "get.weather", "arguments": {ARGUMENTS_JSON}}}\n</tool_call>',
+    LLAMA: f'{{"name": "get.weather", "parameters": {ARGUMENTS_JSON}}}',
+}
+FORMAT_IDS = ["harmony", "deepseek", "kimi", "gemma", "xml", "json", "llama"]
+
+
+def parse_chunks(call_format, chunks, start="undecided"):
+    """Returns the reasoning, the text, and the name and arguments of each tool call."""
+    parser = make_output_parser(call_format, {WEATHER.name: SCHEMA}, start)
+    outputs = [*map(parser.feed, chunks), parser.feed("", final=True)]
+    reasoning = "".join(output.reasoning for output in outputs)
+    text = "".join(output.text for output in outputs)
+    calls = [call for output in outputs for call in output.tool_calls]
+    return reasoning, text, [(call.name, json.loads(call.arguments)) for call in calls]
+
+
+def with_control_tokens(header, tokens):
+    """Returns a header whose vocabulary ends with these control tokens."""
+    metadata = dict(header.metadata)
+    texts = [token.encode() for token in tokens]
+    types = [TokenType.CONTROL] * len(tokens)
+    metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], *texts]
+    metadata["tokenizer.ggml.token_type"] = [*metadata["tokenizer.ggml.token_type"], *types]
+    return replace(header, metadata=metadata)
+
+
+def make_prompter(tiny, template, control_tokens=()):
+    """Gives the tiny model another chat template, and optionally more control tokens."""
+    header = with_control_tokens(header_of(tiny), control_tokens)
+    header = replace(header, metadata=header.metadata | {"tokenizer.chat_template": template})
+    return Prompter(
+        header, vocab_size=TINY_VOCAB_SIZE + len(control_tokens), context_length=1 << 16
+    )
