@@ -1,7 +1,10 @@
-"""Tile settings of the GPU kernels, as data. Imports no JAX.
+"""Tile settings of the Mosaic GPU kernels: their defaults, and what tuning tries. Imports no JAX.
 
-A key is ARCHITECTURE/TYPE/BATCH. TYPE is a weight type, or `attention-N` for heads of size N.
-BATCH is a power of two: the tokens of a step or, for experts, the tokens that one typically gets.
+Settings are stored under keys of the form ARCHITECTURE/TYPE/BATCH, such as `sm_90/Q4_K/16`. TYPE is
+a weight type, or `attention-N` for a head_dim of N. BATCH is a power of two that holds the tokens
+of a step or, for experts, the tokens that one expert typically gets.
+
+A *route* is one way to compute a key's operation, such as `mma`, `wgmma` or `int8`.
 """
 
 from __future__ import annotations
@@ -15,39 +18,51 @@ from pathlib import Path
 from typing import Any
 
 from pallas_kernels.formats import FORMATS, Format
-from pallas_kernels.gpu_sizes import DECODE_TOKENS, GEMM_BATCH, MATVEC_TOKENS, is_hopper_or_later
+from pallas_kernels.gpu_sizes import (
+    DECODE_TOKENS,
+    GEMM_BATCH,
+    MATVEC_TOKENS,
+    MAX_TILE_TOKENS,
+    TILE_TOKEN_CHOICES,
+    is_hopper_or_later,
+)
 
 BATCHES = tuple(1 << n for n in range(12))
 KEY_PATTERN = rf"^sm_\d+/({'|'.join(FORMATS)}|attention-\d+)/({'|'.join(map(str, BATCHES))})$"
 CHOICES = {
     "columns": (16, 32, 64, 128, 256, 512, 1024),
     "rows": (64, 128),
-    "tokens": (8, 16, 32, 64, 96, 128),
+    "tokens": TILE_TOKEN_CHOICES,
     "stages": (2, 3, 4, 6, 8),
     "waves": (1, 2, 4, 8),
     "prefetch": (0, 2, 4, 8, 16),
     "few_registers": (False, True),
 }
-_LEAST_INT8_BATCH = 16  # smaller ones are bound by memory
+# Smaller batches are memory-bound, so the faster instructions gain nothing over float16 `mma`.
+_MIN_INT8_BATCH = 16
+_MIN_WGMMA_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Attention reads `columns` as the keys of a stage, and `rows` as the queries of a block."""
+    """The settings of one kernel launch. Profiles store them under these names.
+
+    Attention reads `columns` as the keys in a pipeline stage, and `rows` as the queries in a block.
+    """
 
     __pydantic_config__ = {"extra": "forbid"}
 
-    columns: int  # of weights that each warp loads ahead
-    rows: int = 64  # of weights in a block, both matrices of a gate together
-    tokens: int = 8  # in a block
-    stages: int = 4  # of the pipeline in shared memory, for `wgmma` and attention
-    waves: int = 2  # sums are split until there are this many blocks for each processor
-    prefetch: int = 0  # rounds of weights that `matvec` asks L2 for in advance
-    few_registers: bool = True  # weights are decoded just before their use, so more blocks fit
-    dependent_launch: bool = False  # the kernel starts while the one before it still runs
-    wgmma: bool = True  # on sm_90, from 32 tokens in a block
-    int8: bool = False  # activations are rounded to int8, for the faster integer `mma`
-    gemm: bool = False  # a dense matrix is dequantized whole, for XLA's own GEMM
+    columns: int  # weight columns that each warp loads one loop iteration ahead
+    rows: int = 64  # weight rows in a block, counting both the gate and the up matrix
+    tokens: int = 8  # tokens in a block
+    stages: int = 4  # pipeline stages in shared memory, for `wgmma` and attention
+    waves: int = 2  # split-K is raised until there are this many blocks for each SM
+    prefetch: int = 0  # loop iterations of weights that `matvec` prefetches into L2
+    few_registers: bool = True  # dequantize just before each use, so that more blocks fit an SM
+    dependent_launch: bool = False  # start the kernel while the previous one still runs
+    wgmma: bool = True  # use `wgmma` on sm_90, from 32 tokens in a block
+    int8: bool = False  # quantize activations to int8, for the faster integer `mma`
+    gemm: bool = False  # dequantize a whole dense matrix, and multiply it with cuBLAS
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -56,6 +71,7 @@ class Tile:
 
 
 def batch_for(tokens: float) -> int:
+    """The smallest batch that holds so many tokens, or else the largest."""
     return next((batch for batch in BATCHES if batch >= tokens), BATCHES[-1])
 
 
@@ -64,15 +80,12 @@ def key_for(architecture: str, kind: str, tokens: float) -> str:
 
 
 def look_up(key: str, tuned: Mapping[str, Tile]) -> Tile:
+    """The tuned tile for a key if there is one, and otherwise the default from tiles.toml."""
     if key in tuned:
         return tuned[key]
-    parts = key.split("/")
     settings: dict[str, Any] = {}
-    for pattern, row in _defaults().items():
-        options = (part.split() for part in pattern.split("/"))
-        if all(
-            any(fnmatchcase(p, o) for o in each) for p, each in zip(parts, options, strict=True)
-        ):
+    for pattern, row in _default_rows().items():
+        if _matches(key, pattern):
             settings |= row
             if "columns" in row:
                 return Tile(**settings)
@@ -80,58 +93,90 @@ def look_up(key: str, tuned: Mapping[str, Tile]) -> Tile:
 
 
 def routes(key: str) -> dict[str, Tile]:
-    """The different methods for a key, by name, each with the settings that it starts from."""
-    architecture, kind, batch = key.split("/")
-    tile = replace(look_up(key, {}), gemm=False)
-    if kind.startswith("attention") or int(batch) <= MATVEC_TOKENS:
-        found = {"attention" if kind.startswith("attention") else "matvec": tile}
+    """The routes that a key can take, by name, each with the settings that tuning starts from."""
+    architecture, kind, batch = _parse_key(key)
+    default = replace(look_up(key, {}), gemm=False)
+    if kind.startswith("attention"):
+        tiles = {"attention": default}
+    elif batch <= MATVEC_TOKENS:
+        tiles = {"matvec": default}
     else:
-        found = {"wgmma" if uses_wgmma(architecture, tile) else "mma": tile}
-        smaller = replace(tile, columns=64, tokens=min(tile.tokens, 64))  # for fewer registers
-        if "wgmma" in found:
-            found["mma"] = replace(smaller, wgmma=False)
-        if int(batch) >= _LEAST_INT8_BATCH and has_int8_route(FORMATS[kind]):
-            found["int8"] = replace(smaller, int8=True)
-        if int(batch) >= GEMM_BATCH:
-            found["gemm"] = replace(tile, gemm=True)
-    if int(batch) <= DECODE_TOKENS and is_hopper_or_later(architecture):
-        for name, plain in list(found.items()):
-            found[f"{name} with dependent launch"] = replace(plain, dependent_launch=True)
-    return found
+        tiles = _matmul_routes(architecture, FORMATS[kind], batch, default)
+    if batch <= DECODE_TOKENS and is_hopper_or_later(architecture):
+        for name, tile in list(tiles.items()):
+            tiles[f"{name} with dependent launch"] = replace(tile, dependent_launch=True)
+    return tiles
 
 
 def alternatives(key: str, tile: Tile) -> dict[str, list[Any]]:
-    """For each setting that the tile's route reads, the other values worth a trial."""
-    architecture, kind, batch = key.split("/")
-    if kind.startswith("attention"):
-        names = ["columns", "stages", "waves" if int(batch) <= DECODE_TOKENS else "rows"]
-    elif int(batch) <= MATVEC_TOKENS:
+    """For each setting that the tile's route reads, the other values that are worth timing."""
+    architecture, kind, batch = _parse_key(key)
+    is_attention = kind.startswith("attention")
+    if is_attention:
+        names = ["columns", "stages", "waves" if batch <= DECODE_TOKENS else "rows"]
+    elif batch <= MATVEC_TOKENS:
         names = ["columns", "waves", "few_registers"]
         if is_hopper_or_later(architecture):
             names.append("prefetch")
     else:
         names = ["tokens", "rows", "columns", "waves"]
         names.append("stages" if uses_wgmma(architecture, tile) else "few_registers")
-    columns = range(16, 65) if kind.startswith("attention") else range(64, 1025)
-    sensible = {"columns": columns, "tokens": range(min(int(batch), 128) // 4, 2 * int(batch) + 1)}
+
+    def is_worth_timing(name: str, value: Any) -> bool:
+        if value == getattr(tile, name):
+            return False
+        if name == "columns":
+            return value <= 64 if is_attention else value >= 64
+        if name == "tokens":
+            return min(batch, MAX_TILE_TOKENS) // 4 <= value <= 2 * batch
+        return True
+
     return {
-        name: [
-            v for v in CHOICES[name] if v != getattr(tile, name) and v in sensible.get(name, [v])
-        ]
-        for name in names
+        name: [value for value in CHOICES[name] if is_worth_timing(name, value)] for name in names
     }
 
 
 def uses_wgmma(architecture: str, tile: Tile) -> bool:
-    """With fewer tokens the weights' bandwidth is the limit, and `mma` keeps up."""
-    return architecture == "sm_90" and tile.tokens >= 32 and tile.wgmma and not tile.int8
+    is_possible = architecture == "sm_90" and not tile.int8
+    return is_possible and tile.wgmma and tile.tokens >= _MIN_WGMMA_TOKENS
 
 
 def has_int8_route(fmt: Format) -> bool:
-    """A minimum needs the sum of its activations, and those are kept for each 32."""
-    return fmt.codes is not None and fmt.group % (32 if fmt.minimum else 16) == 0
+    """Whether a weight type's groups line up with the integer `mma`, which sums 16 or 32 columns.
+
+    A group's minimum is multiplied by the sum of its activations, which is kept for each 32.
+    """
+    group_multiple = 32 if fmt.minimum else 16
+    return fmt.codes is not None and fmt.group % group_multiple == 0
+
+
+def _matmul_routes(architecture: str, fmt: Format, batch: int, default: Tile) -> dict[str, Tile]:
+    # These routes need more registers for each token than the default one.
+    smaller = replace(default, columns=64, tokens=min(default.tokens, 64))
+    if uses_wgmma(architecture, default):
+        tiles = {"wgmma": default, "mma": replace(smaller, wgmma=False)}
+    else:
+        tiles = {"mma": default}
+    if batch >= _MIN_INT8_BATCH and has_int8_route(fmt):
+        tiles["int8"] = replace(smaller, int8=True)
+    if batch >= GEMM_BATCH:
+        tiles["gemm"] = replace(default, gemm=True)
+    return tiles
+
+
+def _parse_key(key: str) -> tuple[str, str, int]:
+    architecture, kind, batch = key.split("/")
+    return architecture, kind, int(batch)
+
+
+def _matches(key: str, pattern: str) -> bool:
+    """Each part of a pattern lists globs, one of which must match that part of the key."""
+    return all(
+        any(fnmatchcase(part, glob) for glob in globs.split())
+        for part, globs in zip(key.split("/"), pattern.split("/"), strict=True)
+    )
 
 
 @cache
-def _defaults() -> dict[str, dict[str, Any]]:
+def _default_rows() -> dict[str, dict[str, Any]]:
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())

@@ -1,4 +1,8 @@
-"""`reference.project` by the route that suits the number of rows."""
+"""`reference.project` for the gemm kernels, by the method that suits the number of tokens.
+
+A few tokens take the fused `matvec`. For more, pieces of the matrix are dequantized for the
+vendor's GEMM. Tokens for experts are sorted into tiles of one expert each, for batched GEMMs.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.activation import GatedActivation
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.gemm import sizes
 from pallas_kernels.gemm.matvec import matvec
-from pallas_kernels.gemm.products import Operand, decoded, gemm, to_operand
+from pallas_kernels.gemm.products import Operand, dequantize_to_operand, gemm, to_operand
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Linear, RMSNorm, group_by_expert
 from pallas_kernels.reference import in_pieces, join_products, multiply_by_experts, zeros_after
@@ -30,26 +35,26 @@ def project(
     residual: jax.Array | None = None,
     routes: jax.Array | None = None,
 ) -> jax.Array:
-    """`dtype` is that of the GEMM's operands."""
-    x = norm(x) if norm else x
+    """`dtype` is the type of the GEMM's operands."""
+    if norm:
+        x = norm(x)
     if routes is None:
         products = [_multiply(dtype, x, linear.matrix) for linear in linears]
-        y = join_products(products, linears, gate, None)
+        y = join_products(products, linears, gate, routes=None)
     else:
-        y = _project_experts(dtype, x, linears, gate, routes, live[0])
+        y = _project_experts(dtype, x, linears, gate=gate, routes=routes, live_tokens=live[0])
     return y if residual is None else y + residual
 
 
 def _multiply(dtype: str, x: jax.Array, matrix: Matrix) -> jax.Array:
     if len(x) > sizes.FUSED_ROWS:
-        left = to_operand(x, dtype)
-        return in_pieces(
-            lambda values, piece: gemm(Operand(values, left.scale), decoded(piece, dtype)),
-            left.values,
-            matrix,
-            sizes.DECODED_AT_ONCE,
-        )
-    if matrix.pinned:
+        scaled_x = to_operand(x, dtype)
+
+        def multiply_piece(values: jax.Array, piece: Matrix) -> jax.Array:
+            return gemm(Operand(values, scaled_x.scale), dequantize_to_operand(piece, dtype))
+
+        return in_pieces(multiply_piece, scaled_x.values, matrix, sizes.DECODED_AT_ONCE)
+    if matrix.pinned:  # its pieces are copied from host memory one at a time
         return in_pieces(matvec, x, matrix, sizes.DECODED_AT_ONCE)
     return matvec(x, matrix)
 
@@ -58,56 +63,79 @@ def _project_experts(
     dtype: str,
     x: jax.Array,
     linears: Sequence[Linear],
+    *,
     gate: GatedActivation | None,
     routes: jax.Array,
-    live: jax.Array,
+    live_tokens: jax.Array,
 ) -> jax.Array:
     matrices = [linear.matrix for linear in linears]
-    (tokens, used), experts = routes.shape, matrices[0].shape[0]
-    is_fused = sizes.experts_are_fused(tokens, used, experts)
-    tile = sizes.expert_tile(tokens, used, experts)
+    num_tokens, top_k = routes.shape
+    num_experts = matrices[0].shape[0]
+    is_fused = sizes.experts_are_fused(num_tokens, top_k, num_experts)
+    tile_tokens = sizes.expert_tile(num_tokens, top_k, num_experts)
     if any(matrix.pinned for matrix in matrices):
+        # Experts in host memory are copied to the GPU one at a time, for one tile each.
+        if is_fused:
+            tile_tokens = min(tile_tokens, sizes.FUSED_ROWS // 2)
         multiply = partial(_multiply, dtype)
-        tile = min(tile, sizes.FUSED_ROWS // 2) if is_fused else tile
-        products = [multiply_by_experts(multiply, x, m, routes, live, tile) for m in matrices]
+        products = [
+            multiply_by_experts(multiply, x, matrix, routes, live_tokens, tile_tokens)
+            for matrix in matrices
+        ]
     elif is_fused:
-        rows = jnp.broadcast_to(x.reshape(tokens, -1, x.shape[-1]), (tokens, used, x.shape[-1]))
-        rows = rows.reshape(routes.size, -1)
-        products = [matvec(rows, m, routes.ravel()).reshape(tokens, used, -1) for m in matrices]
+        columns = x.shape[-1]
+        by_pair = jnp.broadcast_to(x.reshape(num_tokens, -1, columns), (num_tokens, top_k, columns))
+        by_pair = by_pair.reshape(routes.size, -1)
+        products = [
+            matvec(by_pair, matrix, routes.ravel()).reshape(num_tokens, top_k, -1)
+            for matrix in matrices
+        ]
     else:
-        return _grouped(dtype, x, linears, gate, routes, live, tile)
+        return _grouped_gemm(
+            dtype,
+            x,
+            linears,
+            gate=gate,
+            routes=routes,
+            live_tokens=live_tokens,
+            tile_tokens=tile_tokens,
+        )
     return join_products(products, linears, gate, routes)
 
 
-def _grouped(
+def _grouped_gemm(
     dtype: str,
     x: jax.Array,
     linears: Sequence[Linear],
+    *,
     gate: GatedActivation | None,
     routes: jax.Array,
-    live: jax.Array,
-    tile: int,
+    live_tokens: jax.Array,
+    tile_tokens: int,
 ) -> jax.Array:
-    """Sorts the rows into tiles of one expert each, and runs the tiles in batched GEMMs."""
-    experts, rows, columns = linears[0].matrix.shape
-    all_rows = sum(linear.matrix.rows for linear in linears)
-    batch = sizes.expert_tiles_at_once(experts, tile, all_rows, columns)
-    expert, count, pairs = group_by_expert(routes, experts, live, tile)
-    padding = -len(expert) % batch
-    expert = jnp.pad(expert, (0, padding)).reshape(-1, batch)
-    pairs = jnp.pad(pairs, ((0, padding), (0, 0)), constant_values=routes.size)
-    pairs = pairs.reshape(-1, batch, tile)
-    inputs = to_operand(x.reshape(-1, columns), dtype)
-    pairs_of_an_input = routes.size // len(inputs.values)
+    """Sorts the (token, choice) pairs into tiles of one expert each, and runs batches of tiles."""
+    num_experts, rows, columns = linears[0].matrix.shape
+    num_pairs = routes.size  # as a pair's number this is out of bounds, and marks padding
+    total_rows = sum(linear.matrix.rows for linear in linears)
+    batch_tiles = sizes.expert_tiles_at_once(num_experts, tile_tokens, total_rows, columns)
+    experts, counts, pairs = group_by_expert(routes, num_experts, live_tokens, tile_tokens)
+    padding = -len(experts) % batch_tiles
+    experts = jnp.pad(experts, (0, padding)).reshape(-1, batch_tiles)
+    pairs = jnp.pad(pairs, ((0, padding), (0, 0)), constant_values=num_pairs)
+    pairs = pairs.reshape(-1, batch_tiles, tile_tokens)
+    scaled_x = to_operand(x.reshape(-1, columns), dtype)
+    pairs_per_x_row = num_pairs // len(scaled_x.values)
 
-    def add_batch(i: jax.Array, y: jax.Array) -> jax.Array:
-        sources = pairs[i] // pairs_of_an_input
-        left: Operand = jax.tree.map(lambda a: a.at[sources].get(mode="clip"), inputs)
-        chosen = (replace(each.matrix, words=each.matrix.words[expert[i]]) for each in linears)
-        products = [gemm(left, decoded(m, dtype))[..., : m.rows] for m in chosen]
-        result = join_products(products, linears, gate, expert[i][:, None])
-        return y.at[pairs[i]].set(result, mode="drop")
+    def run_batch(batch: jax.Array, y: jax.Array) -> jax.Array:
+        x_rows = pairs[batch] // pairs_per_x_row
+        inputs: Operand = jax.tree.map(lambda array: array.at[x_rows].get(mode="clip"), scaled_x)
+        products = []
+        for linear in linears:
+            matrix = replace(linear.matrix, words=linear.matrix.words[experts[batch]])
+            products.append(gemm(inputs, dequantize_to_operand(matrix, dtype))[..., : matrix.rows])
+        outputs = join_products(products, linears, gate, experts[batch][:, None])
+        return y.at[pairs[batch]].set(outputs, mode="drop")
 
-    empty = zeros_after(x, (routes.size, rows if gate else all_rows))
-    y = lax.fori_loop(0, -(-(count > 0).sum() // batch), add_batch, empty)
-    return y.reshape(*routes.shape, -1)
+    zeros = zeros_after(x, (num_pairs, rows if gate else total_rows))
+    num_batches = ceil_div((counts > 0).sum(), batch_tiles)  # empty tiles come last
+    return lax.fori_loop(0, num_batches, run_batch, zeros).reshape(*routes.shape, -1)

@@ -1,14 +1,21 @@
-"""Flash attention over the paged KV cache.
+"""The `attention` kernel: FlashAttention over the paged KV cache, for prefill and decode.
 
-A block takes some queries of one key head, and streams keys and values through shared memory. In
-decode, several blocks split the keys, and the one that ends last merges their results. In the
-smallest steps the blocks also apply RoPE and write the cache, so that a layer needs one launch.
+From qkv, float32 [tokens, (query heads + key heads + value heads) * head_dim], it computes causal
+attention as float16 [tokens, num_heads * v_head_dim]. It covers grouped queries, sliding windows,
+attention sinks, MLA's shared latent, and quantized caches.
+
+    grid    (tiles of one sequence's tokens, KV heads, blocks of queries * splits of the keys)
+    block   takes queries that share a KV head. It streams keys and values through a pipeline in
+            shared memory, and keeps an online softmax. See attention_block.py.
+    warp    takes a part of the queries, the keys or the features. See attention_layout.py.
+
+In decode, several blocks split a sequence's keys, as in Flash-Decoding, and the one that finishes
+last merges their results. In the smallest steps the blocks also apply RoPE and write the KV cache,
+so that a layer's attention is one launch. In larger steps the `rope` kernel does that first.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,237 +24,90 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu_sizes import DECODE_TOKENS, FUSED_ROPE_TOKENS, MOST_KEY_SPLITS, WARPS
+from pallas_kernels.arithmetic import ceil_div
+from pallas_kernels.gpu_sizes import DECODE_TOKENS, FUSED_ROPE_TOKENS, MAX_KV_SPLITS
 from pallas_kernels.heads import PAGE_SIZE
-from pallas_kernels.mosaic.attention_shape import Shape
-from pallas_kernels.mosaic.attention_warp import Queries, Warp
-from pallas_kernels.mosaic.cache_rows import CacheRow
-from pallas_kernels.mosaic.launch import Target, launch, shared_array, zeroed_counters
-from pallas_kernels.mosaic.merge import Merged, merge
-from pallas_kernels.mosaic.rope import NewTokens, rotate_and_cache
-from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float
-
-_LEAST_KEYS = {"queries": 1, "keys": 128, "features": 256}  # that are worth a block of their own
-_CONVERTED_AT_ONCE = 1 << 18  # bits of a cache that is not float16: 64 registers of each thread
+from pallas_kernels.mosaic.attention_block import AttentionBlock
+from pallas_kernels.mosaic.attention_layout import AttentionLayout
+from pallas_kernels.mosaic.attention_merge import merge_partials
+from pallas_kernels.mosaic.launch import KernelConfig, launch, shared_array, zeroed_counters
+from pallas_kernels.mosaic.rope import AttentionInputs, rope_and_cache
+from pallas_kernels.mosaic.threads import Ref
 
 
-def attention(target: Target, new: NewTokens, sinks: jax.Array | None) -> jax.Array:
-    """float16 [tokens, features]. The new tokens join the cache."""
-    t, heads, at, tokens = target.threads, new.heads, new.at, len(new.qkv)
-    shape = Shape.choose(heads, target.tile, tokens, target.shared_words)
-    fused = tokens <= FUSED_ROPE_TOKENS and at.starts is not None and at.horizons is None
-    rotated = None if fused else rotate_and_cache(t, new)
-    query_blocks = -(-at.tile_tokens * heads.queries_per_kv // shape.queries)
-    groups, splits = len(at.tiles) * heads.num_kv_heads * query_blocks, 1
-    if tokens <= DECODE_TOKENS:
-        worthwhile = -(-at.pages.shape[1] * PAGE_SIZE // _LEAST_KEYS[shape.split])
-        wanted = -(-target.tile.waves * target.processors // groups)
-        splits = min(wanted, worthwhile, MOST_KEY_SPLITS)
-    part_words = groups * splits * shape.queries * shape.result_words if splits > 1 else 1
+def attention(config: KernelConfig, inputs: AttentionInputs, sinks: jax.Array | None) -> jax.Array:
+    """Returns the attention output, and adds the step's keys and values to `inputs.cache`."""
+    threads, heads, metadata = config.threads, inputs.heads, inputs.metadata
+    num_tokens, num_tiles = len(inputs.qkv), len(metadata.tiles)
+    layout = AttentionLayout.choose(config, heads, num_tokens)
+    fuses_rope = (
+        num_tokens <= FUSED_ROPE_TOKENS
+        and metadata.starts is not None
+        and metadata.horizons is None
+    )
+    rotated_queries = None if fuses_rope else rope_and_cache(threads, inputs)
 
-    def body(refs: Any, y: Ref, parts: Ref, shared: Ref) -> None:
-        new, rotated, sinks, counters = refs
-        # Later tiles see more keys, so they start first.
-        tile, work = len(at.tiles) - 1 - lax.axis_index("tile"), lax.axis_index("work")
-        key_head, query_block = lax.axis_index("head"), lax.div(work, splits)
-        block = _Block(t, shape, new, shared, tile, key_head, query_block)
-        block.take_split(lax.rem(work, splits), splits)
-        group = (tile * heads.num_kv_heads + key_head) * query_blocks + query_block
-        merge_rows = partial(merge, t, shape, rows=block.queries.count)
-        merge_warps = partial(merge_rows, shared, first_part=0, parts=shape.results)
-        finish = partial(block.store, y, sinks)
+    query_blocks = ceil_div(metadata.tile_tokens * heads.queries_per_kv, layout.block_queries)
+    # The blocks of a *group* have the same queries, and differ in their split of the keys.
+    num_groups = num_tiles * heads.num_kv_heads * query_blocks
+    max_splits = 1
+    if num_tokens <= DECODE_TOKENS:
+        max_context = metadata.pages.shape[1] * PAGE_SIZE
+        useful_splits = ceil_div(max_context, layout.min_keys_per_split)
+        splits_to_fill_gpu = ceil_div(config.blocks_to_fill_gpu, num_groups)
+        max_splits = min(splits_to_fill_gpu, useful_splits, MAX_KV_SPLITS)
 
-        def merge_splits() -> None:
-            own = group * splits + block.split
-            merge_warps(lambda merged: merged.store_as_part(t, shape, parts, own))
-            pl.when(t.arrives_last(counters, group, block.splits))(
-                lambda: merge_rows(parts, finish, first_part=group * splits, parts=block.splits)
-            )
+    def body(refs: Any, y: Ref, workspace: Ref, shared: Ref) -> None:
+        inputs, rotated_queries, sinks, counters = refs
+        tile = num_tiles - 1 - lax.axis_index("tile")  # later tiles see more keys, so start first
+        query_block_and_split = lax.axis_index("work")
+        kv_head = lax.axis_index("head")
+        query_block = lax.div(query_block_and_split, max_splits)
+        block = AttentionBlock(
+            threads, layout, inputs, shared, tile=tile, kv_head=kv_head, query_block=query_block
+        )
+        block.assign_split(lax.rem(query_block_and_split, max_splits), max_splits)
+        group = (tile * heads.num_kv_heads + kv_head) * query_blocks + query_block
 
-        @pl.when((block.queries.count > 0) & (block.split < block.splits))
+        merge = partial(merge_partials, threads, layout, num_queries=block.queries.count)
+        merge_warps = partial(merge, shared, first_part=0, num_parts=layout.partials_per_query)
+        store_output = partial(block.store_output, y, sinks)
+
+        def finish_alone() -> None:
+            merge_warps(store_output)
+
+        def finish_with_other_splits() -> None:
+            part = group * max_splits + block.split
+            merge_warps(lambda merged: merged.store_partial(threads, layout, workspace, part))
+
+            @pl.when(threads.is_last_block(counters, group, block.num_splits))
+            def _() -> None:
+                first_part = group * max_splits
+                merge(workspace, store_output, first_part=first_part, num_parts=block.num_splits)
+
+        @pl.when((block.queries.count > 0) & (block.split < block.num_splits))
         def _() -> None:
-            block.attend(rotated)
-            if splits == 1:
-                merge_warps(finish)
+            block.run_mainloop(rotated_queries)
+            if max_splits == 1:
+                finish_alone()
             else:
-                lax.cond(block.splits > 1, merge_splits, lambda: merge_warps(finish))
+                lax.cond(block.num_splits > 1, finish_with_other_splits, finish_alone)
 
-    return launch(
-        t,
+    workspace_words = 1
+    counters = None
+    if max_splits > 1:
+        workspace_words = num_groups * max_splits * layout.block_queries * layout.partial_words
+        counters = zeroed_counters(num_groups)
+    y, _workspace = launch(
+        threads,
         body,
         "attention",
-        (new, rotated, sinks, zeroed_counters(groups if splits > 1 else 0)),
+        (inputs, rotated_queries, sinks, counters),
         out_type=[
-            jax.ShapeDtypeStruct((tokens, heads.num_heads * heads.v_head_dim), jnp.float16),
-            jax.ShapeDtypeStruct((part_words,), jnp.float32),
+            jax.ShapeDtypeStruct((num_tokens, heads.num_heads * heads.v_head_dim), jnp.float16),
+            jax.ShapeDtypeStruct((workspace_words,), jnp.float32),
         ],
-        scratch_types=[shared_array(shape.shared_words)],
-        grid={"tile": len(at.tiles), "head": heads.num_kv_heads, "work": query_blocks * splits},
-    )[0]
-
-
-class _Block:
-    def __init__(
-        self,
-        t: Threads,
-        shape: Shape,
-        new: NewTokens,
-        shared: Ref,
-        tile: jax.Array,
-        key_head: jax.Array,
-        query_block: jax.Array,
-    ) -> None:
-        self._t, self._shape, self._heads = t, shape, shape.heads
-        self._new, self._shared = new, shared
-        token, count, position, self._sequence = (new.at.tiles[tile, i] for i in range(4))
-        self._sequence = jnp.where(count > 0, self._sequence, 0)
-        first = query_block * shape.queries
-        self.queries = Queries(
-            key_head=key_head,
-            first=first,
-            count=jnp.minimum(count * shape.heads.queries_per_kv - first, shape.queries),
-            token=token,
-            position=position,
-            last_position=position + count - 1,
-            horizon=None if new.at.horizons is None else new.at.horizons[self._sequence],
-        )
-        self._last_key = self.queries.last_position
-        if self.queries.horizon is not None:
-            self._last_key = jnp.maximum(self._last_key, self.queries.horizon)
-
-    def take_split(self, split: jax.Array, most: int) -> None:
-        """Stages of keys go to the splits in turn. A short sequence uses fewer splits."""
-        keys, window = self._shape.keys, self._heads.sliding_window
-        oldest = jnp.maximum(self.queries.position - window + 1, 0) if window else 0
-        self._first_stage = lax.div(oldest, keys)
-        self._stages = lax.div(self._last_key, keys) + 1 - self._first_stage
-        least = -(-_LEAST_KEYS[self._shape.split] // keys)
-        self.split, self.splits = split, jnp.minimum(lax.div(self._stages + least - 1, least), most)
-
-    def attend(self, rotated: Ref | None) -> None:
-        """Leaves each warp's partial results in shared memory."""
-        t, shape = self._t, self._shape
-        warp = Warp(t, shape, self.queries, self._shared)
-        if rotated is None:
-            # The last stage is not filled until every warp holds its queries.
-            source, start = self._shared, (shape.stages - 1) * shape.stage_words
-            self._rotate(start)
-            t.sync()
-            starts = [start + row * shape.row_words for row in warp.real_rows]
-        else:
-            source = rotated
-            starts = [
-                self._query_number(row) * (shape.heads.head_dim // 2) for row in warp.real_rows
-            ]
-        steps = lax.div(self._stages - self.split + self.splits - 1, self.splits)
-
-        def first_key(step: Any) -> jax.Array:
-            return (self._first_stage + self.split + step * self.splits) * shape.keys
-
-        def stage(step: Any) -> jax.Array:
-            return lax.rem(step, shape.stages) * shape.stage_words
-
-        def fetch(step: jax.Array) -> None:
-            pl.when(step < steps)(lambda: self._fetch(first_key(step), stage(step)))
-            t.commit_copies()
-
-        pl.loop(0, shape.stages - 1)(fetch)
-        operands = warp.load_queries(source, starts)
-
-        def advance(step: jax.Array, state: Any) -> Any:
-            t.wait_for_copies(shape.stages - 2)
-            t.sync()  # this stage is whole, and every warp is done with the one before
-            fetch(step + shape.stages - 1)
-            return warp.absorb(operands, first_key(step), stage(step), state)
-
-        state = lax.fori_loop(0, steps, advance, warp.start())
-        t.sync()
-        warp.store(state)
-        t.sync()
-
-    def store(self, y: Ref, sinks: Ref, merged: Merged) -> None:
-        t, total, number = self._t, merged.total, self._query_number(merged.row)
-        if sinks is not None:  # a sink is a key that is always seen, and has no value
-            (sink,) = t.load(sinks, lax.rem(number, self._heads.num_heads))
-            total += jnp.exp2(as_float(sink) * math.log2(math.e) - merged.top)
-        factor = 1 / total
-        scaled = [value * factor for value in merged.outputs]
-        place = number * (self._heads.v_head_dim // 2) + (merged.feature >> 1)
-        t.store(y, place, list(map(t.pair, scaled[::2], scaled[1::2])), where=merged.valid)
-
-    def _token_and_head(self, row: Word) -> tuple[Word, Word]:
-        queries, group = self.queries, self._heads.queries_per_kv
-        number = queries.first + row
-        token = queries.token + lax.div(number, group)
-        return token, queries.key_head * group + lax.rem(number, group)
-
-    def _query_number(self, row: Word) -> Word:
-        """Among all of the step's."""
-        token, head = self._token_and_head(row)
-        return token * self._heads.num_heads + head
-
-    def _rotate(self, query_start: int) -> None:
-        """Puts the queries in shared memory, and the new keys and values in the cache.
-
-        No block can wait for another, so each one that reads a new token caches all that it sees.
-        """
-        t, heads, queries = self._t, self._heads, self.queries
-        assert self._new.at.starts is not None
-        start = self._new.at.starts[self._sequence]
-
-        def reads(position: jax.Array) -> jax.Array:
-            number = lax.div(position, self._shape.keys) - self._first_stage
-            return lax.rem(number, self.splits) == self.split
-
-        # So few tokens lie in at most two stages.
-        new_rows = (queries.last_position + 1 - start) * heads.planes
-        jobs = queries.count + jnp.where(reads(start) | reads(queries.last_position), new_rows, 0)
-
-        @pl.loop(0, lax.div(jobs + WARPS - 1, WARPS))
-        def _(round: jax.Array) -> None:
-            number = round * WARPS + (t.index() >> 5)
-            job = jnp.minimum(number, jobs - 1)
-            is_query, row = job < queries.count, job - queries.count
-            query_token, query_head = self._token_and_head(job)
-            token = queries.token + start - queries.position + lax.div(row, heads.planes)
-            head = (
-                heads.num_heads + lax.rem(row, heads.planes) * heads.num_kv_heads + queries.key_head
-            )
-            self._new.rotate(
-                t,
-                jnp.where(is_query, query_token, token),
-                jnp.where(is_query, query_head, head),
-                where=number < jobs,
-                queries=self._shared,
-                query_start=query_start + job * self._shape.row_words,
-            )
-
-    def _fetch(self, first_key: jax.Array, stage: jax.Array) -> None:
-        """Fills a stage with float16, eight threads to a key. Other types are converted."""
-        t, shape, heads, cache = self._t, self._shape, self._heads, self._new.cache
-        pages, vector = self._new.at.pages, t.index() & 7
-        page = pages[self._sequence, lax.div(first_key, PAGE_SIZE)]
-        first_plane = (page * heads.num_kv_heads + self.queries.key_head) * heads.planes
-        is_float16 = cache.kind.dtype == "float16"
-
-        def sixteen_keys(i: jax.Array) -> None:
-            key, stores = 16 * i + (t.index() >> 3), list[Callable[[], None]]()
-            # Places past the sequence's end may hold NaN, so its last key stands in for them.
-            offset = jnp.minimum(first_key + key, self._last_key) & PAGE_SIZE - 1
-            for plane in range(heads.planes):
-                row = CacheRow(t, cache, heads, t.each(first_plane + plane), offset)
-                place = stage + (plane * shape.keys + key) * shape.row_words + 4 * vector
-                for more in range(0, heads.head_dim, 64):
-                    ragged = more + 64 > heads.head_dim
-                    where, own = (vector < 4, vector & 3) if ragged else (None, vector)
-                    if is_float16:
-                        row.copy_async(8 * own, more, self._shared, place, where)
-                    else:
-                        pairs, to = row.read(8 * own, more), place + more // 2
-                        stores.append(partial(t.store, self._shared, to, pairs, where=where))
-            for store in stores:
-                store()
-
-        bits = heads.planes * shape.keys * heads.head_dim * cache.kind.bits
-        unroll = is_float16 or bits <= _CONVERTED_AT_ONCE
-        pl.loop(0, shape.keys // 16, unroll=unroll)(sixteen_keys)
+        scratch_types=[shared_array(layout.shared_words)],
+        grid={"tile": num_tiles, "head": heads.num_kv_heads, "work": query_blocks * max_splits},
+    )
+    return y

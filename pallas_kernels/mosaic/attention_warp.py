@@ -1,185 +1,254 @@
-"""One warp's part of flash attention, on keys and values in shared memory."""
+"""One warp's part of FlashAttention: S = Q K^T, the online softmax, and O += P V.
+
+Keys and values are read from shared memory. Queries, scores and outputs stay in registers, as `mma`
+fragments. The queries come scaled so that scores are in base 2, and the softmax can use `exp2`.
+
+In each tile of 16 queries, a thread holds queries `quad` and `quad` + 8. These are its *rows*, so
+row i is in query tile i // 2.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gpu_sizes import THREADS, WARPS
-from pallas_kernels.mosaic.attention_shape import Shape
-from pallas_kernels.mosaic.merge import NEVER
-from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
+from pallas_kernels.gpu_sizes import THREADS, WARP_SIZE, WARPS
+from pallas_kernels.mosaic.attention_layout import AttentionLayout
+from pallas_kernels.mosaic.attention_merge import INITIAL_MAX, MASKED_SCORE
+from pallas_kernels.mosaic.half2 import floats_to_half2
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_words
 
-Scores = list[list[list[jax.Array]]]  # [stacked tile][8 keys][register]
+QueryFragments = list[list[list[Word]]]  # [query tile][16 features][register]
+Accumulators = list[list[list[jax.Array]]]  # [query tile][8 keys or features][register]
 
 
 @dataclass(frozen=True)
-class Queries:
-    """A block's queries. They are numbered through a tile's tokens and each token's heads."""
+class BlockQueries:
+    """A block's queries. Those of a token tile are numbered token by token, then head by head."""
 
-    key_head: jax.Array
-    first: jax.Array
+    kv_head: jax.Array
+    first: jax.Array  # the block's first query within the token tile
     count: jax.Array
-    token: jax.Array  # the tile's first, and its position
-    position: jax.Array
+    first_token: jax.Array  # the token tile's first token, within the step
+    first_position: jax.Array  # that token's position in its sequence
     last_position: jax.Array
-    horizon: jax.Array | None  # every token sees this far ahead
+    horizon: jax.Array | None  # every token also sees the keys up to here, as within an image
 
 
-class Warp:
-    """Thread (r, q) of a warp holds queries r and r + 8 of each stacked tile: its *rows*."""
+class SoftmaxState(NamedTuple):
+    """The running state of the online softmax: FlashAttention's m, l and O."""
 
-    def __init__(self, t: Threads, shape: Shape, queries: Queries, shared: Ref) -> None:
-        self._t, self._shape, self._queries, self._shared = t, shape, queries, shared
-        self._warp, self._lane, self._q = t.index() >> 5, t.index() & 31, t.index() & 3
-        first = {name: t.each(0) for name in ("queries", "keys", "features")}
-        first[shape.split] = self._warp
-        self._first_key = first["keys"] * shape.warp_keys
-        self._first_feature = first["features"] * shape.warp_features
-        self._first_column = first["features"] * shape.warp_columns
-        first_row = first["queries"] * 16 * shape.stacked + (self._lane >> 2)
-        self._rows = [first_row + 8 * i for i in range(2 * shape.stacked)]
-        # Rows past the block's last query repeat it.
-        self.real_rows = [jnp.minimum(row, queries.count - 1) for row in self._rows]
+    row_max: list[jax.Array]
+    row_sum: list[jax.Array]  # over this thread's keys only; the quad adds them up at the end
+    outputs: Accumulators
 
-    def load_queries(self, source: Ref, starts: list[Word]) -> list[list[list[Word]]]:
-        """[stacked tile][16 features]: `mma` operands, from the word at which each row starts."""
-        size, ragged = (
-            self._shape.heads.head_dim,
-            self._shape.heads.head_dim % self._shape.warp_features,
+
+def _row_registers(fragment: list[jax.Array], row: int) -> list[jax.Array]:
+    """The two registers of an accumulator fragment that belong to one of the thread's rows."""
+    first = row % 2 * 2
+    return fragment[first : first + 2]
+
+
+class AttentionWarp:
+    def __init__(
+        self, threads: Threads, layout: AttentionLayout, queries: BlockQueries, shared: Ref
+    ) -> None:
+        self._threads = threads
+        self._layout = layout
+        self._queries = queries
+        self._shared = shared
+        self._warp = threads.warp()
+        self._lane = threads.lane()
+        self._lane_in_quad = threads.lane_in_quad()
+        # The warps lie side by side along one axis, and all start at 0 along the other two.
+        position = {axis: threads.per_thread(0) for axis in ("queries", "keys", "features")}
+        position[layout.warp_axis] = self._warp
+        self._first_key = position["keys"] * layout.warp_keys
+        self._first_feature = position["features"] * layout.warp_head_dim
+        self._first_v_feature = position["features"] * layout.warp_v_head_dim
+        first_row = position["queries"] * 16 * layout.query_tiles + (self._lane >> 2)
+        self._rows = [first_row + 8 * i for i in range(2 * layout.query_tiles)]
+        # Rows past the block's last query repeat that query.
+        self.clamped_rows = [jnp.minimum(row, queries.count - 1) for row in self._rows]
+        # Whether the warps' shares of the features reach past the end of a head.
+        self._has_padded_features = layout.heads.head_dim % layout.warp_head_dim != 0
+
+    def load_queries(self, memory: Ref, row_starts: list[Word]) -> QueryFragments:
+        """Loads float16 queries as A fragments, given the word at which each row starts."""
+        threads, head_dim = self._threads, self._layout.heads.head_dim
+
+        def load_pair(row_start: Word, offset: int) -> Word:
+            feature = self._first_feature + offset + 2 * self._lane_in_quad
+            if not self._has_padded_features:
+                return threads.load(memory, row_start + (feature >> 1))[0]
+            (pair,) = threads.load(memory, row_start + (jnp.minimum(feature, head_dim - 2) >> 1))
+            return jnp.where(feature < head_dim, pair, 0)
+
+        def load_fragment(query_tile: int, first_feature: int) -> list[Word]:
+            starts = row_starts[2 * query_tile : 2 * query_tile + 2]
+            return [load_pair(start, first_feature + half) for half in (0, 8) for start in starts]
+
+        features = range(0, self._layout.warp_head_dim, 16)
+        return [
+            [load_fragment(query_tile, feature) for feature in features]
+            for query_tile in range(self._layout.query_tiles)
+        ]
+
+    def initial_state(self) -> SoftmaxState:
+        threads, layout = self._threads, self._layout
+        zero_fragment = [threads.per_thread(0, jnp.float32)] * 4
+        return SoftmaxState(
+            row_max=[threads.per_thread(INITIAL_MAX, jnp.float32)] * len(self._rows),
+            row_sum=[threads.per_thread(0, jnp.float32)] * len(self._rows),
+            outputs=[[zero_fragment] * (layout.warp_v_head_dim // 8)] * layout.query_tiles,
         )
 
-        def word(start: Word, more: int) -> Word:
-            feature = self._first_feature + more + 2 * self._q
-            if not ragged:
-                return self._t.load(source, start + (feature >> 1))[0]
-            (pair,) = self._t.load(source, start + (jnp.minimum(feature, size - 2) >> 1))
-            return jnp.where(feature < size, pair, 0)
+    def attend(
+        self,
+        q_fragments: QueryFragments,
+        state: SoftmaxState,
+        *,
+        first_key: jax.Array,
+        stage_start: jax.Array,
+    ) -> SoftmaxState:
+        """Adds one stage to the state. Its keys start at position `first_key` of the sequence."""
+        threads, layout, queries = self._threads, self._layout, self._queries
+        scores = self._multiply_by_keys(q_fragments, stage_start)
+        if layout.warp_axis == "features":
+            scores = self._sum_over_warps(scores)
+        # Only a stage on the causal diagonal, or at the window's edge, pays for the mask.
+        needs_mask = first_key + layout.stage_keys - 1 > queries.first_position
+        if layout.heads.sliding_window:
+            needs_mask |= first_key + layout.heads.sliding_window <= queries.last_position
+        scores = lax.cond(needs_mask, lambda: self._mask(scores, first_key), lambda: scores)
 
-        return [
-            [
-                [word(start, first + more) for more in (0, 8) for start in starts[m : m + 2]]
-                for first in range(0, self._shape.warp_features, 16)
-            ]
-            for m in range(0, len(starts), 2)
-        ]
+        row_max, row_sum, rescales, probabilities = [], [], [], []
+        for row, (old_max, old_sum) in enumerate(zip(state.row_max, state.row_sum, strict=True)):
+            row_scores = [x for fragment in scores[row // 2] for x in _row_registers(fragment, row)]
+            new_max = threads.reduce_lanes(reduce(jnp.maximum, row_scores, old_max), jnp.maximum, 4)
+            exponentials = [jnp.exp2(score - new_max) for score in row_scores]
+            rescale = jnp.exp2(old_max - new_max)
+            probabilities.append(floats_to_half2(threads, exponentials))
+            row_max.append(new_max)
+            row_sum.append(sum(exponentials, old_sum * rescale))
+            rescales.append(rescale)
 
-    def start(self) -> Any:
-        """For each row its top score and its sum of weights; for each stacked tile its outputs."""
-        shape, zero = self._shape, self._t.each(0, jnp.float32)
-        tops, totals = ([self._t.each(x, jnp.float32)] * len(self._rows) for x in (NEVER, 0))
-        return tops, totals, [[[zero] * 4] * (shape.warp_columns // 8)] * shape.stacked
+        def rescaled(fragment: list[jax.Array], query_tile: int) -> list[jax.Array]:
+            return [value * rescales[2 * query_tile + i // 2] for i, value in enumerate(fragment)]
 
-    def absorb(self, operands: Any, first_key: jax.Array, stage: jax.Array, state: Any) -> Any:
-        """Takes in the stage that starts at word `stage`, and at position `first_key`."""
-        shape, queries, (tops, totals, outputs) = self._shape, self._queries, state
-        scores = self._scores(operands, stage)
-        if shape.split == "features":
-            scores = self._add_quarters(scores)
-        hidden = first_key + shape.keys - 1 > queries.position
-        if shape.heads.sliding_window:
-            hidden |= first_key + shape.heads.sliding_window <= queries.last_position
-        scores = lax.cond(hidden, lambda: self._masked(scores, first_key), lambda: scores)
-        softened = [
-            self._soften([x for four in scores[i // 2] for x in four[i % 2 * 2 :][:2]], *running)
-            for i, running in enumerate(zip(tops, totals, strict=True))
-        ]
-        weights, fades, tops, totals = map(list, zip(*softened, strict=True))
         outputs = [
-            [[value * fades[2 * m + i // 2] for i, value in enumerate(four)] for four in each]
-            for m, each in enumerate(outputs)
+            [rescaled(fragment, query_tile) for fragment in fragments]
+            for query_tile, fragments in enumerate(state.outputs)
         ]
-        self._mix(outputs, weights, stage)
-        return tops, totals, outputs
+        self._accumulate_values(outputs, probabilities, stage_start)
+        return SoftmaxState(row_max, row_sum, outputs)
 
-    def store(self, state: Any) -> None:
-        """Leaves partial results in shared memory, for `merge`."""
-        t, shape, (tops, totals, outputs) = self._t, self._shape, state
-        first = self._warp * shape.queries if shape.split == "keys" else 0
-        leads = (self._q == 0) & (self._first_column == 0)
+    def store_partials(self, state: SoftmaxState) -> None:
+        """Writes the warp's partial results to shared memory, as `merge_partials` reads them."""
+        threads, layout = self._threads, self._layout
+        first_slot = self._warp * layout.block_queries if layout.warp_axis == "keys" else 0
+        writes_statistics = (self._lane_in_quad == 0) & (self._first_v_feature == 0)
         for i, row in enumerate(self._rows):
-            start, total = (first + row) * shape.result_words, t.over_lanes(totals[i], jnp.add, 4)
-            summary = [as_word(tops[i]), as_word(total)]
-            t.store(self._shared, start + shape.heads.v_head_dim, summary, where=leads)
-            for j, four in enumerate(outputs[i // 2]):
-                two = list(map(as_word, four[i % 2 * 2 :][:2]))
-                t.store(self._shared, start + self._first_column + 2 * self._q + 8 * j, two)
+            start = (first_slot + row) * layout.partial_words
+            row_sum = threads.reduce_lanes(state.row_sum[i], jnp.add, 4)
+            statistics = as_words([state.row_max[i], row_sum])
+            index = start + layout.heads.v_head_dim
+            threads.store(self._shared, index, statistics, where=writes_statistics)
+            for octet, fragment in enumerate(state.outputs[i // 2]):
+                words = as_words(_row_registers(fragment, i))
+                index = start + self._first_v_feature + 2 * self._lane_in_quad + 8 * octet
+                threads.store(self._shared, index, words)
 
-    def _scores(self, operands: Any, stage: jax.Array) -> Scores:
-        t, shape, lane = self._t, self._shape, self._lane
-        zeros = [t.each(0, jnp.float32)] * 4
-        scores = [[zeros] * (shape.warp_keys // 8) for _ in operands]
-        row = stage + (self._first_key + (lane >> 4) * 8 + (lane & 7)) * shape.row_words
-        row += (lane >> 3 & 1) * 4
-        for i, n in product(range(shape.warp_features // 16), range(0, shape.warp_keys // 8, 2)):
+    def _multiply_by_keys(
+        self, q_fragments: QueryFragments, stage_start: jax.Array
+    ) -> Accumulators:
+        """S = Q K^T. One `ldmatrix` reads 16 features of 16 keys, which is two B fragments."""
+        threads, layout, lane = self._threads, self._layout, self._lane
+        key_octets = layout.warp_keys // 8
+        zero_fragment = [threads.per_thread(0, jnp.float32)] * 4
+        scores = [[zero_fragment] * key_octets for _ in q_fragments]
+        key = self._first_key + (lane >> 4) * 8 + (lane & 7)
+        row_start = stage_start + key * layout.row_words + (lane >> 3 & 1) * 4
+        for k, octet in product(range(layout.warp_head_dim // 16), range(0, key_octets, 2)):
             feature = self._first_feature
-            if shape.heads.head_dim % shape.warp_features:
-                # Past the head's end its last features stand in, against queries of zero.
-                feature = jnp.minimum(feature, shape.heads.head_dim - 16 - 16 * i)
-            place = row + (feature >> 1)
-            keys = t.load_matrices(self._shared, place, 8 * n * shape.row_words + 8 * i)
-            for each, a in zip(scores, operands, strict=True):
-                each[n] = t.mma(each[n], a[i], keys[:2])
-                each[n + 1] = t.mma(each[n + 1], a[i], keys[2:])
+            if self._has_padded_features:
+                # Past the head's end its last features are read again, and the queries are zero.
+                feature = jnp.minimum(feature, layout.heads.head_dim - 16 - 16 * k)
+            offset = 8 * octet * layout.row_words + 8 * k
+            keys = threads.ldmatrix(self._shared, row_start + (feature >> 1), offset=offset)
+            for acc, q in zip(scores, q_fragments, strict=True):
+                acc[octet] = threads.mma(acc[octet], q[k], keys[:2])
+                acc[octet + 1] = threads.mma(acc[octet + 1], q[k], keys[2:])
         return scores
 
-    def _add_quarters(self, scores: Scores) -> Scores:
-        t, shape = self._t, self._shape
-        start, fours = shape.stages * shape.stage_words, [x for each in scores for x in each]
-        for i, four in enumerate(fours):
-            t.store(self._shared, start + 4 * (i * THREADS + t.index()), list(map(as_word, four)))
-        t.sync()
+    def _sum_over_warps(self, scores: Accumulators) -> Accumulators:
+        """Adds up the scores of warps that hold different features. Every warp gets the totals."""
+        threads, layout = self._threads, self._layout
+        start = layout.num_stages * layout.stage_words
+        fragments = [fragment for query_tile in scores for fragment in query_tile]
+        for i, fragment in enumerate(fragments):
+            index = start + 4 * (i * THREADS + threads.index())
+            threads.store(self._shared, index, as_words(fragment))
+        threads.syncthreads()
 
-        def total(i: int) -> list[Any]:
-            offsets = (start + 4 * (i * THREADS + 32 * warp) for warp in range(WARPS))
-            quarters = [t.load(self._shared, 4 * self._lane, 4, offset=at) for at in offsets]
-            return [reduce(jnp.add, map(as_float, words)) for words in zip(*quarters, strict=True)]
+        def total(i: int) -> list[jax.Array]:
+            offsets = [start + 4 * (i * THREADS + WARP_SIZE * warp) for warp in range(WARPS)]
+            by_warp = [
+                threads.load(self._shared, 4 * self._lane, 4, offset=offset) for offset in offsets
+            ]
+            return [reduce(jnp.add, map(as_float, words)) for words in zip(*by_warp, strict=True)]
 
-        count = shape.keys // 8
-        return [[total(m * count + n) for n in range(count)] for m in range(shape.stacked)]
+        key_octets = layout.stage_keys // 8
+        return [
+            [total(query_tile * key_octets + octet) for octet in range(key_octets)]
+            for query_tile in range(layout.query_tiles)
+        ]
 
-    def _masked(self, scores: Scores, first_key: jax.Array) -> Scores:
-        queries, heads = self._queries, self._shape.heads
-        own_key = first_key + self._first_key + 2 * self._q
-        masked = [[list(four) for four in each] for each in scores]
-        for i, row in enumerate(self.real_rows):
-            age = ahead = (
-                queries.position + lax.div(queries.first + row, heads.queries_per_kv) - own_key
-            )
+    def _mask(self, scores: Accumulators, first_key: jax.Array) -> Accumulators:
+        """Applies the causal mask and the sliding window.
+
+        Positions are taken relative to the thread's first key, so each register's key is constant.
+        """
+        queries, heads = self._queries, self._layout.heads
+        thread_key = first_key + self._first_key + 2 * self._lane_in_quad
+        masked = [[list(fragment) for fragment in query_tile] for query_tile in scores]
+        for i, row in enumerate(self.clamped_rows):
+            token = lax.div(queries.first + row, heads.queries_per_kv)
+            query_position = queries.first_position + token - thread_key
+            last_visible = query_position
             if queries.horizon is not None:
-                ahead = jnp.maximum(age, queries.horizon - own_key)
-            for (n, four), odd in product(enumerate(masked[i // 2]), range(2)):
-                key, register = 8 * n + odd, i % 2 * 2 + odd
-                visible = ahead >= key
+                last_visible = jnp.maximum(query_position, queries.horizon - thread_key)
+            for (octet, fragment), key_in_pair in product(enumerate(masked[i // 2]), range(2)):
+                key = 8 * octet + key_in_pair
+                is_visible = last_visible >= key
                 if heads.sliding_window:
-                    visible &= age < key + heads.sliding_window
-                four[register] = jnp.where(visible, four[register], 2 * NEVER)
+                    is_visible &= query_position < key + heads.sliding_window
+                register = i % 2 * 2 + key_in_pair
+                fragment[register] = jnp.where(is_visible, fragment[register], MASKED_SCORE)
         return masked
 
-    def _soften(self, scores: list[jax.Array], top: Any, total: Any) -> Any:
-        """A row's weights as pairs, the factor that fades its past, and its new top and total."""
-        new_top = self._t.over_lanes(reduce(jnp.maximum, scores, top), jnp.maximum, 4)
-        powers, fade = [jnp.exp2(score - new_top) for score in scores], jnp.exp2(top - new_top)
-        pairs = list(map(self._t.pair, powers[::2], powers[1::2]))
-        return pairs, fade, new_top, sum(powers, total * fade)
-
-    def _mix(self, outputs: list[list[Any]], weights: list[list[Word]], stage: jax.Array) -> None:
-        t, shape, heads = self._t, self._shape, self._shape.heads
-        key = (heads.planes - 1) * shape.keys + self._first_key + (self._lane & 15)
-        column = heads.head_dim - heads.v_head_dim + self._first_column + (self._lane >> 4) * 8
-        place = stage + key * shape.row_words + (column >> 1)
-        for n, j in product(
-            range(0, shape.warp_keys // 8, 2), range(0, shape.warp_columns // 8, 2)
-        ):
-            offset = 8 * n * shape.row_words + 4 * j
-            values = t.load_matrices(self._shared, place, offset, transposed=True)
-            for each, upper, lower in zip(outputs, weights[::2], weights[1::2], strict=True):
-                a = [upper[n], lower[n], upper[n + 1], lower[n + 1]]
-                each[j] = t.mma(each[j], a, values[:2])
-                each[j + 1] = t.mma(each[j + 1], a, values[2:])
+    def _accumulate_values(
+        self, outputs: Accumulators, probabilities: list[list[Word]], stage_start: jax.Array
+    ) -> None:
+        """O += P V, in place. `probabilities` is [row][8 keys], already in A-fragment order."""
+        threads, layout, heads = self._threads, self._layout, self._layout.heads
+        # With MLA there is no separate plane of values: they are the last features of the keys.
+        value_row = (heads.planes - 1) * layout.stage_keys + self._first_key + (self._lane & 15)
+        feature = heads.head_dim - heads.v_head_dim + self._first_v_feature + (self._lane >> 4) * 8
+        index = stage_start + value_row * layout.row_words + (feature >> 1)
+        key_octets = range(0, layout.warp_keys // 8, 2)
+        feature_octets = range(0, layout.warp_v_head_dim // 8, 2)
+        for k, octet in product(key_octets, feature_octets):
+            offset = 8 * k * layout.row_words + 4 * octet
+            values = threads.ldmatrix(self._shared, index, offset=offset, transposed=True)
+            for query_tile, acc in enumerate(outputs):
+                upper, lower = probabilities[2 * query_tile : 2 * query_tile + 2]
+                a = [upper[k], lower[k], upper[k + 1], lower[k + 1]]
+                acc[octet] = threads.mma(acc[octet], a, values[:2])
+                acc[octet + 1] = threads.mma(acc[octet + 1], a, values[2:])

@@ -1,5 +1,19 @@
-"""The gated delta rule. Four threads share a column of a state, and keep it in registers for all
-of the sequence's tokens in the step. States are stored in the order in which threads load them.
+"""The `delta_rule` kernel: the recurrence of a gated delta net, one token after another.
+
+Each value head of each sequence has a state S, float32 [head_dim, head_dim]. For each token:
+
+    S = exp(log_decay) * S
+    S = S + outer(k, beta * (v - k @ S))
+    y = q @ S
+
+qkv is float32 [tokens, 2 * num_k_heads + num_v_heads, head_dim], `log_decay` and `beta` are
+[tokens, num_v_heads], and y is [tokens, num_v_heads, head_dim].
+
+    grid    (sequences, strips of 32 columns of all the heads' states)
+    quad    holds one column in its registers, through all the sequence's tokens in the step.
+            Columns are independent, so only the dot products need shuffles.
+
+States are stored in the order in which the threads load them, not row by row.
 """
 
 from __future__ import annotations
@@ -11,89 +25,95 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu_sizes import THREADS
+from pallas_kernels.gpu_sizes import HEAD_DIM_MULTIPLE, THREADS
 from pallas_kernels.heads import DeltaHeads
 from pallas_kernels.mosaic.launch import launch
-from pallas_kernels.mosaic.threads import Ref, Threads, as_float, as_word
+from pallas_kernels.mosaic.threads import Ref, Threads, as_float, as_floats, as_word, as_words
 from pallas_kernels.operands import SequenceTable
 
-_COLUMNS = THREADS // 4  # of a block
+_STRIP_COLUMNS = THREADS // 4
 
 
 def delta_rule(
-    t: Threads,
+    threads: Threads,
     qkv: jax.Array,
+    states: jax.Array,
+    *,
     log_decay: jax.Array,
     beta: jax.Array,
-    states: jax.Array,
     heads: DeltaHeads,
-    runs: SequenceTable,
+    sequences: SequenceTable,
 ) -> tuple[jax.Array, jax.Array]:
-    size, strips = heads.head_dim, heads.num_v_heads * heads.head_dim // _COLUMNS
+    """Returns y and the updated states."""
+    head_dim = heads.head_dim
+    assert head_dim % HEAD_DIM_MULTIPLE == 0  # a strip must lie within one head
+    num_strips = heads.num_v_heads * head_dim // _STRIP_COLUMNS
 
     def body(refs: Any, y: Ref) -> None:
-        qkv, log_decay, beta, states, table, kept = refs
+        qkv, log_decay, beta, states, table, committed_tokens = refs
         sequence = lax.axis_index("sequence")
-        first, count, position, slot = (table[sequence, i] for i in range(4))
-        strip, quarter = lax.axis_index("strip"), t.index() & 3
-        head, column = lax.div(strip * _COLUMNS, size), strip * _COLUMNS + (t.index() >> 2)
-        places = [
-            (slot * strips + strip) * size * _COLUMNS + 4 * t.index() + at
-            for at in range(0, size * _COLUMNS, 4 * THREADS)
+        first_token, num_tokens, position, slot = (table[sequence, i] for i in range(4))
+        strip = lax.axis_index("strip")
+        lane_in_quad = threads.lane_in_quad()
+        v_head = lax.div(strip * _STRIP_COLUMNS, head_dim)
+        column = strip * _STRIP_COLUMNS + (threads.index() >> 2)  # counted through all heads
+        state_indices = [
+            (slot * num_strips + strip) * head_dim * _STRIP_COLUMNS + 4 * threads.index() + offset
+            for offset in range(0, head_dim * _STRIP_COLUMNS, 4 * THREADS)
         ]
 
-        def features(token: jax.Array, number: jax.Array) -> list[jax.Array]:
-            place = token * heads.conv_dim + number * size + 4 * quarter
-            return [
-                as_float(word)
-                for at in range(0, size, 16)
-                for word in t.load(qkv, place, 4, offset=at)
-            ]
+        def load_head(token: jax.Array, first_head: int) -> list[jax.Array]:
+            """This lane's quarter of a query or a key: four of each 16 features."""
+            head = lax.rem(v_head, heads.num_k_heads) + first_head
+            index = token * heads.conv_dim + head * head_dim + 4 * lane_in_quad
+            values = []
+            for offset in range(0, head_dim, 16):
+                values += as_floats(threads.load(qkv, index, 4, offset=offset))
+            return values
 
         def dot(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
-            products = [x * y for x, y in zip(a, b, strict=True)]
-            w, x, y, z = (sum(products[i + 4 :: 4], products[i]) for i in range(4))
-            return t.over_lanes((w + x) + (y + z), jnp.add, 4)
+            products = [left * right for left, right in zip(a, b, strict=True)]
+            # Four independent chains of additions hide each other's latency.
+            sums = [sum(products[i + 4 :: 4], products[i]) for i in range(4)]
+            return threads.reduce_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]), jnp.add, 4)
 
-        def advance(token: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-            q, k = (
-                features(token, lax.rem(head, heads.num_k_heads) + n)
-                for n in (0, heads.num_k_heads)
-            )
-            (v,) = map(
-                as_float,
-                t.load(qkv, token * heads.conv_dim + 2 * heads.num_k_heads * size + column),
-            )
-            rate, strength = (
-                as_float(t.load(ref, token * heads.num_v_heads + head)[0])
-                for ref in (log_decay, beta)
-            )
-            decay = jnp.exp(rate)
-            correction = strength * (v - decay * dot(k, state))
-            state = [value * decay + key * correction for value, key in zip(state, k, strict=True)]
-            t.store(
-                y, token * strips * _COLUMNS + column, [as_word(dot(q, state))], where=quarter == 0
-            )
+        def process_token(token: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
+            q = load_head(token, first_head=0)
+            k = load_head(token, first_head=heads.num_k_heads)
+            values_start = token * heads.conv_dim + 2 * heads.num_k_heads * head_dim
+            v = threads.load_float(qkv, values_start + column)
+            token_log_decay = threads.load_float(log_decay, token * heads.num_v_heads + v_head)
+            token_beta = threads.load_float(beta, token * heads.num_v_heads + v_head)
+            decay = jnp.exp(token_log_decay)
+            delta = token_beta * (v - decay * dot(k, state))
+            state = [value * decay + key * delta for value, key in zip(state, k, strict=True)]
+            y_index = token * num_strips * _STRIP_COLUMNS + column
+            threads.store(y, y_index, [as_word(dot(q, state))], where=lane_in_quad == 0)
             return state
 
-        @pl.when(count > 0)
+        @pl.when(num_tokens > 0)
         def _() -> None:
-            words = [word for place in places for word in t.load(states, place, 4)]
-            state = [as_float(jnp.where(t.each(position) > 0, word, 0)) for word in words]
-            end = first + (count if kept is None else kept[sequence])
-            state = lax.fori_loop(first, end, advance, state)
-            for i, place in enumerate(places):
-                t.store(states, place, list(map(as_word, state[4 * i : 4 * i + 4])))
-            if kept is not None:
-                lax.fori_loop(end, first + count, advance, state)
+            words = [word for index in state_indices for word in threads.load(states, index, 4)]
+            # A new sequence starts from zeros, whatever its slot holds.
+            state = [
+                as_float(jnp.where(threads.per_thread(position) > 0, word, 0)) for word in words
+            ]
+            num_committed = num_tokens if committed_tokens is None else committed_tokens[sequence]
+            commit_end = first_token + num_committed
+            state = lax.fori_loop(first_token, commit_end, process_token, state)
+            for i, index in enumerate(state_indices):
+                threads.store(states, index, as_words(state[4 * i : 4 * i + 4]))
+            if committed_tokens is not None:
+                # Draft tokens get their outputs, but leave the stored state as it is.
+                lax.fori_loop(commit_end, first_token + num_tokens, process_token, state)
 
-    held = jax.new_ref(states)
+    mutable_states = jax.new_ref(states)
     y = launch(
-        t,
+        threads,
         body,
         "delta_rule",
-        (qkv, log_decay, beta, held, runs.table, runs.kept),
-        out_type=jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, size), jnp.float32),
-        grid={"sequence": len(runs.table), "strip": strips},
+        (qkv, log_decay, beta, mutable_states, sequences.table, sequences.kept),
+        out_type=jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, head_dim), jnp.float32),
+        grid={"sequence": len(sequences.table), "strip": num_strips},
     )
-    return y, jax.freeze(held)
+    return y, jax.freeze(mutable_states)

@@ -1,190 +1,254 @@
-"""Turns records of the fragments layout into `mma` operands, two weights to an instruction."""
+"""Dequantizes weights in registers, from records of the fragments layout to `mma` A fragments.
+
+The arithmetic is in half2, so each instruction handles two weights. No code here is specific to a
+weight type: all of it follows the type's row in formats.py, which gives
+
+    weight = scale * group_scale * level + minimum * group_minimum
+
+A thread holds 16 pairs of weights in a k-step. Pair i lies in the (i // 2)-th run of eight columns,
+and in the thread's first row if i is even, or its second if i is odd.
+"""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable, Sequence
-from functools import cache, reduce
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.formats import FP4_DOUBLED, Field, Format, minifloat_bits
-from pallas_kernels.fragments import STEP, Fragments
+from pallas_kernels.formats import FP4_DOUBLED, Format, minifloat_bits
+from pallas_kernels.fragments import K_STEP, PAIRS_PER_K_STEP, Fragments
 from pallas_kernels.matrix import decode_number
-from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
+from pallas_kernels.mosaic.half2 import (
+    BOTH_HALVES,
+    FLOAT16_ROUNDING_BIAS,
+    LOW_BYTES,
+    MANTISSA_BITS,
+    MINUS_ZERO,
+    ONE,
+    half2_constant,
+    integers_to_half2,
+    stored_floats_to_half2,
+)
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_word
 from pallas_kernels.planes import shifted
 
-_MANTISSA_BITS = 10
+_SIGN_BIT = 15  # of a float16
 
 
-def constant_pair(value: float) -> int:
-    return int(np.full(2, value, np.float16).view(np.int32)[0])
+class Int8Fragment(NamedTuple):
+    """The weights' operands for one `mma_int8`, which covers 16 or 32 columns."""
+
+    a: list[Word]
+    row_factors: list[Word]
 
 
-ONE, MINUS_ZERO = constant_pair(1), constant_pair(-0.0)
-# Adding one of these to a small number leaves its nearest integer in the low bits.
-ROUNDER, _FLOAT16_ROUNDER = 1.5 * 2**23, 1536
+def codebook_for(fmt: Format) -> jax.Array | None:
+    """The grid of an IQ1, IQ2 or IQ3 type as half2 words, which a kernel takes as an operand."""
+    if not fmt.grid:
+        return None
+    return jnp.asarray(fmt.grid.entries.astype(np.float16).view(np.int32))
 
 
-def small_integers(t: Threads, parts: Iterable[tuple[Word, int]], zero: int, lift: int = 0) -> Word:
-    """The pair of two unsigned values minus `zero`. Their bits come as (word, mask) parts.
-
-    They are ORed into the mantissa of the power of two in which bit `lift` is worth 1.
-    """
-    base = 1 << _MANTISSA_BITS - lift
-    pair: Word | int = constant_pair(base)
-    for word, mask in parts:
-        pair = t.mask_or(word, mask, pair)
-    return t.pair_fma(pair, ONE, constant_pair(-base - zero))
-
-
-def float_pairs(t: Threads, words: Sequence[Word], encoding: str) -> list[Word]:
-    if encoding == "float16":
-        return list(words)
-    if encoding == "bfloat16":
-        return [t.pair(as_float(word << 16), as_float(word & -0x10000)) for word in words]
-    return [t.pair(as_float(a), as_float(b)) for a, b in zip(words[::2], words[1::2], strict=True)]
-
-
-def load_section(
-    t: Threads, layout: Fragments, words: Ref, record: Word, section: int
-) -> list[Word]:
-    loaded = []
-    for vector in layout.sections[section]:
-        owner = t.index() & 31 if vector.per_thread else t.index() >> 2 & 7
-        place = record * layout.record_words + owner * vector.size
-        loaded += t.load(words, place, vector.size, offset=vector.offset, constant=True)
-    return loaded
-
-
-def grid_pairs(fmt: Format) -> jax.Array | None:
-    """The table that `Record` looks a grid's levels up in."""
-    return jnp.asarray(fmt.grid.entries.astype(np.float16).view(np.int32)) if fmt.grid else None
-
-
-class Record:
-    """One thread's words of a record, by section."""
+class Dequantizer:
+    """Dequantizes one thread's words of one record."""
 
     def __init__(
-        self, t: Threads, layout: Fragments, sections: Sequence[list[Word]], grid: Ref
+        self, threads: Threads, layout: Fragments, sections: Sequence[list[Word]], codebook: Ref
     ) -> None:
-        self._t, self._layout, self._format, self._grid = t, layout, layout.format, grid
-        self._shared, *self._steps = sections
-        self._factors = cache(self._group_factors)
+        self._threads = threads
+        self._layout = layout
+        self._format = layout.format
+        self._codebook = codebook
+        self._header, *self._k_steps = sections
+        # Many pairs share a group, so its factors are computed only at their first use.
+        self._group_factors = cache(self._compute_group_factors)
 
-    def operands(self, step: int) -> list[Word]:
-        """The 16 pairs of 64 columns: four `mma` operands."""
-        t, fmt, words = self._t, self._format, self._steps[step]
-        if fmt.name == "F16":  # copied, since a load into a running wgmma's operand stalls it
-            return [t.pair_fma(word, ONE, 0) for word in words]
+    def float16_fragments(self, k_step: int) -> list[Word]:
+        """The 16 pairs of a k-step. Each four are the A fragment of one `mma`."""
+        threads, fmt = self._threads, self._format
+        words = self._k_steps[k_step]
+        if fmt.name == "F16":
+            # This makes a copy, since a load into the operand of a running `wgmma` would stall it.
+            return [threads.half2_fma(word, ONE, 0) for word in words]
         if not fmt.codes:
-            return float_pairs(t, words, fmt.scale.encoding)
-        return [
-            t.scale_pair(pair, i % 2, *self._factors((step * STEP + i // 2 * 8) // fmt.group))
-            for i, pair in enumerate(self._levels(step, 0))
+            return stored_floats_to_half2(threads, words, fmt.scale.encoding)
+        weights = []
+        for i, levels in enumerate(self._levels(k_step, bias=0)):
+            octet, row_half = divmod(i, 2)
+            factors = self._group_factors((k_step * K_STEP + octet * 8) // fmt.group)
+            weights.append(threads.half2_scale(levels, row_half, *factors))
+        return weights
+
+    def int8_fragments(self, k_step: int) -> list[Int8Fragment]:
+        """The unscaled levels of a k-step as int8, cut where the group changes or at 32 columns."""
+        threads, fmt = self._threads, self._format
+        # With this bias, the low byte of each float16 is its level as an int8.
+        levels = self._levels(k_step, bias=FLOAT16_ROUNDING_BIAS)
+        # Each 16 columns give a word for each of the two rows: the low bytes of its two pairs.
+        words = [
+            threads.byte_perm(levels[first + row_half], levels[first + row_half + 2], 0x6420)
+            for first in range(0, PAIRS_PER_K_STEP, 4)
+            for row_half in range(2)
         ]
+        mma_columns = min(fmt.group, 32)
+        fragments = []
+        for column in range(0, K_STEP, mma_columns):
+            factors = self._group_factors((k_step * K_STEP + column) // fmt.group)
+            row_factors = [as_word(x) for pair in factors for x in threads.unpack_half2(pair)]
+            a = words[column // 8 : (column + mma_columns) // 8]
+            fragments.append(Int8Fragment(a, row_factors))
+        return fragments
 
-    def int8_groups(self, step: int) -> list[tuple[list[Word], list[Word]]]:
-        """For each 16 or 32 of 64 columns, the left operand and the row factors of `mma_int8`."""
-        t, fmt, levels = self._t, self._format, self._levels(step, _FLOAT16_ROUNDER)
-        # For each 16 columns, the low bytes of row r's two pairs, and those of row r + 8.
-        words = [t.permute(levels[i], levels[i + 2], 0x6420) for i in range(16) if i % 4 < 2]
-        size, groups = min(fmt.group, 32), []
-        for column in range(0, STEP, size):
-            both_rows = self._factors((step * STEP + column) // fmt.group)
-            factors = [as_word(value) for pair in both_rows for value in t.unpair(pair)]
-            groups.append((words[column // 8 : (column + size) // 8], factors))
-        return groups
-
-    def _levels(self, step: int, offset: int) -> list[Word]:
-        """The 16 pairs before any scale, plus `offset`."""
-        fmt, words = self._format, self._steps[step]
+    def _levels(self, k_step: int, *, bias: int) -> list[Word]:
+        """The 16 pairs of a k-step before any scale, plus `bias`."""
+        fmt = self._format
+        words = self._k_steps[k_step]
         assert fmt.codes
+        if fmt.table == FP4_DOUBLED:
+            return [pair for word in words for pair in self._fp4_levels(word, bias)]
         if fmt.table:
-            return [pair for word in words for pair in self._look_up(word, offset)]
-        if not fmt.grid:
-            return [self._linear(words, bundle, fmt.codes.zero - offset) for bundle in range(16)]
-        levels = [pair for eight in range(8) for pair in self._from_grid(step, eight)]
-        if offset:
-            return [self._t.pair_fma(pair, ONE, constant_pair(offset)) for pair in levels]
-        return levels
+            return [pair for word in words for pair in self._table_levels(word, bias)]
+        if fmt.grid:
+            levels = [pair for octet in range(8) for pair in self._grid_levels(k_step, octet)]
+            if bias:
+                return [self._threads.half2_fma(x, ONE, half2_constant(bias)) for x in levels]
+            return levels
+        zero_point = fmt.codes.zero - bias
+        return [self._uniform_levels(words, i, zero_point) for i in range(PAIRS_PER_K_STEP)]
 
-    def _linear(self, words: list[Word], bundle: int, zero: int) -> Word:
+    def _uniform_levels(self, words: list[Word], pair_index: int, zero_point: int) -> Word:
+        """One pair of a type whose level is its code minus a zero point, such as Q4_K."""
         packing = self._layout.codes
-        # A value that can stay in place within its byte saves a shift.
-        lift = bundle * packing.planes[0].width % 8
-        lift *= lift + packing.bits <= _MANTISSA_BITS
-        return small_integers(self._t, packing.parts(words.__getitem__, bundle, lift), zero, lift)
+        # A code that fits the mantissa at its place within its byte stays there, and saves a shift.
+        low_bit = pair_index * packing.planes[0].width % 8
+        if low_bit + packing.bits > MANTISSA_BITS:
+            low_bit = 0
+        bit_planes = packing.parts(words.__getitem__, pair_index, low_bit)
+        return integers_to_half2(self._threads, bit_planes, zero_point=zero_point, low_bit=low_bit)
 
-    def _from_grid(self, step: int, eight: int) -> list[Word]:
-        """This thread's pairs of eight columns, in rows r and r + 8."""
-        t, layout, words, q = self._t, self._layout, self._steps[step], self._t.index() & 3
-        highs = self._shared[layout.numbers.words + layout.groups.words :]
+    def _fp4_levels(self, word: Word, bias: int) -> list[Word]:
+        """The four pairs in a word of E2M1 codes, as in MXFP4.
 
-        def both_rows(run: int) -> Word:
-            index = layout.lows.unpack(words[layout.codes.words :].__getitem__, run)
-            own = step * layout.lows.bundles + run
-            return index | layout.highs.unpack(highs.__getitem__, own) << 8 if highs else index
-
-        pairs = self._format.run // 2  # in an entry
-        if pairs == 4:
-            indices = both_rows(eight)
-        else:
-            indices = jnp.where(q < 2, both_rows(2 * eight), both_rows(2 * eight + 1))
+        A code's sign, exponent and mantissa are moved to their places in a float16. That gives the
+        level times 2^-15.
+        """
+        addend = half2_constant(bias) if bias else MINUS_ZERO
         levels = []
-        for half, index in enumerate((indices & 0xFFFF, indices >> 16)):
-            (level,) = t.load(self._grid, index * pairs + (q & pairs - 1), constant=True)
-            signs = layout.codes.parts(words.__getitem__, 2 * eight + half, lift=15)
-            levels.append(reduce(operator.xor, (word & mask for word, mask in signs), level))
+        for code_bit in range(0, 16, 4):
+            magnitudes = shifted(word, 9 - code_bit)
+            signs = shifted(word, 12 - code_bit) & MINUS_ZERO
+            scaled_down = self._threads.and_or(magnitudes, 0x0E000E00, signs)
+            levels.append(self._threads.half2_fma(scaled_down, half2_constant(2**15), addend))
         return levels
 
-    def _look_up(self, word: Word, offset: int) -> list[Word]:
-        """The levels of a word's four pairs of 4-bit codes, plus `offset`."""
-        t, table = self._t, np.array(self._format.table)
-        if self._format.table == FP4_DOUBLED:  # the codes are tiny floats: move their bits
-            tiny = (
-                t.mask_or(shifted(word, 9 - at), 0x0E000E00, shifted(word, 12 - at) & MINUS_ZERO)
-                for at in range(0, 16, 4)
-            )
-            added = constant_pair(offset) if offset else MINUS_ZERO
-            return [t.pair_fma(pair, constant_pair(2**15), added) for pair in tiny]
-        zero = -int(table.min())
-        a, b, c, d = (table + zero).astype(np.uint8).view(np.int32).tolist()
-        within, which = word & 0x77777777, t.mask_or(word >> 1, 0x44444444, 0x32103210)
-        firsts, seconds = (
-            t.permute(t.permute(a, b, w), t.permute(c, d, w), selector)
-            for w, selector in ((within, which), (within >> 16, which >> 16))
-        )
-        both = (t.permute(firsts, seconds, 0x0400 + 0x0101 * i) for i in range(4))
-        return [small_integers(t, [(levels, 0x00FF00FF)], zero - offset) for levels in both]
+    def _table_levels(self, word: Word, bias: int) -> list[Word]:
+        """The four pairs in a word of 4-bit codes that index a table of 16, as in IQ4_NL.
 
-    def _group_factors(self, group: int) -> list[Word]:
-        """The scales of rows r and r + 8 as a pair, then their minimums if the format has any."""
-        t, layout, fmt = self._t, self._layout, self._format
+        The table is four constant words. `byte_perm` looks four codes up in each half of it by
+        their low three bits, and a third `byte_perm` picks between the halves by their top bits.
+        """
+        threads = self._threads
+        table = np.array(self._format.table)
+        zero_point = -int(table.min())
+        table_words = (table + zero_point).astype(np.uint8).view(np.int32).tolist()
+
+        def look_up_four(low_bits: Word, half_selector: Word) -> Word:
+            from_low_half = threads.byte_perm(table_words[0], table_words[1], low_bits)
+            from_high_half = threads.byte_perm(table_words[2], table_words[3], low_bits)
+            return threads.byte_perm(from_low_half, from_high_half, half_selector)
+
+        even_bits = word & 0x77777777
+        even_selector = threads.and_or(word >> 1, 0x44444444, 0x32103210)
+        odd_bits, odd_selector = even_bits >> 16, even_selector >> 16
+        even_columns = look_up_four(even_bits, even_selector)
+        odd_columns = look_up_four(odd_bits, odd_selector)
+        levels = []
+        for i in range(4):
+            # Byte i of each goes to the bottom of one half.
+            both = threads.byte_perm(even_columns, odd_columns, 0x0400 + 0x0101 * i)
+            bit_planes = [(both, LOW_BYTES)]
+            levels.append(integers_to_half2(threads, bit_planes, zero_point=zero_point - bias))
+        return levels
+
+    def _grid_levels(self, k_step: int, octet: int) -> list[Word]:
+        """The thread's pair in each of its two rows, for eight columns of a type with a codebook.
+
+        An entry of the codebook gives four or eight neighbouring levels. The codes are their signs.
+        """
+        threads, layout = self._threads, self._layout
+        words = self._k_steps[k_step]
+        lane_in_quad = threads.lane_in_quad()
+        low_words = words[layout.codes.words :]
+        high_words = self._header[layout.block_scales.words + layout.group_scales.words :]
+
+        def indices_of_both_rows(entry: int) -> Word:
+            low_bytes = layout.grid_low_bytes.unpack(low_words.__getitem__, entry)
+            if not high_words:
+                return low_bytes
+            entry_in_record = k_step * layout.grid_low_bytes.bundles + entry
+            high_bits = layout.grid_high_bits.unpack(high_words.__getitem__, entry_in_record)
+            return low_bytes | (high_bits << 8)
+
+        pairs_per_entry = self._format.run // 2
+        if pairs_per_entry == 4:
+            indices = indices_of_both_rows(octet)
+        else:
+            indices = jnp.where(
+                lane_in_quad < 2,
+                indices_of_both_rows(2 * octet),
+                indices_of_both_rows(2 * octet + 1),
+            )
+        levels = []
+        for row_half, entry in enumerate((indices & 0xFFFF, indices >> 16)):
+            index = entry * pairs_per_entry + (lane_in_quad & (pairs_per_entry - 1))
+            (pair,) = threads.load(self._codebook, index, constant=True)
+            pair_index = 2 * octet + row_half
+            for signs, mask in layout.codes.parts(words.__getitem__, pair_index, _SIGN_BIT):
+                pair ^= signs & mask
+            levels.append(pair)
+        return levels
+
+    def _compute_group_factors(self, group: int) -> list[Word]:
+        """A half2 of the two rows' scales for a group, then one of their minimums if they exist."""
+        threads, fmt = self._threads, self._format
+        block = group * fmt.group // fmt.block
         factors = []
-        for kind, number in enumerate(fmt.numbers):
-            bundle = group * fmt.group // fmt.block * len(fmt.numbers) + kind
-            factor, constant = self._t.each(ONE), number.factor
+        for kind, number in enumerate(fmt.numbers):  # kind 0 is the scale, and 1 the minimum
+            factor = threads.per_thread(ONE)
             if number.nbytes:
-                factor = layout.numbers.unpack(self._shared.__getitem__, bundle)
+                index = block * len(fmt.numbers) + kind
+                factor = self._layout.block_scales.unpack(self._header.__getitem__, index)
             if number.encoding == "e8m0":
-                factor = t.pair(decode_number(number, factor), decode_number(number, factor >> 16))
-            if fmt.group_fields:  # the constant goes with these, where it cannot underflow
-                values = self._group_values(fmt.group_fields[kind], kind, group, constant)
-                factor = t.pair_fma(values, factor, MINUS_ZERO)
+                first_row = decode_number(number, factor)
+                second_row = decode_number(number, factor >> 16)
+                factor = threads.pack_half2(first_row, second_row)
+            if fmt.group_fields:
+                factor = threads.half2_fma(self._group_field(kind, group), factor, MINUS_ZERO)
             factors.append(factor)
         return factors
 
-    def _group_values(self, field: Field, kind: int, group: int, constant: float) -> Word:
-        t, words = self._t, self._shared[self._layout.numbers.words :]
-        packing, bundle = self._layout.groups, kind * field.count + group
+    def _group_field(self, kind: int, group: int) -> Word:
+        """The two rows' group scales (kind 0) or group minimums (kind 1), as a half2.
+
+        The constant factor of the block's scale is applied here, where it cannot underflow.
+        """
+        threads, packing = self._threads, self._layout.group_scales
+        field = self._format.group_fields[kind]
+        constant = self._format.numbers[kind].factor
+        words = self._header[self._layout.block_scales.words :]
+        index = kind * field.count + group
         if field.minifloat:
-            bits = minifloat_bits(packing.unpack(words.__getitem__, bundle), 0x10001)
-            return t.pair_fma(bits, constant_pair(256 * constant), MINUS_ZERO)
-        parts = packing.parts(words.__getitem__, bundle)
+            over_256 = minifloat_bits(packing.unpack(words.__getitem__, index), BOTH_HALVES)
+            return threads.half2_fma(over_256, half2_constant(256 * constant), MINUS_ZERO)
+        bit_planes = packing.parts(words.__getitem__, index)
         if field.step * constant == 1:
-            return small_integers(t, parts, field.zero)
-        terms = constant_pair(field.step * constant), constant_pair(-field.zero * constant)
-        return t.pair_fma(small_integers(t, parts, 0), *terms)
+            return integers_to_half2(threads, bit_planes, zero_point=field.zero)
+        return threads.half2_fma(
+            integers_to_half2(threads, bit_planes, zero_point=0),
+            half2_constant(field.step * constant),
+            half2_constant(-field.zero * constant),
+        )

@@ -1,8 +1,19 @@
-"""Matmul for a few tokens, which is bound by memory.
+"""The `matvec` kernel: a quantized matmul for a few tokens, which is bound by memory bandwidth.
 
-A block takes only 16 rows, so that small matrices still fill the chip, and its four warps split
-the columns. The norm, the biases, a gate and the residual are all inside. With experts, a block
-reads only its own token's expert, and the experts' weighted sum is inside too.
+It computes a `Projection` of x [tokens, columns] by matrices [rows, columns], giving [tokens,
+rows]. The RMS norm, the biases, the gated activation and the residual are all fused in.
+
+    grid    (groups of up to four tokens, splits of the columns, tiles of 16 rows)
+    block   takes only 16 rows, so that small matrices still fill the GPU. It first norms its
+            columns of x into shared memory, as float16.
+    warp    takes a quarter of the block's columns. It streams its weights into registers,
+            dequantizes them there, and multiplies with `mma`, the tokens being the 8-wide side.
+
+The warps' sums meet in shared memory, where thread 16 * token + row runs the epilogue. If the rows
+give too few blocks, split-K divides the columns among several.
+
+With experts, a group is one (token, expert) pair, so a block reads only that expert's weights. The
+weighted sum over a token's experts then uses the split-K reduction, with an expert as each split.
 """
 
 from __future__ import annotations
@@ -17,262 +28,237 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.fragments import STEP, TILE_ROWS
-from pallas_kernels.gpu_sizes import MATVEC_TOKENS, MOST_SPLITS, THREADS, WARPS
-from pallas_kernels.mosaic.activations import (
-    FLOAT16_WORDS,
-    Activations,
-    Row,
-    SharedRows,
-    copy_vectors,
+from pallas_kernels.arithmetic import ceil_div
+from pallas_kernels.fragments import TILE_ROWS
+from pallas_kernels.gpu_sizes import MATVEC_TOKENS, MAX_SPLIT_K, THREADS, WARPS
+from pallas_kernels.mosaic.activations import Activations, RowReader, SharedActivations
+from pallas_kernels.mosaic.launch import KernelConfig, launch, shared_array
+from pallas_kernels.mosaic.loops import block_strided_loop
+from pallas_kernels.mosaic.matvec_mainloop import ColumnPartition, MatvecMainloop
+from pallas_kernels.mosaic.projection import (
+    Projection,
+    Segment,
+    apply_scales_and_biases,
+    dispatch_on_segment,
 )
-from pallas_kernels.mosaic.launch import SplitSum, Target, launch, shared_array
-from pallas_kernels.mosaic.projection import Loaded, Projection, Segment, for_own_segment
+from pallas_kernels.mosaic.split_k import SplitK
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 
-_SUMS = 2 * THREADS * WARPS  # words: each warp's result for each matrix of a gate
+# Shared memory for the warps' sums: [gate or up, 8 tokens * 16 rows, warp].
+_WARP_SUM_WORDS = 2 * THREADS * WARPS
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Choices:
-    """Each token uses several matrices of a stack. x has a row for each token, or each choice."""
+class ExpertChoices:
+    """Each token uses `top_k` matrices of a stack. x has a row for each token, or for each pair."""
 
-    used: int = field(metadata={"static": True})
-    routes: jax.Array | None = None  # int32 [tokens, used]; without them, choice i is matrix i
-    weights: jax.Array | None = None  # float32 [tokens, used], to add the results up with
-
-
-@dataclass(frozen=True)
-class _Columns:
-    """A block takes `rounds`, in each of which a warp takes `depth` units."""
-
-    unit: int
-    depth: int
-    rounds: int
-    splits: int
-
-    @classmethod
-    def plan(cls, target: Target, call: Projection, splits: int) -> _Columns:
-        units = -(-call.x.columns // call.unit)
-        each = -(-units // (WARPS * splits))
-        deepest = max(1, target.tile.columns // (2 if call.gate else 1) // call.unit)
-        rounds = -(-each // deepest)
-        depth = -(-each // rounds)
-        return cls(call.unit, depth, rounds, -(-units // (WARPS * depth * rounds)))
-
-    @property
-    def round(self) -> int:
-        return WARPS * self.depth * self.unit
-
-    @property
-    def share(self) -> int:
-        """Zeros pad x to whole rounds, so that the loop has no ragged end."""
-        return self.rounds * self.round
-
-    def shared_words(self, tokens: int) -> int:
-        return tokens * SharedRows.stride(self.share // 2)
-
-
-def fits(target: Target, call: Projection, tokens: int) -> bool:
-    """Whether so many rows of x fit in shared memory."""
-    return _Columns.plan(target, call, 1).shared_words(tokens) + _SUMS <= target.shared_words
+    top_k: int = field(metadata={"static": True})
+    routes: jax.Array | None = None  # int32 [tokens, top_k]; without them, choice i is matrix i
+    weights: jax.Array | None = None  # float32 [tokens, top_k]; with them, the results are summed
 
 
 @dataclass(frozen=True)
 class _Group:
-    """The tokens of one block, or its one choice of one token."""
+    """What a block multiplies: several tokens by one matrix, or one token by one of its experts."""
 
-    token: jax.Array  # the first
+    first_token: jax.Array
     x_row: jax.Array
     y_row: jax.Array
-    choice: Any = 0
-    matrix: Any = 0
-    is_present: Any = True  # a routed expert may be on another device, or the token padding
+    choice: Any = 0  # which of the token's top_k
+    expert: Any = 0
+    is_present: Any = True  # false if the expert is on another device, or the token is padding
 
     @classmethod
-    def of_choice(
-        cls, number: jax.Array, call: Projection, choices: Choices, groups: int
+    def for_pair(
+        cls, pair: jax.Array, projection: Projection, choices: ExpertChoices, num_pairs: int
     ) -> _Group:
-        token, choice = lax.div(number, choices.used), lax.rem(number, choices.used)
-        x_row = lax.div(number, groups // call.x.values.shape[0])
-        y_row = number if choices.weights is None else token
+        token = lax.div(pair, choices.top_k)
+        choice = lax.rem(pair, choices.top_k)
+        x_row = lax.div(pair, num_pairs // projection.x.values.shape[0])
+        y_row = pair if choices.weights is None else token
         if choices.routes is None:
-            return cls(token, x_row, y_row, choice, matrix=choice)
-        route = choices.routes[token, choice]
-        is_present = (token < call.live[0]) & (route < call.linears[0].matrix.shape[0])
-        return cls(token, x_row, y_row, choice, jnp.where(is_present, route, 0), is_present)
+            return cls(token, x_row, y_row, choice=choice, expert=choice)
+        expert = choices.routes[token, choice]
+        num_local_experts = projection.linears[0].matrix.shape[0]
+        is_present = (token < projection.live[0]) & (expert < num_local_experts)
+        expert = jnp.where(is_present, expert, 0)
+        return cls(token, x_row, y_row, choice=choice, expert=expert, is_present=is_present)
 
 
-def matvec(target: Target, call: Projection, choices: Choices | None = None) -> jax.Array:
-    """[tokens, outputs], or [tokens, used, outputs] with choices that have no weights."""
-    t, x_rows, row_blocks = target.threads, len(call.x.values), call.blocks(TILE_ROWS)
-    routed = choices is not None and choices.routes is not None
-    summed = choices is not None and choices.weights is not None
+def fits_shared_memory(config: KernelConfig, projection: Projection, block_tokens: int) -> bool:
+    """Whether a block can stage so many whole rows of x."""
+    x_words = ColumnPartition.choose(config, projection, max_splits=1).shared_words(block_tokens)
+    return x_words + _WARP_SUM_WORDS <= config.max_shared_words
+
+
+def matvec(
+    config: KernelConfig, projection: Projection, choices: ExpertChoices | None = None
+) -> jax.Array:
+    """Returns [tokens, output_size], or [tokens, top_k, output_size] for unweighted choices."""
+    threads = config.threads
+    x_rows = len(projection.x.values)
+    row_blocks = projection.num_row_blocks(TILE_ROWS)
+    is_routed = choices is not None and choices.routes is not None
+    sums_experts = choices is not None and choices.weights is not None
     if choices:
-        tokens = x_rows // choices.used if choices.routes is None else len(choices.routes)
-        groups, block_tokens, splits = tokens * choices.used, 1, 1
+        num_tokens = x_rows // choices.top_k if choices.routes is None else len(choices.routes)
+        block_tokens = 1
+        num_groups = num_tokens * choices.top_k
+        max_splits = 1
     else:
-        tokens, block_tokens = x_rows, min(x_rows, MATVEC_TOKENS)
-        groups = -(-tokens // block_tokens)
-        splits = target.tile.waves * target.processors // (groups * row_blocks)
-    columns = _Columns.plan(target, call, max(1, min(splits, MOST_SPLITS)))
-    if choices and summed:
-        total = SplitSum(tokens * row_blocks, choices.used, 1)
+        num_tokens = x_rows
+        block_tokens = min(num_tokens, MATVEC_TOKENS)
+        num_groups = ceil_div(num_tokens, block_tokens)
+        splits_to_fill_gpu = config.blocks_to_fill_gpu // (num_groups * row_blocks)
+        max_splits = max(1, min(splits_to_fill_gpu, MAX_SPLIT_K))
+    partition = ColumnPartition.choose(config, projection, max_splits)
+    if choices and sums_experts:
+        split_k = SplitK(num_tokens * row_blocks, num_splits=choices.top_k, values_per_thread=1)
     else:
-        total = SplitSum(groups * row_blocks, columns.splits, 2 if call.gate else 1)
-    factor = call.x.rounded_factor
+        split_k = SplitK(
+            num_groups * row_blocks,
+            num_splits=partition.num_splits,
+            values_per_thread=2 if projection.gate else 1,
+        )
+    x_scale = projection.x.float16_scale
 
-    def body(refs: Any, y: Ref, partial_sums: Ref, shared: Ref, sums: Ref) -> None:
-        call, grids, choices, counters = refs
-        number, split, block = map(lax.axis_index, ("group", "split", "rows"))
-        staged = SharedRows(t, shared, block_tokens, columns.share // 2)
-        add_parts = partial(total.add, t, scratch=partial_sums, counters=counters)
-        if routed:  # which weights to load is an input
-            t.wait_for_inputs()
+    def body(refs: Any, y: Ref, workspace: Ref, shared_x: Ref, warp_sums: Ref) -> None:
+        projection, codebooks, choices, counters = refs
+        group_index, split, row_block = map(lax.axis_index, ("group", "split", "rows"))
+        staged_x = SharedActivations(
+            threads, shared_x, num_tokens=block_tokens, row_words=partition.block_columns // 2
+        )
+        reduce_splits = partial(split_k.reduce, threads, workspace=workspace, counters=counters)
+        if is_routed:  # the previous kernel decides which weights to load
+            threads.wait_for_previous_kernel()
         if choices:
-            group = _Group.of_choice(number, call, choices, groups)
+            group = _Group.for_pair(group_index, projection, choices, num_groups)
         else:
-            first = number * block_tokens
-            group = _Group(token=first, x_row=first, y_row=first)
+            first_token = group_index * block_tokens
+            group = _Group(first_token, x_row=first_token, y_row=first_token)
 
-        def compute(segment: Segment, tile: jax.Array) -> None:
-            stream = _Stream(target, segment, columns, tile, split * columns.share)
-            if not routed:
-                t.wait_for_inputs()
-            live = jnp.minimum(jnp.minimum(call.live[0], tokens) - group.token, block_tokens)
-            # A lone group is never padding, and a branch would hold up its first weights.
-            pl.when(groups == 1 or live > 0)(partial(multiply, segment, stream, live))
+        def start_segment(segment: Segment, row_tile: jax.Array) -> None:
+            first_column = split * partition.block_columns
+            mainloop = MatvecMainloop(
+                config, segment.loaders, partition, row_tile=row_tile, first_column=first_column
+            )
+            if not is_routed:
+                threads.wait_for_previous_kernel()
+            remaining_tokens = jnp.minimum(projection.live[0], num_tokens) - group.first_token
+            live_tokens = jnp.minimum(remaining_tokens, block_tokens)
+            # A lone group is never padding, and a branch would delay its first weight loads.
+            has_work = num_groups == 1 or live_tokens > 0
+            pl.when(has_work)(partial(multiply, segment, mainloop, live_tokens))
 
-        def multiply(segment: Segment, stream: _Stream, live: jax.Array) -> None:
-            token, row = t.index() >> 4, stream.tile * TILE_ROWS + (t.index() & 15)
-            finishers = [source.finisher(row, factor) for source in segment.sources]
-            output = segment.locate(group.y_row + token, row, token < live)
+        def multiply(segment: Segment, mainloop: MatvecMainloop, live_tokens: jax.Array) -> None:
+            # The epilogue's loads are issued first, so that the main loop hides their latency.
+            token = threads.index() >> 4
+            row = mainloop.row_tile * TILE_ROWS + (threads.index() & 15)
+            factors = segment.load_scales_and_biases(row, x_scale)
+            output = segment.prepare_output(group.y_row + token, row, token < live_tokens)
 
-            def finished(values: Sequence[jax.Array]) -> list[jax.Array]:
-                return [finish(value) for finish, value in zip(finishers, values, strict=True)]
+            _stage_activations(
+                staged_x,
+                projection.x,
+                first_row=group.x_row,
+                num_rows=live_tokens,
+                first_column=mainloop.first_column,
+                norm_scratch=warp_sums,
+            )
+            iterations: Any = partition.iterations
+            if sums_experts:
+                iterations = jnp.where(group.is_present, iterations, 0)
+            sums = _sum_over_warps(threads, mainloop.run(staged_x, iterations), warp_sums)
 
-            _stage(staged, call.x, group.x_row, live, stream.first_column, sums)
-            rounds = jnp.where(group.is_present, columns.rounds, 0) if summed else columns.rounds
-            values = _sum_over_warps(t, stream.multiply(staged, rounds), sums)
-            if summed:
-                weighted = finished(values)[0] * as_float(t.load(choices.weights, number)[0])
-                add_parts(
-                    [jnp.where(t.each(group.is_present, bool), weighted, 0)],
+            def epilogue(totals: Sequence[jax.Array]) -> None:
+                segment.store(y, output, apply_scales_and_biases(factors, totals))
+
+            if sums_experts:
+                (product,) = apply_scales_and_biases(factors, sums)
+                weighted = product * threads.load_float(choices.weights, group_index)
+                reduce_splits(
+                    [jnp.where(threads.per_thread(group.is_present, bool), weighted, 0)],
                     partial(segment.store, y, output),
-                    group=group.token * row_blocks + block,
-                    part=group.choice,
+                    tile=group.first_token * row_blocks + row_block,
+                    split=group.choice,
                 )
             else:
-                add_parts(
-                    values,
-                    lambda totals: segment.store(y, output, finished(totals)),
-                    group=number * row_blocks + block,
-                    part=split,
-                )
+                tile = group_index * row_blocks + row_block
+                reduce_splits(sums, epilogue, tile=tile, split=split)
 
-        # An expert on another device is skipped, but a sum still has to count it.
-        @pl.when(group.token < call.live[0] if summed else group.is_present)
+        # The block of an absent expert has nothing to do, unless a weighted sum waits for its zero.
+        @pl.when(group.first_token < projection.live[0] if sums_experts else group.is_present)
         def _() -> None:
-            matrix = group.matrix
-            for_own_segment(t, call, grids, compute, expert=matrix, block=block, rows=TILE_ROWS)
+            dispatch_on_segment(
+                threads,
+                projection,
+                codebooks,
+                start_segment,
+                expert=group.expert,
+                row_block=row_block,
+                block_rows=TILE_ROWS,
+            )
 
-    lead = (tokens, choices.used) if choices and not summed else (tokens,)
-    return launch(
-        t,
+    if choices and not sums_experts:
+        output_type = projection.output_type(num_tokens, choices.top_k)
+    else:
+        output_type = projection.output_type(num_tokens)
+    y, _workspace = launch(
+        threads,
         body,
         "matvec",
-        (call, call.grids(), choices, total.counters()),
-        out_type=[call.result_type(*lead), total.scratch_type()],
-        scratch_types=[shared_array(columns.shared_words(block_tokens)), shared_array(_SUMS)],
-        grid={"group": groups, "split": columns.splits, "rows": row_blocks},
+        (projection, projection.codebooks(), choices, split_k.counters()),
+        out_type=[output_type, split_k.workspace_type()],
+        scratch_types=[
+            shared_array(partition.shared_words(block_tokens)),
+            shared_array(_WARP_SUM_WORDS),
+        ],
+        grid={"group": num_groups, "split": partition.num_splits, "rows": row_blocks},
         body_waits=True,
-    )[0]
+    )
+    return y
 
 
-def _stage(
-    staged: SharedRows, x: Activations, first_row: Any, rows: Any, first_column: Any, scratch: Ref
+def _stage_activations(
+    staged_x: SharedActivations,
+    x: Activations,
+    *,
+    first_row: Any,
+    num_rows: Any,
+    first_column: Any,
+    norm_scratch: Ref,
 ) -> None:
-    """Copies the block's share of x to shared memory, as float16."""
-    t, first_vector = staged.t, first_column >> 3
+    """Norms the block's columns of x, and copies them to shared memory as float16."""
+    threads = staged_x.threads
+    first_vector = first_column >> 3
 
-    @pl.loop(0, rows)
-    def _(i: jax.Array) -> None:
-        row = Row(t, x, first_row + i, scratch, slot=i)
-        vectors, write = staged.row_words // 4, partial(staged.write, i)
-        copy_vectors(t, vectors, lambda vector: row.pairs(first_vector + vector), write)
+    @pl.loop(0, num_rows)
+    def _(token: jax.Array) -> None:
+        reader = RowReader(threads, x, first_row + token, scratch=norm_scratch, scratch_slot=token)
 
-    t.sync()
+        def read(vector: Word) -> list[Word]:
+            return reader.read_half2(first_vector + vector)
 
+        block_strided_loop(threads, staged_x.row_words // 4, read, partial(staged_x.write, token))
 
-class _Stream:
-    """A block's weights. Making it starts their first loads, which need no input of the kernel."""
-
-    def __init__(
-        self, target: Target, segment: Segment, columns: _Columns, tile: jax.Array, first: jax.Array
-    ) -> None:
-        self._t, self._sources, self._columns = target.threads, segment.sources, columns
-        self.tile, self.first_column = tile, first
-        self._few_registers = target.tile.few_registers
-        self._ahead, thread = min(target.tile.prefetch, columns.rounds - 1), self._t.index()
-        self._starts = [((thread >> 5) + WARPS * i) * columns.unit for i in range(columns.depth)]
-        self._loaded = [
-            [source.load(tile, first + start, columns.unit) for source in self._sources]
-            for start in self._starts
-        ]
-        self._t.keep_early(jax.tree.leaves(self._loaded))
-        if self._ahead:
-            self._prefetch(thread + 1, thread < self._ahead)
-
-    def multiply(self, staged: SharedRows, rounds: Any) -> list[list[jax.Array]]:
-        """This warp's sums for each matrix."""
-        t, columns = self._t, self._columns
-
-        def advance(round: jax.Array, carried: tuple[Any, list[list[Loaded]]]) -> Any:
-            sums, loaded = carried
-            if 0 < self._ahead < columns.rounds - 1:
-                later = t.each(round + self._ahead + 1)
-                self._prefetch(later, (t.index() == 0) & (later < columns.rounds))
-            for start, slot in zip(self._starts, loaded, strict=True):
-                column = start + round * columns.round
-                # The last round loads its own weights again, which are still in a cache.
-                following = start + jnp.minimum(round + 1, columns.rounds - 1) * columns.round
-                for chains, source, own in zip(sums, self._sources, slot, strict=True):
-                    steps = source.steps(own, self.tile, self.first_column + following)
-                    for i, (record, step) in enumerate(steps):
-                        if self._few_registers:
-                            t.limit_reordering()
-                        word = i * FLOAT16_WORDS
-                        b = staged.operands(0, column >> 1, [word, word + 16])
-                        a = record.operands(step)
-                        for j in range(STEP // 16):
-                            own_a, own_b = a[4 * j : 4 * j + 4], b[2 * j : 2 * j + 2]
-                            chains[j % 2] = t.mma(chains[j % 2], own_a, own_b)
-            return sums, loaded
-
-        # Two chains of sums for each matrix hide the latency of `mma`.
-        zeros = [[[t.each(0, jnp.float32)] * 4] * 2] * len(self._sources)
-        sums, _ = lax.fori_loop(0, rounds, advance, (zeros, self._loaded))
-        return [[p + q for p, q in zip(*chains, strict=True)] for chains in sums]
-
-    def _prefetch(self, round: Word, where: Any) -> None:
-        span = self._columns.round
-        for source in self._sources:
-            source.prefetch(self.tile, self.first_column + round * span, span, where)
+    threads.syncthreads()
 
 
-def _sum_over_warps(t: Threads, totals: list[list[jax.Array]], sums: Ref) -> list[Any]:
-    """Leaves thread 16 * token + row with that sum of each matrix."""
-    thread = t.index()
-    own = ((thread & 3) * 2 * TILE_ROWS + (thread >> 2 & 7)) * WARPS + (thread >> 5)
-    for m, registers in enumerate(totals):
-        for i, value in enumerate(registers):
-            half, token = divmod(i, 2)
-            t.store(
-                sums, own + (m * THREADS + token * TILE_ROWS + half * 8) * WARPS, [as_word(value)]
-            )
-    t.sync()
-    return [
-        sum(map(as_float, t.load(sums, (m * THREADS + thread) * WARPS, WARPS)))
-        for m in range(len(totals))
-    ]
+def _sum_over_warps(threads: Threads, accs: list[list[jax.Array]], warp_sums: Ref) -> list[Any]:
+    """Adds up the warps' `mma` results. Thread 16 * token + row gets that sum for each matrix."""
+    thread = threads.index()
+    # A thread's first register holds token 2 * lane_in_quad and row `quad`.
+    first_element = (thread & 3) * 2 * TILE_ROWS + (thread >> 2 & 7)
+    first_index = first_element * WARPS + (thread >> 5)
+    for matrix, acc in enumerate(accs):
+        for register, value in enumerate(acc):
+            row_half, token = divmod(register, 2)
+            offset = (matrix * THREADS + token * TILE_ROWS + row_half * 8) * WARPS
+            threads.store(warp_sums, first_index + offset, [as_word(value)])
+    threads.syncthreads()
+    sums = []
+    for matrix in range(len(accs)):
+        words = threads.load(warp_sums, (matrix * THREADS + thread) * WARPS, WARPS)
+        sums.append(sum(as_float(word) for word in words))
+    return sums

@@ -1,4 +1,7 @@
-"""The GPU kernels as JAX operations, with the meanings that `pallas_kernels.reference` gives."""
+"""The operations that a model calls, each mapped to GPU kernels and their tile settings.
+
+`pallas_kernels.reference` defines what each operation computes.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from pallas_kernels import reference_delta
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
 from pallas_kernels.composed import ComposedOps, Mlp
-from pallas_kernels.fragments import STEP
+from pallas_kernels.fragments import K_STEP
 from pallas_kernels.gpu_sizes import (
     DECODE_TOKENS,
     MATVEC_TOKENS,
@@ -23,18 +26,20 @@ from pallas_kernels.gpu_sizes import (
 )
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.mosaic import embedding, gemm_route, matvec
+from pallas_kernels.mosaic import embedding, matvec
 from pallas_kernels.mosaic.activations import HEADROOM, Activations
 from pallas_kernels.mosaic.attention import attention
-from pallas_kernels.mosaic.attention_shape import Shape
+from pallas_kernels.mosaic.attention_layout import AttentionLayout
 from pallas_kernels.mosaic.delta_rule import delta_rule
-from pallas_kernels.mosaic.launch import Target
+from pallas_kernels.mosaic.gemm_route import dequantize_and_gemm
+from pallas_kernels.mosaic.launch import KernelConfig
 from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.matvec import ExpertChoices
 from pallas_kernels.mosaic.projection import Projection
-from pallas_kernels.mosaic.rope import NewTokens
-from pallas_kernels.mosaic.routing import route, supports
+from pallas_kernels.mosaic.rope import AttentionInputs
+from pallas_kernels.mosaic.routing import route, supports_router
 from pallas_kernels.mosaic.threads import Threads
-from pallas_kernels.mosaic.token_tiles import ByExpert, InOrder
+from pallas_kernels.mosaic.token_tiles import DenseTiling, ExpertTiling
 from pallas_kernels.operands import (
     AttentionMetadata,
     HeadNorms,
@@ -47,28 +52,33 @@ from pallas_kernels.operands import (
 from pallas_kernels.routing import Routing, weighted_sum
 from pallas_kernels.tiles import BATCHES, Tile, has_int8_route, key_for, look_up
 
-_UNEVEN_ROUTING = 4  # a popular expert gets so many times its share of the tokens
-_SMALL_MATRIX_ROWS = 512  # such as a router's: reading it again costs less than another launch
+_MIN_MATMUL_BATCH = 2 * MATVEC_TOKENS  # the tiles of smaller batches are settings for `matvec`
+_ROUTING_IMBALANCE = 4  # a popular expert gets this many times the average number of tokens
+# Up to this size, as in a router, reading the matrix again for each four tokens costs less than the
+# extra launch that `matmul` needs.
+_SMALL_MATRIX_ROWS = 512
 
 
 @dataclass(frozen=True)
 class MosaicOps(ComposedOps):
     architecture: str
-    processors: int
-    tuned: tuple[tuple[str, Tile], ...] = ()
-    threads: Threads = Threads()
-    dequantized_bytes: int = MOST_DEQUANTIZED_BYTES  # that the GEMM route may take
+    processors: int  # the GPU's SMs
+    tuned: tuple[tuple[str, Tile], ...] = ()  # tiles by key, which override the defaults
+    threads: Threads = Threads()  # `Emulated()` runs the kernels on the CPU
+    dequantized_bytes: int = MOST_DEQUANTIZED_BYTES  # the scratch that the cuBLAS route may take
 
     compiler_options: ClassVar[dict[str, Any]] = GPU_COMPILER_OPTIONS | {
-        "xla_gpu_graph_min_graph_size": 1,  # sampling is a graph too, however few its kernels
-        "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",  # the kernels share their counters
+        # Sampling should be a CUDA graph too, however few its kernels are.
+        "xla_gpu_graph_min_graph_size": 1,
+        # Kernels must not run side by side, since they share their split-K counters.
+        "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",
     }
     allocate = staticmethod(jnp.zeros_like)
     convolve = staticmethod(reference_delta.convolve)
     take_rows = staticmethod(embedding.take_rows)
 
     def tile(self, key: str) -> Tile:
-        """Every setting that a kernel uses is read here."""
+        """Every setting that a kernel uses is read here, so a subclass can watch or change it."""
         return look_up(key, dict(self.tuned))
 
     def project(
@@ -82,23 +92,28 @@ class MosaicOps(ComposedOps):
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
-        call = Projection(Activations.of(x, norm), linears, live, residual, gate)
+        projection = Projection(
+            Activations.padded(x, norm), linears, live, residual=residual, gate=gate
+        )
         if routes is None:
-            return self._dense(call)
-        tokens, used = routes.shape
-        if tokens <= MATVEC_TOKENS:
-            return matvec.matvec(self._for_weights(linears, 1), call, matvec.Choices(used, routes))
-        target = self._for_experts(linears, tokens, used)
-        held = linears[0].matrix.shape[0]
-        experts, counts, pairs = group_by_expert(routes, held, live[0], target.tile.tokens)
-        order = ByExpert(routes.size, experts, counts, pairs)
-        return matmul(target, call, order).reshape(tokens, used, -1)
+            return self._project_dense(projection)
+        num_tokens, top_k = routes.shape
+        if num_tokens <= MATVEC_TOKENS:
+            config = self._matmul_config(linears, num_tokens=1)
+            return matvec.matvec(config, projection, ExpertChoices(top_k, routes))
+        config = self._expert_config(linears, num_tokens, top_k)
+        num_local_experts = linears[0].matrix.shape[0]
+        experts, counts, pairs = group_by_expert(
+            routes, num_local_experts, live[0], config.tile.tokens
+        )
+        y = matmul(config, projection, ExpertTiling(routes.size, experts, counts, pairs))
+        return y.reshape(num_tokens, top_k, -1)
 
     def feed_forward(
         self, x: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None = None
     ) -> jax.Array:
-        hidden = self._dense(_first_half(x, mlp, live))
-        return self._dense(_second_half(hidden, mlp, live, residual))
+        intermediate = self._project_dense(_gate_up_projection(x, mlp, live))
+        return self._project_dense(_down_projection(intermediate, mlp, live, residual))
 
     def fused_moe(
         self,
@@ -108,37 +123,46 @@ class MosaicOps(ComposedOps):
         live: jax.Array,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        if not supports(routing.router):
+        if not supports_router(routing.router):
             return super().fused_moe(x, experts, routing, live, residual)
-        tokens, used, held = len(x), routing.router.top_k, experts.down.matrix.shape[0]
-        first = _first_half(x, experts, live)
-        if tokens <= MATVEC_TOKENS:
-            target = self._for_weights(first.linears, 1)
-            routes, weights, _ = route(target.threads, routing, live, held)
-            hidden = matvec.matvec(target, first, matvec.Choices(used, routes))
+        num_tokens, top_k = len(x), routing.router.top_k
+        num_local_experts = experts.down.matrix.shape[0]
+        gate_up = _gate_up_projection(x, experts, live)
+
+        if num_tokens <= MATVEC_TOKENS:
+            config = self._matmul_config(gate_up.linears, num_tokens=1)
+            routes, weights, _ = route(config.threads, routing, live, num_local_experts)
+            intermediate = matvec.matvec(config, gate_up, ExpertChoices(top_k, routes))
             return matvec.matvec(
-                self._for_weights([experts.down], 1),
-                _second_half(hidden, experts, live, residual),
-                matvec.Choices(used, routes, weights),
+                self._matmul_config([experts.down], num_tokens=1),
+                _down_projection(intermediate, experts, live, residual),
+                ExpertChoices(top_k, routes, weights),
             )
-        # Both matmuls use the same tiles of tokens, and so one setting.
-        target = self._for_experts([*first.linears, experts.down], tokens, used)
-        routes, weights, order = route(target.threads, routing, live, held, target.tile.tokens)
-        assert order
-        hidden = matmul(target, first, replace(order, keep_sorted=True))
-        second = _second_half(hidden, experts, live, None)
-        outputs = matmul(target, second, replace(order, x_is_sorted=True))
-        return weighted_sum(outputs.reshape(tokens, used, -1), routes, weights, held, residual)
+
+        # Both matmuls use the same tiles of tokens, so they need the same settings.
+        config = self._expert_config([*gate_up.linears, experts.down], num_tokens, top_k)
+        routes, weights, tiling = route(
+            config.threads, routing, live, num_local_experts, tile_tokens=config.tile.tokens
+        )
+        assert tiling
+        intermediate = matmul(config, gate_up, replace(tiling, y_is_sorted=True))
+        down = _down_projection(intermediate, experts, live, residual=None)
+        outputs = matmul(config, down, replace(tiling, x_is_sorted=True))
+        outputs = outputs.reshape(num_tokens, top_k, -1)
+        return weighted_sum(outputs, routes, weights, num_local_experts, residual)
 
     def project_heads(self, x: jax.Array, linear: Linear, live: jax.Array) -> jax.Array:
-        tokens, heads, columns = x.shape
-        if tokens <= MATVEC_TOKENS:
-            call = Projection(Activations.of(x), [linear], live)
-            return matvec.matvec(self._for_weights([linear], 1), call, matvec.Choices(heads))
-        side_by_side = jnp.pad(x, ((0, 0), (0, 0), (0, -columns % STEP))).reshape(tokens, -1)
-        call = Projection(Activations.of(side_by_side), [linear], live)
-        y = matmul(self._for_weights([linear], tokens), call, InOrder(tokens, heads))
-        return y.reshape(tokens, heads, -1)
+        num_tokens, num_heads, columns = x.shape
+        if num_tokens <= MATVEC_TOKENS:
+            projection = Projection(Activations.padded(x), [linear], live)
+            config = self._matmul_config([linear], num_tokens=1)
+            return matvec.matvec(config, projection, ExpertChoices(num_heads))
+        padded_heads = jnp.pad(x, ((0, 0), (0, 0), (0, -columns % K_STEP)))
+        side_by_side = Activations.padded(padded_heads.reshape(num_tokens, -1))
+        projection = Projection(side_by_side, [linear], live)
+        config = self._matmul_config([linear], num_tokens)
+        y = matmul(config, projection, DenseTiling(num_tokens, num_heads))
+        return y.reshape(num_tokens, num_heads, -1)
 
     def attend(
         self,
@@ -149,9 +173,10 @@ class MosaicOps(ComposedOps):
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
-        held, target = jax.tree.map(jax.new_ref, cache), self._for_attention(heads, len(qkv))
-        mixed = attention(target, NewTokens(qkv, held, at, norms, heads), sinks)
-        return mixed, jax.tree.map(jax.freeze, held)
+        mutable_cache = jax.tree.map(jax.new_ref, cache)
+        inputs = AttentionInputs(qkv, mutable_cache, metadata=at, norms=norms, heads=heads)
+        output = attention(self._attention_config(heads, len(qkv)), inputs, sinks)
+        return output, jax.tree.map(jax.freeze, mutable_cache)
 
     def delta_rule(
         self,
@@ -162,67 +187,77 @@ class MosaicOps(ComposedOps):
         heads: DeltaHeads,
         runs: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
-        return delta_rule(self.threads, qkv, log_decay, beta, states, heads, runs)
+        return delta_rule(
+            self.threads, qkv, states, log_decay=log_decay, beta=beta, heads=heads, sequences=runs
+        )
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
-        target = self._for_attention(heads, tokens)
-        shape = Shape.choose(heads, target.tile, tokens, target.shared_words)
-        return max(1, shape.queries // heads.queries_per_kv)
+        """The tokens of one sequence whose queries fill an attention block."""
+        layout = AttentionLayout.choose(self._attention_config(heads, tokens), heads, tokens)
+        return max(1, layout.block_queries // heads.queries_per_kv)
 
-    def _dense(self, call: Projection) -> jax.Array:
-        tokens = len(call.x.values)
-        is_small = sum(call.outputs) <= _SMALL_MATRIX_ROWS and not call.linears[0].matrix.pinned
-        if tokens <= (DECODE_TOKENS if is_small else MATVEC_TOKENS):
-            target = self._for_weights(call.linears, min(tokens, MATVEC_TOKENS))
-            if matvec.fits(target, call, min(tokens, MATVEC_TOKENS)):
-                return matvec.matvec(target, call)
-        target = self._for_weights(call.linears, max(tokens, 2 * MATVEC_TOKENS))
-        weights = sum(linear.matrix.rows for linear in call.linears) * call.x.columns
-        if target.tile.gemm and gemm_bytes(tokens, weights, self.dequantized_bytes):
-            return gemm_route.gemm(target, call)
-        return matmul(target, call, InOrder(tokens))
+    def _project_dense(self, projection: Projection) -> jax.Array:
+        num_tokens, linears = len(projection.x.values), projection.linears
+        is_small = projection.output_size <= _SMALL_MATRIX_ROWS and not linears[0].matrix.pinned
+        if num_tokens <= (DECODE_TOKENS if is_small else MATVEC_TOKENS):
+            block_tokens = min(num_tokens, MATVEC_TOKENS)
+            config = self._matmul_config(linears, block_tokens)
+            if matvec.fits_shared_memory(config, projection, block_tokens):
+                return matvec.matvec(config, projection)
+        config = self._matmul_config(linears, max(num_tokens, _MIN_MATMUL_BATCH))
+        num_weights = sum(linear.matrix.rows for linear in linears) * projection.x.columns
+        if config.tile.gemm and gemm_bytes(num_tokens, num_weights, self.dequantized_bytes):
+            return dequantize_and_gemm(config, projection)
+        return matmul(config, projection, DenseTiling(num_tokens))
 
-    def _for_experts(self, linears: Sequence[Linear], tokens: int, used: int) -> Target:
+    def _expert_config(
+        self, linears: Sequence[Linear], num_tokens: int, top_k: int
+    ) -> KernelConfig:
+        """Tiles are sized for the tokens that one expert gets."""
         matrix = linears[0].matrix
-        each = tokens * used / matrix.shape[0]
-        if matrix.pinned:  # each tile reads its weights over the link, so an expert should fill one
-            each *= _UNEVEN_ROUTING
-        return self._for_weights(linears, max(2 * MATVEC_TOKENS, min(tokens, each)))
+        tokens_per_expert = num_tokens * top_k / matrix.shape[0]
+        if matrix.pinned:
+            # Each tile reads its weights from host memory, so even a popular expert should fit one.
+            tokens_per_expert *= _ROUTING_IMBALANCE
+        batch = max(_MIN_MATMUL_BATCH, min(num_tokens, tokens_per_expert))
+        return self._matmul_config(linears, batch)
 
-    def _for_weights(self, linears: Sequence[Linear], tokens: float) -> Target:
-        """Of several types, the one that needs the most registers decides."""
+    def _matmul_config(self, linears: Sequence[Linear], num_tokens: float) -> KernelConfig:
+        """Among several weight types, the one that needs the most registers selects the tile."""
 
-        def appetite(matrix: Matrix) -> tuple[int, float]:
+        def register_pressure(matrix: Matrix) -> tuple[int, float]:
+            # A type that is costly to dequantize has fewer tokens in its largest default tile.
             fmt = matrix.format
-            widest = look_up(key_for(self.architecture, fmt.name, BATCHES[-1]), {})
-            return -widest.tokens, fmt.nbytes / fmt.block
+            largest_tile = look_up(key_for(self.architecture, fmt.name, BATCHES[-1]), {})
+            return -largest_tile.tokens, fmt.nbytes / fmt.block
 
         matrices = [linear.matrix for linear in linears]
-        kind = max(matrices, key=appetite).format.name
-        tile = self.tile(key_for(self.architecture, kind, tokens))
+        weight_type = max(matrices, key=register_pressure).format.name
+        tile = self.tile(key_for(self.architecture, weight_type, num_tokens))
         if not all(has_int8_route(matrix.format) for matrix in matrices):
             tile = replace(tile, int8=False)
-        if any(matrix.pinned for matrix in matrices):  # L2 does not keep host memory
+        if any(matrix.pinned for matrix in matrices):  # L2 does not cache host memory
             tile = replace(tile, prefetch=0)
-        return self._target(tile)
+        return self._config(tile)
 
-    def _for_attention(self, heads: Heads, tokens: int) -> Target:
-        kind = f"attention-{heads.head_dim}"
-        return self._target(self.tile(key_for(self.architecture, kind, tokens)))
+    def _attention_config(self, heads: Heads, num_tokens: int) -> KernelConfig:
+        key = key_for(self.architecture, f"attention-{heads.head_dim}", num_tokens)
+        return self._config(self.tile(key))
 
-    def _target(self, tile: Tile) -> Target:
+    def _config(self, tile: Tile) -> KernelConfig:
         if not is_hopper_or_later(self.architecture):
             tile = replace(tile, dependent_launch=False, prefetch=0)
         threads = replace(self.threads, dependent_launch=tile.dependent_launch)
-        return Target(threads, self.architecture, self.processors, tile)
+        return KernelConfig(threads, self.architecture, num_sms=self.processors, tile=tile)
 
 
-def _first_half(x: jax.Array, mlp: Mlp, live: jax.Array) -> Projection:
-    normed = Activations.of(x, mlp.norm)
-    return Projection(normed, [mlp.gate, mlp.up], live, gate=mlp.activation, as_hidden=True)
+def _gate_up_projection(x: jax.Array, mlp: Mlp, live: jax.Array) -> Projection:
+    normed = Activations.padded(x, mlp.norm)
+    return Projection(normed, [mlp.gate, mlp.up], live, gate=mlp.activation, is_intermediate=True)
 
 
-def _second_half(
-    hidden: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None
+def _down_projection(
+    intermediate: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None
 ) -> Projection:
-    return Projection(Activations.of(hidden, factor=HEADROOM), [mlp.down], live, residual)
+    x = Activations.padded(intermediate, scale=HEADROOM)
+    return Projection(x, [mlp.down], live, residual=residual)

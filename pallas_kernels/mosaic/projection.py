@@ -1,8 +1,8 @@
-"""What the matmul kernels share: their operands, a block's matrices, and the epilogue."""
+"""What all matmul kernels share: their operands, the choice of a block's matrices, the epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,166 +12,168 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.activation import GatedActivation
-from pallas_kernels.fragments import TILE_ROWS, Fragments, fragments
+from pallas_kernels.arithmetic import ceil_div
+from pallas_kernels.fragments import TILE_ROWS, fragments
 from pallas_kernels.mosaic.activations import HEADROOM, Activations
-from pallas_kernels.mosaic.dequantize import Record, grid_pairs, load_section
-from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
+from pallas_kernels.mosaic.dequantize import codebook_for
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_word
+from pallas_kernels.mosaic.weight_loader import WeightLoader
 from pallas_kernels.operands import Linear
 
-Loaded = list[list[list[Word]]]  # [record][section][word]
+
+def common_record_columns(linears: Sequence[Linear]) -> int:
+    """The fewest columns that are whole records in each of these matrices."""
+    return max(fragments(linear.matrix.format).record_columns for linear in linears)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Projection:
-    """x times each matrix, side by side or joined by `gate`, plus `residual`."""
+    """The operands of a fused matmul: y = combine(x @ W.T * scale + bias for each W) + residual.
+
+    Without `gate`, the products are concatenated, as for Q, K and V, and each is one *segment* of
+    the output. With it, the gate and up products are combined into a single segment.
+    """
 
     x: Activations
     linears: Sequence[Linear]
     live: jax.Array
     residual: jax.Array | None = None
     gate: GatedActivation | None = field(default=None, metadata={"static": True})
-    # The result only feeds another matmul, so it is stored as float16, divided by HEADROOM.
-    as_hidden: bool = field(default=False, metadata={"static": True})
+    # The result only feeds the down projection, so it is stored as float16, divided by HEADROOM.
+    is_intermediate: bool = field(default=False, metadata={"static": True})
 
     @property
-    def outputs(self) -> list[int]:
-        """The width of each segment of the result."""
-        return [linear.matrix.rows for linear in self.linears[: 1 if self.gate else None]]
+    def segment_sizes(self) -> list[int]:
+        linears = self.linears[:1] if self.gate else self.linears
+        return [linear.matrix.rows for linear in linears]
 
     @property
-    def unit(self) -> int:
-        """The columns that make whole records of every matrix."""
-        return max(fragments(linear.matrix.format).unit for linear in self.linears)
+    def output_size(self) -> int:
+        return sum(self.segment_sizes)
 
-    def blocks(self, rows: int) -> int:
-        return sum(-(-width // rows) for width in self.outputs)
+    @property
+    def record_columns(self) -> int:
+        return common_record_columns(self.linears)
 
-    def result_type(self, *lead: int) -> jax.ShapeDtypeStruct:
-        dtype = jnp.float16 if self.as_hidden else jnp.float32
-        return jax.ShapeDtypeStruct((*lead, sum(self.outputs)), dtype)
+    def num_row_blocks(self, block_rows: int) -> int:
+        """The blocks that cover the output. No block spans two segments."""
+        return sum(ceil_div(size, block_rows) for size in self.segment_sizes)
 
-    def grids(self) -> list[jax.Array | None]:
-        return [grid_pairs(linear.matrix.format) for linear in self.linears]
+    def output_type(self, *leading_shape: int) -> jax.ShapeDtypeStruct:
+        dtype = jnp.float16 if self.is_intermediate else jnp.float32
+        return jax.ShapeDtypeStruct((*leading_shape, self.output_size), dtype)
+
+    def codebooks(self) -> list[jax.Array | None]:
+        return [codebook_for(linear.matrix.format) for linear in self.linears]
 
 
 @dataclass(frozen=True)
-class Source:
-    """One matrix, from inside a kernel."""
+class ScaleAndBias:
+    """Turns the accumulator of one weight row into that row's product."""
 
-    t: Threads
-    linear: Linear  # holding refs
-    grid: Ref
-    expert: Any
+    scale: Any
+    bias: jax.Array | None
 
-    @property
-    def layout(self) -> Fragments:
-        return fragments(self.linear.matrix.format)
-
-    def load(self, tile: Any, column: Any, span: int) -> Loaded:
-        """The records of `span` columns."""
-        first, sections = self._first_record(tile, column, span), range(len(self.layout.sections))
-        records = range(span // self.layout.unit)
-        return [[self._section(first + record, i) for i in sections] for record in records]
-
-    def prefetch(self, tile: Any, column: Any, span: int, where: Any) -> None:
-        span = min(span, self.linear.matrix.words.shape[-2] * self.layout.unit)
-        words, size = self.linear.matrix.words, self.layout.record_words
-        first = self._first_record(tile, column, span)
-        wanted = where & (self.t.each(column) < self.linear.matrix.columns)
-        self.t.prefetch(words, first * size, span // self.layout.unit * size, wanted)
-
-    def record(self, sections: Sequence[list[Word]]) -> Record:
-        return Record(self.t, self.layout, sections, self.grid)
-
-    def steps(self, loaded: Loaded, tile: Any, next_column: Any) -> Iterator[tuple[Record, int]]:
-        """Yields each 64 columns in `loaded`, and replaces them with those from `next_column`."""
-        following = self._first_record(tile, next_column, len(loaded) * self.layout.unit)
-        for number, sections in enumerate(loaded):
-            record = self.record(sections)
-            sections[0] = self._section(following + number, 0)
-            for step in range(len(sections) - 1):
-                sections[step + 1] = self._section(following + number, step + 1)
-                yield record, step
-
-    def finisher(self, row: Word, factor: float) -> Callable[[jax.Array], jax.Array]:
-        """Loads what turns a row's sums into its products: the scale and the bias."""
-        t, linear, rows = self.t, self.linear, self.linear.matrix.rows
-        scale: Any = factor
-        if linear.scale is not None:
-            scale *= as_float(t.load(linear.scale, self.expert)[0])
-        if linear.bias is None:
-            return lambda total: total * scale
-        bias = as_float(t.load(linear.bias, self.expert * rows + jnp.minimum(row, rows - 1))[0])
-        return lambda total: total * scale + bias
-
-    def _first_record(self, tile: Any, column: Any, span: int) -> Word:
-        """Past the matrix's end, its last tile or its last columns stand in."""
-        tiles, units, _ = self.linear.matrix.words.shape[-3:]
-        unit = column >> self.layout.unit.bit_length() - 1
-        start = (self.expert * tiles + jnp.minimum(tile, tiles - 1)) * units
-        return self.t.each(start + jnp.minimum(unit, units - span // self.layout.unit))
-
-    def _section(self, record: Word, section: int) -> list[Word]:
-        return load_section(self.t, self.layout, self.linear.matrix.words, record, section)
+    def apply(self, acc: jax.Array) -> jax.Array:
+        scaled = acc * self.scale
+        return scaled if self.bias is None else scaled + self.bias
 
 
 @dataclass(frozen=True)
-class Output:
-    """Where each thread's value goes, and the residual that is there."""
+class OutputElement:
+    """The element of y that each thread writes, and the residual to add to it."""
 
-    place: Word
-    valid: jax.Array
+    index: Word
+    is_valid: jax.Array
     residual: jax.Array | None
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The matrices that give a range of the output's columns: one, or the two of a gate."""
+    """One segment of the output inside a kernel: its one or two matrices, and its epilogue."""
 
-    t: Threads
-    call: Projection  # holding refs
-    sources: list[Source]
-    first_column: int
+    threads: Threads
+    projection: Projection  # holds refs
+    loaders: list[WeightLoader]
+    output_offset: int  # the segment's first feature in a row of y
 
-    def locate(self, y_row: Any, row: Word, valid: Any) -> Output:
-        """No load can pass an earlier store, so locate several outputs before storing any."""
-        valid &= row < self.sources[0].linear.matrix.rows
-        place = y_row * sum(self.call.outputs) + self.first_column + row
-        if self.call.residual is None:
-            return Output(place, valid, None)
-        (residual,) = self.t.load(self.call.residual, jnp.where(valid, place, 0))
-        return Output(place, valid, as_float(residual))
+    def load_scales_and_biases(self, row: Word, x_scale: float) -> list[ScaleAndBias]:
+        """One for each matrix. `x_scale` is what the activations still have to be multiplied by."""
+        results = []
+        for loader in self.loaders:
+            linear, num_rows = loader.linear, loader.linear.matrix.rows
+            scale: Any = x_scale
+            if linear.scale is not None:
+                scale *= self.threads.load_float(linear.scale, loader.expert)
+            bias = None
+            if linear.bias is not None:
+                index = loader.expert * num_rows + jnp.minimum(row, num_rows - 1)
+                bias = self.threads.load_float(linear.bias, index)
+            results.append(ScaleAndBias(scale, bias))
+        return results
 
-    def store(self, y: Ref, output: Output, products: Sequence[jax.Array]) -> None:
+    def prepare_output(self, y_row: Any, row: Word, is_valid: Any) -> OutputElement:
+        """Finds the element for a row of y and a weight row, and loads its residual.
+
+        The compiler moves no load above a store, so prepare several elements before storing any.
+        """
+        is_valid &= row < self.loaders[0].linear.matrix.rows
+        index = y_row * self.projection.output_size + self.output_offset + row
+        if self.projection.residual is None:
+            return OutputElement(index, is_valid, None)
+        residual = self.threads.load_float(self.projection.residual, jnp.where(is_valid, index, 0))
+        return OutputElement(index, is_valid, residual)
+
+    def store(self, y: Ref, output: OutputElement, products: Sequence[jax.Array]) -> None:
+        """Applies the gate and the residual to the matrices' products, and writes the element."""
+        threads, projection = self.threads, self.projection
         value = products[0]
-        if self.call.gate:
-            value = self.call.gate(value, products[1], jnp.exp, jnp.maximum, jnp.minimum)
+        if projection.gate:
+            value = projection.gate(value, products[1], jnp.exp, jnp.maximum, jnp.minimum)
         if output.residual is not None:
             value += output.residual
-        if self.call.as_hidden:
+        if projection.is_intermediate:
             value *= 1 / HEADROOM
-            self.t.store(y, output.place, [self.t.pair(value, value)], where=output.valid, bits=16)
+            rounded = threads.pack_half2(value, value)
+            threads.store(y, output.index, [rounded], where=output.is_valid, bits=16)
         else:
-            self.t.store(y, output.place, [as_word(value)], where=output.valid)
+            threads.store(y, output.index, [as_word(value)], where=output.is_valid)
 
 
-def for_own_segment(
-    t: Threads,
-    call: Projection,
-    grids: Sequence[Ref],
+def apply_scales_and_biases(
+    factors: Sequence[ScaleAndBias], accs: Sequence[jax.Array]
+) -> list[jax.Array]:
+    return [factor.apply(acc) for factor, acc in zip(factors, accs, strict=True)]
+
+
+def dispatch_on_segment(
+    threads: Threads,
+    projection: Projection,
+    codebooks: Sequence[Ref],
     compute: Callable[[Segment, jax.Array], None],
     *,
     expert: Any,
-    block: jax.Array,
-    rows: int,
+    row_block: jax.Array,
+    block_rows: int,
 ) -> None:
-    """Calls compute(segment, first 16-row tile) for the block, which covers `rows` rows."""
-    sources = [Source(t, *each, expert) for each in zip(call.linears, grids, strict=True)]
-    first_block = first_column = 0
-    for i, width in enumerate(call.outputs):
-        segment = Segment(t, call, sources if call.gate else [sources[i]], first_column)
-        own, blocks = block - first_block, -(-width // rows)
-        pl.when((own >= 0) & (own < blocks))(partial(compute, segment, own * (rows // TILE_ROWS)))
-        first_block += blocks
-        first_column += width
+    """Calls compute(segment, first 16-row tile) for the segment that this block belongs to.
+
+    Matrices may differ in weight type, so the kernel gets a separate branch for each segment.
+    """
+    loaders = [
+        WeightLoader(threads, linear, codebook, expert)
+        for linear, codebook in zip(projection.linears, codebooks, strict=True)
+    ]
+    first_block = 0
+    output_offset = 0
+    for i, size in enumerate(projection.segment_sizes):
+        segment_loaders = loaders if projection.gate else [loaders[i]]
+        segment = Segment(threads, projection, segment_loaders, output_offset)
+        num_blocks = ceil_div(size, block_rows)
+        block_in_segment = row_block - first_block
+        is_in_segment = (block_in_segment >= 0) & (block_in_segment < num_blocks)
+        first_row_tile = block_in_segment * (block_rows // TILE_ROWS)
+        pl.when(is_in_segment)(partial(compute, segment, first_row_tile))
+        first_block += num_blocks
+        output_offset += size

@@ -1,4 +1,14 @@
-"""Norms and turns the heads, caches keys and values, and leaves the queries scaled, in float16."""
+"""The `rope` kernel: QK norm, RoPE, and the write of new keys and values to the KV cache.
+
+From qkv, float32 [tokens, (query heads + key heads + value heads) * head_dim], it returns the
+queries as float16 [tokens, num_heads * head_dim]. They are multiplied by the softmax scale and by
+log2(e), so that attention's scores come out in base 2.
+
+    grid    (tokens, groups of four heads)
+    warp    takes one query, key or value head. Of each 64 features, a lane holds two neighbours.
+
+In the smallest steps there is no such launch: the `attention` kernel calls `rope_one_head` itself.
+"""
 
 from __future__ import annotations
 
@@ -11,109 +21,146 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu_sizes import WARPS
+from pallas_kernels.arithmetic import ceil_div
+from pallas_kernels.gpu_sizes import ROTARY_DIM_MULTIPLE, WARP_SIZE, WARPS
 from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE, Heads
-from pallas_kernels.mosaic.cache_rows import CacheRow
+from pallas_kernels.mosaic.kv_cache import CacheRow
 from pallas_kernels.mosaic.launch import launch
-from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float
+from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_floats
 from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache
 
-_LARGEST = CACHE_TYPES["f16"].largest  # attention reads every type of cache as float16
+_FLOAT16_MAX = CACHE_TYPES["f16"].largest  # attention reads every type of cache as float16
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class NewTokens:
-    """A step's projections, and the KV cache that they join. The cache holds `jax.Ref`s."""
+class AttentionInputs:
+    """The operands that the `rope` and `attention` kernels share."""
 
     qkv: jax.Array
-    cache: KVCache
-    at: AttentionMetadata
+    cache: KVCache  # holds `jax.Ref`s, since the kernels update it in place
+    metadata: AttentionMetadata
     norms: HeadNorms | None
     heads: Heads = field(metadata={"static": True})
 
     @property
-    def head_count(self) -> int:
+    def num_qkv_heads(self) -> int:
+        """The query, key and value heads in one token's row of `qkv`."""
         return self.heads.num_heads + self.heads.planes * self.heads.num_kv_heads
 
-    def rotate(
-        self, t: Threads, token: Word, head: Word, *, where: Any, queries: Ref, query_start: Word
-    ) -> None:
-        """Inside a kernel, each warp takes one head of one token.
 
-        A key or a value goes to the cache. A query goes to word `query_start` of `queries`, scaled
-        so that its scores come out in powers of two.
-        """
-        heads, size = self.heads, self.heads.head_dim
-        is_query, is_value = head < heads.num_heads, head >= heads.num_heads + heads.num_kv_heads
-        features = [(t.index() & 31) * 2 + first for first in range(0, size, 64)]
+def rope_and_cache(threads: Threads, inputs: AttentionInputs) -> jax.Array:
+    """Returns the rotated queries, and adds the step's keys and values to `inputs.cache`."""
+    heads, num_qkv_heads, num_tokens = inputs.heads, inputs.num_qkv_heads, len(inputs.qkv)
 
-        def two(ref: Ref, row: Any, feature: Word) -> list[jax.Array]:
-            return list(map(as_float, t.load(ref, row * size + jnp.minimum(feature, size - 2), 2)))
+    def body(inputs: AttentionInputs, queries: Ref) -> None:
+        token = lax.axis_index("token")
+        unclamped_head = lax.axis_index("heads") * WARPS + threads.warp()
 
-        def raw(feature: Word) -> list[jax.Array]:
-            return two(self.qkv, token * self.head_count + head, feature)
-
-        if self.norms:
-            both = zip(features, map(raw, features), strict=True)
-            squares = sum(jnp.where(feature < size, a * a + b * b, 0) for feature, (a, b) in both)
-            scale = lax.rsqrt(t.over_lanes(squares, jnp.add, 32) / size + self.norms[0].epsilon)
-
-        def normed(feature: Word) -> list[jax.Array]:
-            if not self.norms:
-                return raw(feature)
-            weights = zip(*(two(norm.weight, 0, feature) for norm in self.norms), strict=True)
-            for_values = scale if heads.normed_values else 1
-            own = (jnp.where(is_query, for_queries, for_keys) for for_queries, for_keys in weights)
-            factors = (jnp.where(is_value, for_values, scale * weight) for weight in own)
-            return [value * factor for value, factor in zip(raw(feature), factors, strict=True)]
-
-        def turned(feature: Word) -> list[jax.Array]:
-            x, half = normed(feature), heads.rotary_dim // 2
-            across = jnp.where(feature < half, feature + half, feature - half)
-            partners = x[::-1] if heads.interleaved_rope else normed(across)
-            cosines, sines = two(self.at.cos, token, feature), two(self.at.sin, token, feature)
-            terms = zip(x, cosines, partners, sines, strict=True)
-            return [jnp.where(is_value, v, v * cos + p * sin) for v, cos, p, sin in terms]
-
-        (slot,) = t.load(self.at.slots, token)
-        key_head = head - jnp.where(is_value, heads.num_heads + heads.num_kv_heads, heads.num_heads)
-        plane = (lax.div(slot, PAGE_SIZE) * heads.num_kv_heads + key_head) * heads.planes
-        row = CacheRow(
-            t, self.cache, heads, plane + jnp.where(is_value, 1, 0), slot & PAGE_SIZE - 1
-        )
-        gain = jnp.where(is_query, heads.scale * math.log2(math.e), 1)
-        for feature, values in zip(features, list(map(turned, features)), strict=True):
-            # An infinite query or key could score minus infinity unnoticed. NaN fails the request.
-            scaled = (value * gain for value in values)
-            low, high = (jnp.where(jnp.abs(x) <= _LARGEST, x, jnp.nan) for x in scaled)
-            real, pair = where & (feature < size), t.pair(low, high)
-            t.store(queries, query_start + (feature >> 1), [pair], where=real & is_query)
-            row.write(feature, low, high, real & ~is_query)
-
-
-def rotate_and_cache(t: Threads, new: NewTokens) -> jax.Array:
-    """The queries, as float16 [tokens, features]."""
-    heads, count = new.heads, new.head_count
-
-    def body(new: NewTokens, queries: Ref) -> None:
-        token, number = lax.axis_index("token"), lax.axis_index("heads") * WARPS + (t.index() >> 5)
-
-        @pl.when(token < new.at.live[0])
+        @pl.when(token < inputs.metadata.live[0])
         def _() -> None:
-            head = jnp.minimum(number, count - 1)
-            start = (token * heads.num_heads + head) * (heads.head_dim // 2)
-            new.rotate(
-                t, t.each(token), head, where=number < count, queries=queries, query_start=start
+            head = jnp.minimum(unclamped_head, num_qkv_heads - 1)
+            query_start = (token * heads.num_heads + head) * (heads.head_dim // 2)
+            rope_one_head(
+                threads,
+                inputs,
+                token=threads.per_thread(token),
+                head=head,
+                where=unclamped_head < num_qkv_heads,
+                queries=queries,
+                query_start=query_start,
             )
 
     return launch(
-        t,
+        threads,
         body,
         "rope",
-        new,
-        out_type=jax.ShapeDtypeStruct(
-            (len(new.qkv), heads.num_heads * heads.head_dim), jnp.float16
-        ),
-        grid={"token": len(new.qkv), "heads": -(-count // WARPS)},
+        inputs,
+        out_type=jax.ShapeDtypeStruct((num_tokens, heads.num_heads * heads.head_dim), jnp.float16),
+        grid={"token": num_tokens, "heads": ceil_div(num_qkv_heads, WARPS)},
     )
+
+
+def rope_one_head(
+    threads: Threads,
+    inputs: AttentionInputs,
+    *,
+    token: Word,
+    head: Word,
+    where: Any,
+    queries: Ref,
+    query_start: Word,
+) -> None:
+    """Inside a kernel, each warp norms, rotates and stores one head of one token.
+
+    A key or a value goes to the KV cache. A query goes to word `query_start` of `queries`. Warps
+    cannot branch apart, so each computes all three cases and selects its own.
+    """
+    heads, metadata, norms = inputs.heads, inputs.metadata, inputs.norms
+    head_dim = heads.head_dim
+    assert heads.interleaved_rope or heads.rotary_dim % ROTARY_DIM_MULTIPLE == 0
+    first_value_head = heads.num_heads + heads.num_kv_heads
+    is_query = head < heads.num_heads
+    is_value = head >= first_value_head
+    features = [threads.lane() * 2 + first for first in range(0, head_dim, 2 * WARP_SIZE)]
+
+    def load_two(ref: Ref, row: Any, feature: Word) -> list[jax.Array]:
+        return as_floats(threads.load(ref, row * head_dim + jnp.minimum(feature, head_dim - 2), 2))
+
+    def load_input(feature: Word) -> list[jax.Array]:
+        return load_two(inputs.qkv, token * inputs.num_qkv_heads + head, feature)
+
+    if norms:
+        squares: Any = 0
+        for feature in features:
+            low, high = load_input(feature)
+            squares += jnp.where(feature < head_dim, low * low + high * high, 0)
+        mean_square = threads.reduce_lanes(squares, jnp.add, WARP_SIZE) / head_dim
+        inverse_rms = lax.rsqrt(mean_square + norms[0].epsilon)
+
+    def load_normed(feature: Word) -> list[jax.Array]:
+        if not norms:
+            return load_input(feature)
+        query_weights, key_weights = (load_two(norm.weight, 0, feature) for norm in norms)
+        value_factor = inverse_rms if heads.normed_values else 1
+        normed = []
+        for i, x in enumerate(load_input(feature)):
+            weight = jnp.where(is_query, query_weights[i], key_weights[i])
+            normed.append(x * jnp.where(is_value, value_factor, inverse_rms * weight))
+        return normed
+
+    def load_rotated(feature: Word) -> list[jax.Array]:
+        """RoPE is x * cos + partner * sin. Past `rotary_dim`, the tables hold 1 and 0."""
+        normed = load_normed(feature)
+        half = heads.rotary_dim // 2
+        in_other_half = jnp.where(feature < half, feature + half, feature - half)
+        partners = normed[::-1] if heads.interleaved_rope else load_normed(in_other_half)
+        cosines = load_two(metadata.cos, token, feature)
+        sines = load_two(metadata.sin, token, feature)
+        return [
+            jnp.where(is_value, x, x * cos + partner * sin)
+            for x, cos, partner, sin in zip(normed, cosines, partners, sines, strict=True)
+        ]
+
+    def nan_if_too_large(x: jax.Array) -> jax.Array:
+        """An infinite query or key could score minus infinity unnoticed. NaN fails the request."""
+        return jnp.where(jnp.abs(x) <= _FLOAT16_MAX, x, jnp.nan)
+
+    (slot,) = threads.load(metadata.slots, token)
+    kv_head = head - jnp.where(is_value, first_value_head, heads.num_heads)
+    key_plane = (lax.div(slot, PAGE_SIZE) * heads.num_kv_heads + kv_head) * heads.planes
+    cache_row = CacheRow(
+        threads,
+        inputs.cache,
+        heads,
+        plane=key_plane + jnp.where(is_value, 1, 0),
+        page_offset=slot & (PAGE_SIZE - 1),
+    )
+    scale = jnp.where(is_query, heads.scale * math.log2(math.e), 1)
+    rotated = [load_rotated(feature) for feature in features]  # all loads go before any store
+    for feature, values in zip(features, rotated, strict=True):
+        low, high = (nan_if_too_large(value * scale) for value in values)
+        is_valid = where & (feature < head_dim)
+        pair = threads.pack_half2(low, high)
+        threads.store(queries, query_start + (feature >> 1), [pair], where=is_valid & is_query)
+        cache_row.write(feature, low, high, where=is_valid & ~is_query)

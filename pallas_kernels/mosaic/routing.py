@@ -1,11 +1,18 @@
-"""One kernel that chooses each token's experts and sorts the choices into tiles of one expert.
+"""The `route` kernel: top-k routing for a mixture of experts, and the sort by expert after it.
 
-A warp takes a token, with the experts spread over its lanes. The block that ends last sorts.
+From the router's scores [tokens, experts] it computes each token's experts and their weights, both
+[tokens, top_k]. It covers softmax and sigmoid routers, a selection bias, and grouped top-k.
+
+    grid    (groups of four tokens)
+    warp    takes one token, with expert e in lane e % 32. It finds the top-k by taking the
+            warp's maximum k times.
+
+If tiles are asked for, the block that finishes last also sorts all choices; see expert_sort.py.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
@@ -14,177 +21,198 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu_sizes import THREADS, WARPS
-from pallas_kernels.mosaic.activations import copy_vectors
+from pallas_kernels.arithmetic import ceil_div
+from pallas_kernels.gpu_sizes import WARP_SIZE, WARPS
+from pallas_kernels.mosaic import expert_sort
 from pallas_kernels.mosaic.launch import launch, shared_array, zeroed_counters
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
-from pallas_kernels.mosaic.token_tiles import ByExpert
+from pallas_kernels.mosaic.token_tiles import ExpertTiling
 from pallas_kernels.operands import most_tiles
 from pallas_kernels.routing import LEAST_TOTAL, Router, Routing
 
-_EXCLUDED = -(2**31)  # as a key: below every float's
+_EXCLUDED = -(2**31)  # a sort key below that of every float
+_MAX_GROUPS = 16
 
 
-def supports(router: Router) -> bool:
-    """Each choice takes a lane, and each group a bit of a word."""
-    return router.top_k <= 32 and router.num_groups <= 16
+def supports_router(router: Router) -> bool:
+    """Each of a token's choices needs a lane, and each group of experts a bit of a word."""
+    return router.top_k <= WARP_SIZE and router.num_groups <= _MAX_GROUPS
 
 
 def route(
-    t: Threads, routing: Routing, live: jax.Array, held: int, tile_tokens: int = 0
-) -> tuple[jax.Array, jax.Array, ByExpert | None]:
-    """As `routing.route`, and with `tile_tokens` as `group_by_expert` too."""
-    tokens, used = len(routing.scores), routing.router.top_k
-    blocks = -(-tokens // WARPS)
-    outputs = [jax.ShapeDtypeStruct((tokens, used), dtype) for dtype in (jnp.int32, jnp.float32)]
+    threads: Threads,
+    routing: Routing,
+    live: jax.Array,
+    num_local_experts: int,
+    tile_tokens: int = 0,
+) -> tuple[jax.Array, jax.Array, ExpertTiling | None]:
+    """Returns the routes and weights of `routing.route`, and with `tile_tokens` their tiling."""
+    num_tokens, top_k = len(routing.scores), routing.router.top_k
+    num_pairs = num_tokens * top_k
+    num_blocks = ceil_div(num_tokens, WARPS)
+    out_types = [
+        jax.ShapeDtypeStruct((num_tokens, top_k), jnp.int32),
+        jax.ShapeDtypeStruct((num_tokens, top_k), jnp.float32),
+    ]
+    scratch_types = []
     if tile_tokens:
-        tiles = most_tiles(held, tile_tokens, tokens * used)
-        shapes = (tiles,), (tiles,), (tiles, tile_tokens)
-        outputs += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
+        num_tiles = most_tiles(num_local_experts, tile_tokens, num_pairs)
+        table_shapes = [(num_tiles,), (num_tiles,), (num_tiles, tile_tokens)]
+        out_types += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in table_shapes]
+        scratch_types.append(shared_array(expert_sort.shared_words(num_local_experts)))
 
-    def body(refs: Any, routes: Ref, weights: Ref, *sorting: Ref) -> None:
+    def body(refs: Any, routes: Ref, weights: Ref, *sort_refs: Ref) -> None:
         routing, live, counters = refs
-        first, count = lax.axis_index("tokens") * WARPS, jnp.minimum(live[0], tokens)
+        first_token = lax.axis_index("tokens") * WARPS
+        live_tokens = jnp.minimum(live[0], num_tokens)
 
-        @pl.when(first < count)
+        @pl.when(first_token < live_tokens)
         def _() -> None:
-            token, lane = first + (t.index() >> 5), t.index() & 31
-            expert, weight = _choose(t, routing, jnp.minimum(token, count - 1))
+            token = first_token + threads.warp()
+            choice = threads.lane()
+            expert, weight = _select_experts(threads, routing, jnp.minimum(token, live_tokens - 1))
             if routing.first_expert is not None:
                 expert -= routing.first_expert[0]
-                expert = jnp.where((expert >= 0) & (expert < held), expert, held)
-            valid = (token < count) & (lane < used)
-            t.store(routes, token * used + lane, [expert], where=valid)
-            t.store(weights, token * used + lane, [as_word(weight)], where=valid)
+                is_local = (expert >= 0) & (expert < num_local_experts)
+                expert = jnp.where(is_local, expert, num_local_experts)
+            is_valid = (token < live_tokens) & (choice < top_k)
+            threads.store(routes, token * top_k + choice, [expert], where=is_valid)
+            threads.store(weights, token * top_k + choice, [as_word(weight)], where=is_valid)
 
         if tile_tokens:
-            *tables, shared = sorting
-            order = ByExpert(tokens * used, *tables)
-            last = t.arrives_last(counters, 0, blocks)
-            pl.when(last)(lambda: _sort(t, routes, count * used, held, order, shared))
+            *tables, shared = sort_refs
+
+            @pl.when(threads.is_last_block(counters, 0, num_blocks))
+            def _() -> None:
+                expert_sort.sort_by_expert(
+                    threads,
+                    routes,
+                    ExpertTiling(num_pairs, *tables),
+                    shared,
+                    live_pairs=live_tokens * top_k,
+                    num_local_experts=num_local_experts,
+                )
 
     routes, weights, *tables = launch(
-        t,
+        threads,
         body,
         "route",
-        (routing, live, zeroed_counters(1 if tile_tokens else 0)),
-        out_type=outputs,
-        scratch_types=[shared_array(held + 2)] if tile_tokens else [],
-        grid={"tokens": blocks},
+        (routing, live, zeroed_counters(1) if tile_tokens else None),
+        out_type=out_types,
+        scratch_types=scratch_types,
+        grid={"tokens": num_blocks},
     )
-    return routes, weights, ByExpert(tokens * used, *tables) if tables else None
+    return routes, weights, ExpertTiling(num_pairs, *tables) if tile_tokens else None
 
 
-def _key(value: jax.Array) -> Word:
-    """An integer that sorts as the float does, with NaN on top. `_value` undoes it."""
-    return _flip(as_word(value))
+def _select_experts(threads: Threads, routing: Routing, token: Word) -> tuple[Word, jax.Array]:
+    """Leaves lane i with the token's i-th expert and that expert's weight."""
+    router, num_experts = routing.router, routing.scores.shape[1]
+    lane = threads.lane()
+    expert_ids = [lane + first for first in range(0, num_experts, WARP_SIZE)]
 
+    def load_per_expert(ref: Ref, start: Any) -> list[jax.Array]:
+        return [
+            threads.load_float(ref, start + jnp.minimum(expert, num_experts - 1))
+            for expert in expert_ids
+        ]
 
-def _value(key: Word) -> jax.Array:
-    return as_float(_flip(key))
-
-
-def _flip(word: Word) -> Word:
-    return word ^ (word >> 31 & 0x7FFFFFFF)
-
-
-def _take_best(t: Threads, keys: list[Word], numbers: list[Word]) -> tuple[Word, Word]:
-    """The warp's largest key, and the lowest number that has it. That one is then excluded."""
-    best = t.warp_max(reduce(jnp.maximum, keys))
-    holders = [jnp.where(key == best, -n, _EXCLUDED) for key, n in zip(keys, numbers, strict=True)]
-    chosen = -t.warp_max(reduce(jnp.maximum, holders))
-    keys[:] = [jnp.where(n == chosen, _EXCLUDED, key) for key, n in zip(keys, numbers, strict=True)]
-    return best, chosen
-
-
-def _choose(t: Threads, routing: Routing, token: Word) -> tuple[Word, jax.Array]:
-    """Leaves lane i with the token's i-th expert and its weight."""
-    router, experts, lane = routing.router, routing.scores.shape[1], t.index() & 31
-    numbers = [lane + first for first in range(0, experts, 32)]
-
-    def load(ref: Ref, start: Any) -> list[jax.Array]:
-        return [as_float(t.load(ref, start + jnp.minimum(n, experts - 1))[0]) for n in numbers]
-
-    def only(wanted: Iterable[Any], values: Iterable[Any], rest: Any = _EXCLUDED) -> list[Any]:
-        return [jnp.where(keep, x, rest) for keep, x in zip(wanted, values, strict=True)]
-
-    scores, real = load(routing.scores, token * experts), [n < experts for n in numbers]
+    scores = load_per_expert(routing.scores, token * num_experts)
+    exists = [expert < num_experts for expert in expert_ids]
     if router.sigmoid:
-        odds = [1 / (1 + jnp.exp(-score)) for score in scores]
+        probabilities = [1 / (1 + jnp.exp(-score)) for score in scores]
     else:
-        top = _value(t.warp_max(reduce(jnp.maximum, map(_key, scores))))
-        powers = only(real, [jnp.exp(score - top) for score in scores], 0)
-        total = t.over_lanes(sum(powers), jnp.add, 32)
-        odds = [power / total for power in powers]
-    merits = scores if routing.chooses_by_score else odds
+        probabilities = _softmax(threads, scores, exists)
+    ranked_by = scores if routing.chooses_by_score else probabilities
     if routing.bias is not None:
-        merits = [merit + bias for merit, bias in zip(merits, load(routing.bias, 0), strict=True)]
-    keys = only(real, map(_key, merits))
+        biases = load_per_expert(routing.bias, 0)
+        ranked_by = [value + bias for value, bias in zip(ranked_by, biases, strict=True)]
+    keys = _mask(exists, map(_to_sort_key, ranked_by))
     if router.num_groups > 1:
-        groups = [lax.div(n, experts // router.num_groups) for n in numbers]
-        group_keys = t.each(_EXCLUDED)  # lane i holds group i's
-        for group in range(router.num_groups):
-            own = only([each == group for each in groups], keys)
-            two_best: Any = sum(_value(_take_best(t, own, numbers)[0]) for _ in range(2))
-            group_keys = jnp.where(lane == group, _key(two_best), group_keys)
-        left = [group_keys]
-        allowed_bits = sum(1 << _take_best(t, left, [lane])[1] for _ in range(router.top_k_groups))
-        keys = only([allowed_bits >> each & 1 != 0 for each in groups], keys)
+        group_ids = [lax.div(expert, num_experts // router.num_groups) for expert in expert_ids]
+        keys = _keep_best_groups(
+            threads, router, keys, expert_ids=expert_ids, group_ids=group_ids, lane=lane
+        )
 
-    expert, weight, total = t.each(0), t.each(0, jnp.float32), t.each(0, jnp.float32)
-    for i in range(router.top_k):
-        _, chosen = _take_best(t, keys, numbers)
-        own = only([n == chosen for n in numbers], map(_key, odds))
-        value = _value(t.warp_max(reduce(jnp.maximum, own)))
-        expert = jnp.where(lane == i, chosen, expert)
-        weight = jnp.where(lane == i, value, weight)
-        total += value
+    expert = threads.per_thread(0)
+    weight = threads.per_thread(0, jnp.float32)
+    weight_sum = threads.per_thread(0, jnp.float32)
+    for choice in range(router.top_k):
+        _key, best_expert = _pop_max(threads, keys, expert_ids)
+        # A maximum over only that expert broadcasts its probability to all lanes.
+        is_best = [candidate == best_expert for candidate in expert_ids]
+        best_key = _warp_max(threads, _mask(is_best, map(_to_sort_key, probabilities)))
+        probability = _from_sort_key(best_key)
+        expert = jnp.where(lane == choice, best_expert, expert)
+        weight = jnp.where(lane == choice, probability, weight)
+        weight_sum += probability
     if router.normalized:
-        weight /= jnp.maximum(total, LEAST_TOTAL)
+        weight /= jnp.maximum(weight_sum, LEAST_TOTAL)
     return expert, weight * router.scale
 
 
-def _sort(t: Threads, routes: Ref, pairs: Any, held: int, order: ByExpert, shared: Ref) -> None:
-    """A counting sort. The order within an expert varies from run to run, and changes no result.
+def _softmax(threads: Threads, scores: list[jax.Array], exists: list[jax.Array]) -> list[jax.Array]:
+    max_score = _from_sort_key(_warp_max(threads, map(_to_sort_key, scores)))
+    exponentials = _mask(exists, [jnp.exp(score - max_score) for score in scores], fill=0)
+    total = threads.reduce_lanes(sum(exponentials), jnp.add, WARP_SIZE)
+    return [exponential / total for exponential in exponentials]
 
-    `shared` holds a word for each expert, one for the absent experts, and the count of tiles.
-    """
-    tiles, size = order.pairs.shape
-    spare, tile_count = held, held + 1
 
-    def fill_with_zeros(ref: Ref, count: int) -> None:
-        copy_vectors(t, count, lambda _: [t.each(0)], lambda i, x, ok: t.store(ref, i, x, where=ok))
+def _keep_best_groups(
+    threads: Threads,
+    router: Router,
+    keys: list[Word],
+    *,
+    expert_ids: list[Word],
+    group_ids: list[Word],
+    lane: Word,
+) -> list[Word]:
+    """Excludes the experts outside the best groups. A group scores the sum of its two best."""
+    group_key = threads.per_thread(_EXCLUDED)  # lane i gets the key of group i
+    for group in range(router.num_groups):
+        members = _mask([group_id == group for group_id in group_ids], keys)
+        group_score: Any = 0
+        for _ in range(2):
+            best_key, _expert = _pop_max(threads, members, expert_ids)
+            group_score += _from_sort_key(best_key)
+        group_key = jnp.where(lane == group, _to_sort_key(group_score), group_key)
+    remaining_groups = [group_key]
+    group_bits: Any = 0
+    for _ in range(router.top_k_groups):
+        _key, best_group = _pop_max(threads, remaining_groups, [lane])
+        group_bits += 1 << best_group
+    return _mask([(group_bits >> group_id & 1) != 0 for group_id in group_ids], keys)
 
-    def for_each_pair(visit: Callable[[Word, Word], None]) -> None:
-        @pl.loop(0, lax.div(pairs + 4 * THREADS - 1, 4 * THREADS))
-        def _(round: jax.Array) -> None:
-            numbers = [(4 * round + i) * THREADS + t.index() for i in range(4)]
-            experts = [t.load(routes, jnp.minimum(n, pairs - 1))[0] for n in numbers]
-            for number, expert in zip(numbers, experts, strict=True):
-                visit(number, jnp.where(number < pairs, expert, spare))
 
-    def count_pair(number: Word, expert: Word) -> None:
-        t.atomic_add(shared, expert, 1)
+def _pop_max(threads: Threads, keys: list[Word], ids: list[Word]) -> tuple[Word, Word]:
+    """Returns the warp's largest key and the lowest id that has it, and excludes it from `keys`."""
+    best_key = _warp_max(threads, keys)
+    negated_ids = [
+        jnp.where(key == best_key, -id_, _EXCLUDED) for key, id_ in zip(keys, ids, strict=True)
+    ]
+    best_id = -_warp_max(threads, negated_ids)
+    keys[:] = [
+        jnp.where(id_ == best_id, _EXCLUDED, key) for key, id_ in zip(keys, ids, strict=True)
+    ]
+    return best_key, best_id
 
-    def place_pair(number: Word, expert: Word) -> None:
-        t.store(order.pairs, t.atomic_add(shared, expert, 1), [number], where=expert < held)
 
-    def make_tiles(expert: Word, loaded: list[Word], real: Any) -> None:
-        count = jnp.where(real, loaded[0], 0)
-        first = t.atomic_add(shared, tile_count, lax.div(count + size - 1, size))
-        t.store(shared, expert, [first * size], where=real)
+def _warp_max(threads: Threads, keys: Iterable[Word]) -> Word:
+    return threads.warp_max(reduce(jnp.maximum, keys))
 
-        @pl.loop(0, lax.div(pairs + size - 1, size))
-        def _(i: jax.Array) -> None:
-            left = count - i * size
-            t.store(order.experts, first + i, [expert], where=left > 0)
-            t.store(order.counts, first + i, [jnp.minimum(left, size)], where=left > 0)
 
-    fill_with_zeros(shared, held + 2)
-    fill_with_zeros(order.counts, tiles)
-    t.sync()
-    for_each_pair(count_pair)
-    t.sync()
-    copy_vectors(t, held, lambda e: t.load(shared, jnp.where(e < held, e, spare)), make_tiles)
-    t.sync()
-    for_each_pair(place_pair)
+def _mask(keep: Iterable[Any], values: Iterable[Any], fill: Any = _EXCLUDED) -> list[Any]:
+    return [jnp.where(flag, value, fill) for flag, value in zip(keep, values, strict=True)]
+
+
+def _to_sort_key(value: jax.Array) -> Word:
+    """An integer that sorts as the float does, with NaN on top. `warp_max` takes only integers."""
+    return _flip_if_negative(as_word(value))
+
+
+def _from_sort_key(key: Word) -> jax.Array:
+    return as_float(_flip_if_negative(key))
+
+
+def _flip_if_negative(word: Word) -> Word:
+    return word ^ (word >> 31 & 0x7FFFFFFF)

@@ -1,45 +1,32 @@
-"""Pallas one register at a time: an array of 128 holds one value for each thread of a block.
+"""CUDA's programming model inside Pallas: an array of 128 holds one register of each thread.
 
 Arithmetic on such arrays is ordinary jnp. `Threads` adds the instructions that Pallas lacks, and
-`emulator.Emulated` has a stand-in for each, so that the same kernels run without a GPU.
+`emulator.Emulated` overrides each of them, so that the same kernels run without a GPU.
+
+Threads cannot branch apart. Instead, stores and copies take a predicate, `where`, and loads have
+their indices clamped into bounds.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import jax
+import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.mosaic import inline as code
+from pallas_kernels.mosaic import inline_ptx, ptx_snippets
 from pallas_kernels.mosaic.hopper import Hopper
-from pallas_kernels.mosaic.inline import address, inline, integer, pointer, ptx
+from pallas_kernels.mosaic.inline_ptx import Value, address, inline, ptx
 
 Word = jax.Array  # int32 [THREADS]
-Ref = Any
-
-_MMA = (
-    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-    "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
-)
-# Thread 0 counts its block in, after the block's stores and before its later loads. `inc` wraps.
-_ARRIVE = """{
-    .reg .pred first, last; .reg .b32 thread, before;
-    bar.sync 0;
-    mov.u32 thread, %tid.x; mov.u32 before, 0; setp.eq.u32 first, thread, 0;
-    @first atom.acq_rel.gpu.global.inc.u32 before, [$1], $2;
-    setp.eq.and.u32 first, before, $2, first;
-    bar.red.or.pred last, 0, first;
-    selp.b32 $0, 1, 0, last;
-}"""
+Ref = Any  # an array in global or shared memory, as a kernel sees it
 
 
 def as_float(word: Word) -> jax.Array:
@@ -50,56 +37,91 @@ def as_word(value: jax.Array) -> Word:
     return lax.bitcast_convert_type(value, jnp.int32)
 
 
-def _flag(where: Any) -> Any:
-    return 1 if where is None else jnp.where(where, 1, 0)
+def as_floats(words: Sequence[Word]) -> list[jax.Array]:
+    return [as_float(word) for word in words]
 
 
-def _only_if(flag: Any, where: Any) -> Any:
-    if where is None:
-        return nullcontext()
-    return utils.when(arith.cmpi(arith.CmpIPredicate.ne, flag, utils.c(0, integer())))
+def as_words(values: Sequence[jax.Array]) -> list[Word]:
+    return [as_word(value) for value in values]
 
 
 @dataclass(frozen=True)
 class Threads:
-    """A *pair* is a word that holds two float16 values. Memory is indexed in words."""
+    """The threads of a block, and the instructions that they run."""
 
-    dependent_launch: bool = False  # kernels start before the one before them has ended
+    dependent_launch: bool = False  # a kernel may start before the previous one has ended
     hopper = Hopper()
 
     def kernel(self, body: Callable[..., None], name: str, **options: Any) -> Callable[..., Any]:
+        """Makes a JAX function of a kernel's body. The options are those of `plgpu.kernel`."""
         parameters = plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         )
         return plgpu.kernel(body, compiler_params=parameters, kernel_name=name, **options)
 
-    def wait_for_inputs(self) -> None:
-        """Until the kernel before has ended. Only `constant` memory may be touched earlier."""
-        if self.dependent_launch:
-            recent = cast(Any, plgpu)  # mypy may see JAX 0.10, which lacks these
-            recent.griddepcontrol_wait()
-            recent.griddepcontrol_launch_dependents()
-
-    def each(self, value: Any, dtype: Any = jnp.int32) -> jax.Array:
-        """A scalar or an array, as one value for each thread."""
-        return code.each(value, dtype)
+    # Thread indices
 
     def index(self) -> Word:
-        return inline(lambda: [utils.thread_idx()], results=1)[0]
+        """CUDA's threadIdx.x."""
+        return inline(lambda: [mgpu.thread_idx()], results=1)[0]
 
-    def sync(self) -> None:
-        inline(utils.warpgroup_barrier)
+    def warp(self) -> Word:
+        return self.index() >> 5
 
-    def limit_reordering(self) -> None:
+    def lane(self) -> Word:
+        return self.index() & 31
+
+    def quad(self) -> Word:
+        """PTX's groupID: the thread holds rows `quad` and `quad` + 8 of an `mma` fragment."""
+        return self.index() >> 2 & 7
+
+    def lane_in_quad(self) -> Word:
+        """PTX's threadID_in_group, which selects the thread's pair of a fragment's columns."""
+        return self.index() & 3
+
+    def per_thread(self, value: Any, dtype: Any = jnp.int32) -> jax.Array:
+        """Gives each thread a copy of a scalar. A per-thread value is only converted."""
+        if inline_ptx.is_per_thread(value, dtype):
+            return value
+        return inline_ptx.broadcast_to_threads(value, dtype)
+
+    # Ordering
+
+    def syncthreads(self) -> None:
+        inline(mgpu.warpgroup_barrier)
+
+    def wait_for_previous_kernel(self) -> None:
+        """With dependent launch, only `constant` loads may touch global memory before this."""
+        if self.dependent_launch:
+            recent_plgpu = cast(Any, plgpu)  # mypy may see JAX 0.10, which lacks these
+            recent_plgpu.griddepcontrol_wait()
+            recent_plgpu.griddepcontrol_launch_dependents()
+
+    def is_last_block(self, counters: Ref, index: Any, num_blocks: Any) -> jax.Array:
+        """Whether this block is the last of `num_blocks` to get here, and so sees all their stores.
+
+        counters[index] must start at zero, and the last block resets it.
+        """
+
+        def emit(memref: Value, index: Value, last_count: Value) -> list[Value]:
+            operands = [address(memref, index), last_count]
+            return ptx(ptx_snippets.IS_LAST_BLOCK, operands, results=1, volatile=True)
+
+        (flag,) = inline(emit, [index, num_blocks - 1], results=1, reads=[counters], uniform=True)
+        return flag != 0
+
+    def scheduling_barrier(self) -> None:
         """Keeps ptxas from moving work across this point, which it would spend registers on.
 
-        Mosaic cannot set a register limit. ptxas does treat a profiler's event as such a barrier.
+        Mosaic cannot set a register limit, but ptxas treats a profiler event as such a barrier.
         """
-        inline(lambda: ptx("pmevent 0;", [], volatile=True))
+        _instruction("pmevent 0;", results=0, volatile=True)
 
-    def keep_early(self, words: Sequence[Word]) -> None:
-        """Keeps LLVM from moving the loads of these words down to their first use."""
+    def pin_loads(self, words: Sequence[Word]) -> None:
+        """Keeps LLVM from sinking the loads of these words down to their first use."""
         _instruction("", *words, results=0, volatile=True)
+
+    # Memory
 
     def load(
         self,
@@ -111,197 +133,183 @@ class Threads:
         bits: int = 32,
         constant: bool = False,
     ) -> list[Word]:
-        """`count` aligned words from index + offset, or with `bits` 16 one half-word.
+        """One aligned load of `count` words at index + offset. `bits=16` loads a half-word.
 
-        `constant` is for weights: it allows `ld.global.nc`, and lets the compiler move the load.
+        `offset` becomes the instruction's immediate, and so needs no register. `constant` is for
+        weights: it allows `ld.global.nc`, and lets the compiler move the load.
         """
+        emit = partial(
+            inline_ptx.load_vector, count=count, offset=offset, bits=bits, invariant=constant
+        )
+        return inline(emit, [index], results=count, reads=[ref])
 
-        def emit(memory: Any, at: Any) -> list[Any]:
-            kind = ir.VectorType.get((count,), integer(bits))
-            source = pointer(memory, at, offset, bits)
-            loaded = llvm.load(kind, source, alignment=count * bits // 8, invariant=constant)
-            words = [vector.extract(loaded, [], [i]) for i in range(count)]
-            return words if bits == 32 else [arith.extui(integer(), word) for word in words]
-
-        return inline(emit, [index], count, reads=[ref])
+    def load_float(self, ref: Ref, index: Any) -> jax.Array:
+        return as_float(self.load(ref, index)[0])
 
     def store(
         self, ref: Ref, index: Any, words: Sequence[Word], *, where: Any = None, bits: int = 32
     ) -> None:
-        def emit(memory: Any, at: Any, wanted: Any, *values: Any) -> None:
-            narrow = [v if bits == 32 else arith.trunci(integer(bits), v) for v in values]
-            packed = vector.from_elements(ir.VectorType.get((len(words),), integer(bits)), narrow)
-            with _only_if(wanted, where):
-                llvm.store(packed, pointer(memory, at, 0, bits), alignment=len(words) * bits // 8)
+        """One aligned store. With `bits=16` it stores low halves, and `index` counts half-words."""
+
+        def emit(memref: Value, index: Value, flag: Value, *registers: Value) -> None:
+            packed = inline_ptx.pack_vector(registers, bits)
+            with _predicated(flag, where):
+                inline_ptx.store_vector(memref, index, packed, count=len(words), bits=bits)
 
         inline(emit, [index, _flag(where), *words], writes=[ref])
 
-    def prefetch(self, ref: Ref, index: Any, words: int, where: Any) -> None:
-        """Asks for `words` constant words to be brought into L2. sm_90 and later."""
+    def prefetch_l2(self, ref: Ref, index: Any, num_words: int, where: Any) -> None:
+        """Asks for constant words to be brought into L2. It needs sm_90 or later."""
 
-        def emit(memory: Any, at: Any, wanted: Any) -> None:
-            text = f"cp.async.bulk.prefetch.L2.global [$0], {4 * words};"
-            with _only_if(wanted, where):
-                ptx(text, [address(memory, at)], volatile=True)
+        def emit(memref: Value, index: Value, flag: Value) -> None:
+            text = f"cp.async.bulk.prefetch.L2.global [$0], {4 * num_words};"
+            with _predicated(flag, where):
+                ptx(text, [address(memref, index)], volatile=True)
 
         inline(emit, [index, _flag(where)], reads=[ref])
 
-    def copy_async(
-        self, source: Ref, index: Any, shared: Ref, place: Any, *, offset: int, where: Any = None
+    def cp_async(
+        self,
+        source: Ref,
+        source_index: Any,
+        shared: Ref,
+        shared_index: Any,
+        *,
+        offset: int,
+        where: Any = None,
     ) -> None:
-        """Starts copying four words to shared memory. `offset` moves both ends."""
+        """Starts copying four words to shared memory. `offset` is added to both indices."""
 
-        def emit(memory: Any, target: Any, at: Any, to: Any, wanted: Any) -> None:
-            ends = [address(target, to, offset), address(memory, at, offset)]
-            with _only_if(wanted, where):
+        def emit(
+            source: Value, shared: Value, source_index: Value, shared_index: Value, flag: Value
+        ) -> None:
+            ends = [address(shared, shared_index, offset), address(source, source_index, offset)]
+            with _predicated(flag, where):
                 ptx("cp.async.cg.shared.global [$0], [$1], 16;", ends, volatile=True)
 
-        inline(emit, [index, place, _flag(where)], reads=[source], writes=[shared])
+        inline(emit, [source_index, shared_index, _flag(where)], reads=[source], writes=[shared])
 
-    def commit_copies(self) -> None:
+    def cp_async_commit(self) -> None:
         """Makes a group of the copies that were started since the last call."""
-        inline(lambda: ptx("cp.async.commit_group;", [], volatile=True))
+        _instruction("cp.async.commit_group;", results=0, volatile=True)
 
-    def wait_for_copies(self, pending: int) -> None:
-        """Until at most so many groups are in flight. Other threads' copies also need a `sync`."""
-        inline(lambda: ptx(f"cp.async.wait_group {pending};", [], volatile=True))
+    def cp_async_wait(self, pending: int) -> None:
+        """Leaves at most `pending` groups in flight. Other threads' copies also need a barrier."""
+        _instruction(f"cp.async.wait_group {pending};", results=0, volatile=True)
 
-    def load_matrices(
-        self, shared: Ref, index: Word, offset: int, transposed: bool = False
+    def ldmatrix(
+        self, shared: Ref, index: Word, *, offset: int, transposed: bool = False
     ) -> list[Word]:
-        """Lanes 8i to 8i + 7 point to the rows of matrix i; lane 4r + q gets pair q of row r."""
+        """Loads four 8x8 matrices of 16-bit values, one register for each.
+
+        Lanes 8i to 8i + 7 point to the rows of matrix i. Lane q of quad r gets pair q of row r.
+        """
         shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
         text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {{$0,$1,$2,$3}}, [$4];"
 
-        def emit(memory: Any, at: Any) -> list[Any]:
-            return ptx(text, [address(memory, at, offset)], 4, volatile=True)
+        def emit(memref: Value, index: Value) -> list[Value]:
+            return ptx(text, [address(memref, index, offset)], results=4, volatile=True)
 
-        return inline(emit, [index], 4, reads=[shared])
+        return inline(emit, [index], results=4, reads=[shared])
 
     def atomic_add(self, shared: Ref, index: Any, amount: Any) -> Word:
-        """Returns what the word held before."""
+        """Adds to a word of shared memory, and returns its previous value."""
 
-        def emit(memory: Any, at: Any, value: Any) -> list[Any]:
+        def emit(memref: Value, index: Value, amount: Value) -> list[Value]:
             text = "atom.shared.add.u32 $0, [$1], $2;"
-            return ptx(text, [address(memory, at), value], 1, volatile=True)
+            return ptx(text, [address(memref, index), amount], results=1, volatile=True)
 
-        return inline(emit, [index, amount], 1, writes=[shared])[0]
+        return inline(emit, [index, amount], results=1, writes=[shared])[0]
 
-    def arrives_last(self, counters: Ref, index: Any, blocks: Any) -> jax.Array:
-        """Whether this block is the last of `blocks` to get here. That one sees all their stores.
+    # Across the lanes of a warp
 
-        The counter must be zero, and the last block leaves it so.
-        """
-
-        def emit(memory: Any, at: Any, last: Any) -> list[Any]:
-            return ptx(_ARRIVE, [address(memory, at), last], 1, volatile=True)
-
-        return inline(emit, [index, blocks - 1], 1, reads=[counters], scalar=True)[0] != 0
-
-    def exchange(self, value: jax.Array, distance: int) -> jax.Array:
-        """The value of the lane whose number differs by `distance`, as an exclusive or."""
-        text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
+    def shuffle_xor(self, value: jax.Array, lane_mask: int) -> jax.Array:
+        text = f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, 0xffffffff;"
         (word,) = _instruction(text, as_word(value), volatile=True)
         return lax.bitcast_convert_type(word, value.dtype)
 
-    def over_lanes(self, value: Any, combine: Callable, lanes: int) -> jax.Array:
-        """Reduces over each run of so many lanes, leaving the result in all of them."""
+    def reduce_lanes(self, value: Any, combine: Callable, lanes: int) -> jax.Array:
+        """Reduces over each run of so many lanes, and leaves the result in all of them."""
         for bit in range(lanes.bit_length() - 1):
-            value = combine(value, self.exchange(value, 1 << bit))
+            value = combine(value, self.shuffle_xor(value, 1 << bit))
         return value
 
     def warp_max(self, word: Word) -> Word:
         return _instruction("redux.sync.max.s32 $0, $1, 0xffffffff;", word, volatile=True)[0]
 
-    def permute(self, low: Any, high: Any, selector: Any) -> Word:
-        """Byte i is the one of the eight that nibble i of the selector names, from 0 to 7."""
+    # Bits and half2 arithmetic
+
+    def byte_perm(self, low: Any, high: Any, selector: Any) -> Word:
+        """Nibble i of the selector says which of the eight input bytes becomes byte i."""
         return _instruction("prmt.b32 $0, $1, $2, $3;", low, high, selector)[0]
 
-    def mask_or(self, word: Word, mask: int, rest: Any) -> Word:
-        """word & mask | rest, which ptxas would make two instructions of."""
-        return _instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, rest)[0]
+    def and_or(self, word: Word, mask: int, other: Any) -> Word:
+        """(word & mask) | other in one instruction, where ptxas would choose two."""
+        return _instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, other)[0]
 
-    def pair_fma(self, a: Any, b: Any, c: Any) -> Word:
+    def half2_fma(self, a: Any, b: Any, c: Any) -> Word:
         return _instruction("fma.rn.f16x2 $0, $1, $2, $3;", a, b, c)[0]
 
-    def scale_pair(self, pair: Word, half: int, scales: Word, offsets: Word | None = None) -> Word:
-        """Both values times one half of `scales`, plus the same half of `offsets`.
+    def half2_scale(self, pair: Word, half: int, scales: Word, offsets: Word | None = None) -> Word:
+        """Both values times half 0 or 1 of `scales`, plus the same half of `offsets`."""
+        text = ptx_snippets.half2_scale(half, has_offsets=offsets is not None)
+        factors = [scales] if offsets is None else [scales, offsets]
+        return _instruction(text, pair, *factors)[0]
 
-        Written like this, the choice of a half costs no instruction and no register.
-        """
-        words = [scales] if offsets is None else [scales, offsets]
-        spread = (
-            f"mov.b32 {{h0, h1}}, ${2 + i}; mov.b32 both{i}, {{h{half}, h{half}}};"
-            for i in range(len(words))
-        )
-        last = (
-            "mul.rn.f16x2 $0, $1, both0;"
-            if offsets is None
-            else "fma.rn.f16x2 $0, $1, both0, both1;"
-        )
-        text = f"{{ .reg .b16 h<2>; .reg .b32 both<2>; {' '.join(spread)} {last} }}"
-        return _instruction(text, pair, *words)[0]
-
-    def pair(self, low: jax.Array, high: jax.Array) -> Word:
+    def pack_half2(self, low: jax.Array, high: jax.Array) -> Word:
         """Rounds two float32 values. One past float16's range becomes infinite."""
         return _instruction("cvt.rn.f16x2.f32 $0, $2, $1;", as_word(low), as_word(high))[0]
 
-    def unpair(self, pair: Word) -> list[jax.Array]:
-        text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
-        return list(map(as_float, _instruction(text, pair, results=2)))
+    def unpack_half2(self, pair: Word) -> list[jax.Array]:
+        return as_floats(_instruction(ptx_snippets.UNPACK_HALF2, pair, results=2))
+
+    # Tensor cores
 
     def mma(
-        self, sums: Sequence[jax.Array], a: Sequence[Word], b: Sequence[Word]
+        self, acc: Sequence[jax.Array], a: Sequence[Word], b: Sequence[Word]
     ) -> list[jax.Array]:
-        """In each warp, float32 [16, 8] plus [16, 16] times [16, 8], in PTX's fragments."""
-        words = _instruction(_MMA, *a, *b, *map(as_word, sums), results=4, volatile=True)
-        return list(map(as_float, words))
+        """In each warp, float32 acc [16, 8] plus float16 a [16, 16] times b [16, 8].
+
+        Register 2i + j of `acc` holds row `quad` + 8i, column 2 * `lane_in_quad` + j.
+        """
+        operands = [*a, *b, *as_words(acc)]
+        return as_floats(
+            _instruction(ptx_snippets.MMA_FLOAT16, *operands, results=4, volatile=True)
+        )
 
     def mma_int8(
         self,
-        sums: Sequence[jax.Array],
+        acc: Sequence[jax.Array],
         a: Sequence[Word],
         b: Sequence[Word],
-        rows: Sequence[Word],
-        columns: Sequence[Word],
+        *,
+        row_factors: Sequence[Word],
+        token_factors: Sequence[Word],
     ) -> list[jax.Array]:
-        """As `mma`, with 16 or 32 int8 values in the sum, and the bits of float32 factors.
+        """Like `mma`, over 16 or 32 int8 values, with the product scaled before it is added.
 
-        A thread's results lie in two rows and two columns. Each is scaled by the first two of
-        `rows` and of `columns`. If there are two more of each, their products are added too.
+        A thread's results lie in two rows and two tokens. The factors are the bits of float32
+        values, and start with the scales of these. For weights with minimums, the rows' minimums
+        and the tokens' sums of activations follow, and their products are added too.
         """
-        text = _int8_text(len(b), offsets=len(rows) > 2)
-        words = [*map(as_word, sums), *a, *b, *rows, *columns]
-        return list(map(as_float, _instruction(text, *words, results=4, volatile=True)))
+        text = ptx_snippets.mma_int8(len(b), has_minimums=len(row_factors) > 2)
+        operands = [*as_words(acc), *a, *b, *row_factors, *token_factors]
+        return as_floats(_instruction(text, *operands, results=4, volatile=True))
 
 
 def _instruction(text: str, *words: Any, results: int = 1, volatile: bool = False) -> list[Word]:
-    """One that all lanes of a warp must run together is `volatile`."""
-    return inline(lambda *values: ptx(text, values, results, volatile=volatile), words, results)
+    """An instruction on registers. One that a warp's lanes must run together is `volatile`."""
+
+    def emit(*registers: Value) -> list[Value]:
+        return ptx(text, registers, results=results, volatile=volatile)
+
+    return inline(emit, words, results=results)
 
 
-def _int8_text(b_words: int, offsets: bool) -> str:
-    """Converting an integer to a float is slow, so the sum starts at the bits of 1.5 * 2^23.
+def _flag(where: Any) -> Any:
+    """A predicate as an int32, which is all that `inline` passes on."""
+    return 1 if where is None else jnp.where(where, 1, 0)
 
-    It then is a float already, too large by that constant. The first `fma` takes the constant out
-    again exactly, since a row's scale has few enough bits.
-    """
-    factors = 4 if offsets else 2
-    numbers = iter(range(4, 99))
-    sums, a, b, rows, columns = (
-        [f"${next(numbers)}" for _ in range(count)]
-        for count in (4, 2 * b_words, b_words, factors, factors)
-    )
-    lines = [
-        ".reg .b32 start, c<4>, excess<2>; mov.b32 start, 0x4B400000;",
-        f"mma.sync.aligned.m16n8k{16 * b_words}.row.col.s32.s8.s8.s32 {{c0,c1,c2,c3}}, "
-        f"{{{','.join(a)}}}, {{{','.join(b)}}}, {{start,start,start,start}};",
-        *(f"mul.rn.f32 excess{row}, {rows[row]}, 0fCB400000;" for row in range(2)),
-    ]
-    for i in range(4):
-        row, column = divmod(i, 2)
-        lines.append(f"fma.rn.f32 c{i}, c{i}, {rows[row]}, excess{row};")
-        lines.append(f"fma.rn.f32 ${i}, c{i}, {columns[column]}, {sums[i]};")
-        if offsets:
-            lines.append(f"fma.rn.f32 ${i}, {rows[2 + row]}, {columns[2 + column]}, ${i};")
-    return "{ " + " ".join(lines) + " }"
+
+def _predicated(flag: Value, where: Any) -> AbstractContextManager[Any]:
+    return nullcontext() if where is None else inline_ptx.if_nonzero(flag)

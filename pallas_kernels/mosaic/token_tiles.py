@@ -1,4 +1,8 @@
-"""Which rows of x a matmul block takes, which matrix of a stack, and where its results go."""
+"""Cuts a matmul's tokens into tiles: in their own order for dense matrices, or sorted by expert.
+
+A tiling tells each block which rows of x it reads, which matrix of a stack it takes, and which rows
+of y it writes.
+"""
 
 from __future__ import annotations
 
@@ -10,106 +14,140 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.mosaic.activations import Activations, round_rows
-from pallas_kernels.mosaic.launch import Target
+from pallas_kernels.arithmetic import ceil_div, round_up
+from pallas_kernels.mosaic.activations import Activations
+from pallas_kernels.mosaic.hopper import TMA_ROW_MULTIPLE
+from pallas_kernels.mosaic.launch import KernelConfig
+from pallas_kernels.mosaic.round_rows import round_rows
 from pallas_kernels.mosaic.threads import Threads, Word
 
 
 @dataclass(frozen=True)
 class TokenTile:
-    """It multiplies a whole tile from `x_row` on, and keeps the rows from `first` to `end`."""
+    """A block multiplies a whole tile from `x_row` on, and stores rows `first_row` to `end_row`."""
 
     x_row: jax.Array
-    first: jax.Array
-    end: jax.Array
-    y_row: Callable[[Word], Word]  # of a row of x
-    matrix: Any = 0
-    x_segment: Any = 0  # where a row of x holds several inputs side by side
+    first_row: jax.Array
+    end_row: jax.Array
+    find_y_row: Callable[[Word], Word]  # maps a row of x to its row of y
+    expert: Any = 0  # the matrix's index in a stack
+    head: Any = 0  # selects the columns, where a row of x holds several heads side by side
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class InOrder:
-    """Tokens as they come. With several heads, each has its own matrix and its own columns of x."""
+class DenseTiling:
+    """Tokens in their own order. With several heads, each has its own matrix and columns of x."""
 
-    tokens: int = field(metadata={"static": True})
-    heads: int = field(default=1, metadata={"static": True})
+    num_tokens: int = field(metadata={"static": True})
+    num_heads: int = field(default=1, metadata={"static": True})
 
-    def count(self, size: int) -> int:
-        return self.heads * -(-self.tokens // size)
+    @property
+    def num_output_rows(self) -> int:
+        return self.num_tokens * self.num_heads
 
-    def result_rows(self, size: int) -> int:
-        return self.tokens * self.heads
+    def num_tiles(self, tile_tokens: int) -> int:
+        return self.num_heads * ceil_div(self.num_tokens, tile_tokens)
 
-    def rounded(self, target: Target, x: Activations, live: jax.Array) -> Activations:
-        rows = self._x_rows(target.tile.tokens)
-        if x.is_float16 and len(x.values) == rows and not target.tile.int8:
+    def round_activations(
+        self, config: KernelConfig, x: Activations, live: jax.Array
+    ) -> Activations:
+        """Brings x into the form that the main loop reads, unless it has that form already."""
+        num_rows = self._padded_rows(config.tile.tokens)
+        if x.is_plain_float16 and len(x.values) == num_rows and not config.tile.int8:
             return x
+
+        def find_source(live: Any, row: jax.Array) -> tuple[Any, Any]:
+            return row, row < jnp.minimum(live[0], self.num_tokens)
+
         return round_rows(
-            target.threads,
+            config.threads,
             x,
-            rows,
-            lambda live, row: (row, row < jnp.minimum(live[0], self.tokens)),
-            live,
-            int8=target.tile.int8,
+            num_rows=num_rows,
+            find_source=find_source,
+            tables=live,
+            int8=config.tile.int8,
         )
 
-    def tile(self, t: Threads, number: jax.Array, size: int, live: Any) -> TokenTile:
-        each = self.count(size) // self.heads
-        head, first = lax.div(number, each), lax.rem(number, each) * size
+    def token_tile(
+        self, threads: Threads, tile_index: jax.Array, tile_tokens: int, live: Any
+    ) -> TokenTile:
+        tiles_per_head = ceil_div(self.num_tokens, tile_tokens)
+        head = lax.div(tile_index, tiles_per_head)
+        first_row = lax.rem(tile_index, tiles_per_head) * tile_tokens
         return TokenTile(
             # The last tile moves back to end where x does, and leaves the overlap to its neighbour.
-            x_row=jnp.minimum(first, self._x_rows(size) - size),
-            first=first,
-            end=jnp.minimum(live[0], self.tokens),
-            y_row=lambda row: row * self.heads + head,
-            matrix=head,
-            x_segment=head,
+            x_row=jnp.minimum(first_row, self._padded_rows(tile_tokens) - tile_tokens),
+            first_row=first_row,
+            end_row=jnp.minimum(live[0], self.num_tokens),
+            find_y_row=lambda x_row: x_row * self.num_heads + head,
+            expert=head,
+            head=head,
         )
 
-    def _x_rows(self, size: int) -> int:
-        """At least a tile, and a multiple of 8 for TMA."""
-        return max(size, self.tokens + -self.tokens % 8)
+    def _padded_rows(self, tile_tokens: int) -> int:
+        return max(tile_tokens, round_up(self.num_tokens, TMA_ROW_MULTIPLE))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class ByExpert:
-    """A step's (token, choice) pairs in tiles of one expert each, as from `group_by_expert`."""
+class ExpertTiling:
+    """A step's (token, choice) pairs in tiles of one expert each, like vLLM's moe_align_block_size.
 
-    total: int = field(metadata={"static": True})  # of pairs, padding included
-    experts: jax.Array  # int32 [tiles]
-    counts: jax.Array  # int32 [tiles]
-    pairs: jax.Array  # int32 [tiles, size]: token * used + choice, as far as each tile's count
-    # Between two matmuls, rows can stay in the tiles' order instead of the pairs'.
+    Pair number token * top_k + choice is also the row of y that the pair's result goes to.
+    """
+
+    num_pairs: int = field(metadata={"static": True})  # including those of padding tokens
+    experts: jax.Array  # int32 [tiles]: each tile's expert
+    counts: jax.Array  # int32 [tiles]: how many of the tile's rows hold a pair
+    pairs: jax.Array  # int32 [tiles, tile tokens]: the pair in each of these rows
+    # Between the up and the down projection, rows can stay in the order of the tiles.
     x_is_sorted: bool = field(default=False, metadata={"static": True})
-    keep_sorted: bool = field(default=False, metadata={"static": True})
+    y_is_sorted: bool = field(default=False, metadata={"static": True})
 
-    def count(self, size: int) -> int:
+    @property
+    def num_output_rows(self) -> int:
+        return self.pairs.size if self.y_is_sorted else self.num_pairs
+
+    def num_tiles(self, tile_tokens: int) -> int:
         return len(self.counts)
 
-    def result_rows(self, size: int) -> int:
-        return self.pairs.size if self.keep_sorted else self.total
-
-    def rounded(self, target: Target, x: Activations, live: jax.Array) -> Activations:
-        if self.x_is_sorted and x.is_float16 and not target.tile.int8:
+    def round_activations(
+        self, config: KernelConfig, x: Activations, live: jax.Array
+    ) -> Activations:
+        """Gathers x into the order of the tiles and rounds it, unless that is done already."""
+        if self.x_is_sorted and x.is_plain_float16 and not config.tile.int8:
             return x
 
-        def source(own: ByExpert, row: jax.Array) -> tuple[Any, Any]:
-            tile, offset = lax.div(row, target.tile.tokens), lax.rem(row, target.tile.tokens)
-            needed = offset < own.counts[tile]
+        def find_source(tiling: ExpertTiling, row: jax.Array) -> tuple[Any, Any]:
+            tile_index = lax.div(row, config.tile.tokens)
+            row_in_tile = lax.rem(row, config.tile.tokens)
+            is_needed = row_in_tile < tiling.counts[tile_index]
             if self.x_is_sorted:
-                return row, needed
-            return lax.div(own.pairs[tile, offset], self.total // len(x.values)), needed
+                return row, is_needed
+            pairs_per_x_row = self.num_pairs // len(x.values)
+            return lax.div(tiling.pairs[tile_index, row_in_tile], pairs_per_x_row), is_needed
 
-        return round_rows(target.threads, x, self.pairs.size, source, self, int8=target.tile.int8)
+        return round_rows(
+            config.threads,
+            x,
+            num_rows=self.pairs.size,
+            find_source=find_source,
+            tables=self,
+            int8=config.tile.int8,
+        )
 
-    def tile(self, t: Threads, number: jax.Array, size: int, live: Any) -> TokenTile:
-        first = number * size
+    def token_tile(
+        self, threads: Threads, tile_index: jax.Array, tile_tokens: int, live: Any
+    ) -> TokenTile:
+        def find_y_row(x_row: Word) -> Word:
+            return x_row if self.y_is_sorted else threads.load(self.pairs, x_row)[0]
+
+        first_row = tile_index * tile_tokens
         return TokenTile(
-            x_row=first,
-            first=first,
-            end=first + self.counts[number],
-            y_row=lambda row: row if self.keep_sorted else t.load(self.pairs, row)[0],
-            matrix=self.experts[number],
+            x_row=first_row,
+            first_row=first_row,
+            end_row=first_row + self.counts[tile_index],
+            find_y_row=find_y_row,
+            expert=self.experts[tile_index],
         )

@@ -1,4 +1,4 @@
-"""The gemm kernels, compiled at real models' shapes for a Turing card that is not there."""
+"""The gemm kernels, compiled at real models' shapes for a Turing GPU, without one."""
 
 import json
 import subprocess
@@ -17,20 +17,20 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def reports(model_file):
-    """From another process, since one can compile for only one architecture."""
+    """Compiles in a new process, since each can compile for only one architecture."""
     models = [model_file(name, 2) for name in ("llama-3-8b", "gpt-oss-20b")]
     command = [sys.executable, "-m", "tests.kit.gemm_on_card", "rtx-2080-ti", *models]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment())
-    assert done.returncode == 0, done.stderr[-3000:]
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    process = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment())
+    assert process.returncode == 0, process.stderr[-3000:]
+    return [json.loads(line) for line in process.stdout.splitlines()]
 
 
 @pytest.fixture(scope="module")
 def steps(reports):
-    return {(r["name"], r["tokens"]): r for r in reports if "planned" in r}
+    return {(report["name"], report["tokens"]): report for report in reports if "planned" in report}
 
 
-def test_every_type_decodes_inside_its_sum(reports):
+def test_matvec_fuses_the_dequantization_of_every_type(reports):
     products = [report for report in reports if "planned" not in report]
     assert len(products) > 40
     for report in products:
@@ -49,7 +49,7 @@ def test_each_step_is_one_command_buffer_within_the_planned_scratch(steps):
 
 
 @pytest.mark.parametrize(("name", "launches"), [("llama-3-8b", 46), ("gpt-oss-20b", 62)])
-def test_decoding_stores_no_weights(steps, name, launches):
+def test_decode_stores_no_dequantized_weights(steps, name, launches):
     report = steps[name, 1]
     assert report["temporary_bytes"] < 32 << 20  # attention's chunks, and cuBLAS's workspace
     assert report["launches"] <= launches  # for two layers, beside those within attention

@@ -1,7 +1,9 @@
-"""The memory that an emulated block sees, and the rules for touching it.
+"""The memory that an emulated block sees, and the checks on each access to it.
 
-Threads run in step here, so a race would go unnoticed. Each half-word therefore remembers who last
-wrote it and who last read it, and an access that no barrier orders after those is an error.
+Emulated threads run in lockstep, so a race would never show in the results. Instead, each half-word
+records who last wrote it and who last read it, and when. The clock ticks at each barrier and from
+one block to the next. Two accesses by different threads at the same time are a race, unless both
+are reads.
 """
 
 from __future__ import annotations
@@ -14,9 +16,13 @@ import numpy as np
 
 from pallas_kernels.gpu_sizes import THREADS
 
-EVERY_THREAD = np.arange(THREADS)
-NO_THREAD = np.array([-1])  # the copy engine, the tensor cores, or several threads
-_IN_FLIGHT = 2**30  # as a time: later than any barrier
+ALL_THREADS = np.arange(THREADS)
+NO_THREAD = np.array([-1])  # stands for the TMA unit, the tensor cores, or several threads at once
+_COPY_IN_FLIGHT = -2  # as a writer: it differs from every reader
+_IN_THE_FUTURE = 2**30  # as a time: later than any barrier
+_POISON = 0x7FFF  # NaN as any float, and far out of bounds as an index
+
+Completion = Callable[[], None]  # finishes an asynchronous operation
 
 
 class KernelFault(Exception):
@@ -24,113 +30,149 @@ class KernelFault(Exception):
 
 
 class Memory:
+    """An array in global or shared memory, with the access history of each of its half-words."""
+
     def __init__(self, array: np.ndarray, *, writable: bool, shared: bool = False) -> None:
         self.array = np.array(array, order="C")
         self.halves = self.array.reshape(-1).view(np.uint16)
-        self.writable, self.shared = writable, shared
-        size = self.halves.size if writable else 0
-        self.written_at, self.writer, self.read_at, self.reader = np.zeros((4, size), np.int32)
+        self.writable = writable
+        self.shared = shared
+        tracked = self.halves.size if writable else 0
+        # A time of 0 means never.
+        self.write_time, self.writer, self.read_time, self.reader = np.zeros((4, tracked), np.int32)
 
     @classmethod
-    def garbage(cls, shape: tuple[int, ...], dtype: np.dtype, *, shared: bool = False) -> Memory:
-        """NaN as any float, and far out of bounds as an index."""
+    def uninitialized(
+        cls, shape: tuple[int, ...], dtype: np.dtype, *, shared: bool = False
+    ) -> Memory:
         memory = cls(np.empty(shape, dtype), writable=True, shared=shared)
-        memory.halves[:] = 0x7FFF
+        memory.halves[:] = _POISON
         return memory
 
-    def places(self, index: np.ndarray, count: int, bits: int, align: int = 0) -> np.ndarray:
-        """[threads, half-words] for `count` values from each unsigned index."""
-        first, each = index.astype(np.int64) & 0xFFFFFFFF, bits // 16
-        if (first % (align or count)).any() or ((first + count) * each > self.halves.size).any():
+    def addresses(
+        self, index: np.ndarray, count: int, *, bits: int = 32, alignment: int | None = None
+    ) -> np.ndarray:
+        """[threads, half-words]: the addresses of `count` elements from each unsigned index on.
+
+        An index must be a multiple of `alignment`, which by default is the size of the access.
+        """
+        first = index.astype(np.int64) & 0xFFFFFFFF
+        halves_per_element = bits // 16
+        num_elements = self.halves.size // halves_per_element
+        if (first % (alignment or count)).any() or (first + count > num_elements).any():
             raise KernelFault(
-                f"{count} values at {first.min()} to {first.max()}, of {self.halves.size // each}, "
+                f"{count} values at {first.min()} to {first.max()}, of {num_elements}, "
                 "are out of bounds or misaligned"
             )
-        return first[:, None] * each + np.arange(count * each)
+        return first[:, None] * halves_per_element + np.arange(count * halves_per_element)
 
 
 @dataclass
 class Block:
-    memories: list[Memory]
-    position: dict[str, int]
-    start: int  # time advances with each barrier, and from one block to the next
-    published: set[int]  # the times whose stores a block has counted in at a counter
-    inputs_ready: bool
-    barriers: int = 0
-    arrived_last: bool = False
-    open_copies: list[Callable[[], None]] = field(default_factory=list)
-    copy_groups: deque[list[Callable[[], None]]] = field(default_factory=deque)
-    stage_copies: dict[int, Callable[[], None]] = field(default_factory=dict)
-    products: list[Callable[[], None]] = field(default_factory=list)  # `wgmma`s in flight
+    """The state of the block that is running."""
+
+    memories: list[Memory]  # the kernel's inputs and outputs, then this block's shared memory
+    grid_position: dict[str, int]
+    start_time: int
+    # The times whose stores some block has published, by counting itself in `is_last_block`.
+    published_times: set[int]
+    previous_kernel_done: bool
+    num_barriers: int = 0
+    is_last_block: bool = False
+    uncommitted_copies: list[Completion] = field(default_factory=list)
+    copy_groups: deque[list[Completion]] = field(default_factory=deque)
+    tma_copies: dict[int, Completion] = field(default_factory=dict)  # by pipeline stage
+    running_wgmmas: list[Completion] = field(default_factory=list)
     accumulators: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def now(self) -> int:
-        return self.start + self.barriers
+        return self.start_time + self.num_barriers
 
-    def read(self, memory: Memory, places: np.ndarray, threads: np.ndarray) -> np.ndarray:
-        self._check_ready(memory)
-        if memory.writable:
-            own, written_at = threads[:, None], memory.written_at[places]
-            if ((written_at >= self.now) & (memory.writer[places] != own)).any():
-                raise KernelFault("a load races with another thread's store, or with a copy")
-            others = set(written_at[(written_at > 0) & (written_at < self.start)].tolist())
-            if others and not (self.arrived_last and others <= self.published):
-                raise KernelFault("a load races with another block's store")
-            again = (memory.read_at[places] == self.now) & (memory.reader[places] != own)
-            memory.read_at[places], memory.reader[places] = self.now, own
-            memory.reader[places[again | (memory.reader[places] != own)]] = NO_THREAD
-        return memory.halves[places]
+    def barrier(self) -> None:
+        self.num_barriers += 1
+
+    def wait_for_previous_kernel(self) -> None:
+        self.previous_kernel_done = True
+
+    def read(self, memory: Memory, addresses: np.ndarray, threads: np.ndarray) -> np.ndarray:
+        """Each thread reads its row of `addresses`."""
+        self._check_previous_kernel_done(memory)
+        if not memory.writable:
+            return memory.halves[addresses]
+        thread = threads[:, None]
+        write_time = memory.write_time[addresses]
+        if ((write_time >= self.now) & (memory.writer[addresses] != thread)).any():
+            raise KernelFault("a load races with another thread's store, or with a copy")
+        foreign_times = set(write_time[self._is_from_another_block(write_time)].tolist())
+        if foreign_times and not (self.is_last_block and foreign_times <= self.published_times):
+            raise KernelFault("a load races with another block's store")
+
+        was_read_now = memory.read_time[addresses] == self.now
+        has_several_readers = was_read_now & (memory.reader[addresses] != thread)
+        memory.read_time[addresses] = self.now
+        memory.reader[addresses] = thread
+        # Where several threads read one address in this very load, only one was recorded.
+        has_several_readers |= memory.reader[addresses] != thread
+        memory.reader[addresses[has_several_readers]] = NO_THREAD
+        return memory.halves[addresses]
 
     def write(
-        self, memory: Memory, places: np.ndarray, threads: np.ndarray, halves: np.ndarray
+        self, memory: Memory, addresses: np.ndarray, threads: np.ndarray, halves: np.ndarray
     ) -> None:
-        self._check_ready(memory)
+        """Each thread writes its row of `halves` to its row of `addresses`."""
+        self._check_previous_kernel_done(memory)
         if not memory.writable:
             raise KernelFault("a store to an input")
-        own, read_at, written_at = (
-            threads[:, None],
-            memory.read_at[places],
-            memory.written_at[places],
-        )
-        unordered = (read_at == self.now) & (memory.reader[places] != own)
-        unordered |= (written_at >= self.now) & (memory.writer[places] != own)
-        if unordered.any() or len(np.unique(places)) < places.size:
+        thread = threads[:, None]
+        read_time = memory.read_time[addresses]
+        write_time = memory.write_time[addresses]
+        races = (read_time == self.now) & (memory.reader[addresses] != thread)
+        races |= (write_time >= self.now) & (memory.writer[addresses] != thread)
+        has_duplicates = len(np.unique(addresses)) < addresses.size
+        if races.any() or has_duplicates:
             raise KernelFault("a store races with another thread's access")
-        # Several blocks may store the same bits, as those that need a new key all cache it.
-        touched_at = np.maximum(read_at, written_at)
-        if ((touched_at > 0) & (touched_at < self.start) & (memory.halves[places] != halves)).any():
+        # Several blocks may store the same bits, as attention's blocks do with a new key.
+        is_foreign = self._is_from_another_block(np.maximum(read_time, write_time))
+        if (is_foreign & (memory.halves[addresses] != halves)).any():
             raise KernelFault("a store races with another block's access")
-        memory.halves[places] = halves
-        memory.written_at[places], memory.writer[places] = self.now, own
+        memory.halves[addresses] = halves
+        memory.write_time[addresses] = self.now
+        memory.writer[addresses] = thread
 
     def start_copy(
         self,
-        target: Memory,
-        places: np.ndarray,
+        destination: Memory,
+        addresses: np.ndarray,
         threads: np.ndarray,
-        fetch: Callable[[], np.ndarray],
-    ) -> Callable[[], None]:
-        """The target is spoiled at once, and filled only when the returned function is called."""
-        self.write(target, places, threads, np.full(places.shape, 0x7FFF, np.uint16))
-        target.written_at[places], target.writer[places] = _IN_FLIGHT, -2
+        read_source: Callable[[], np.ndarray],
+    ) -> Completion:
+        """Poisons the destination at once, and fills it only when the result is called."""
+        self.write(destination, addresses, threads, np.full(addresses.shape, _POISON, np.uint16))
+        destination.write_time[addresses] = _IN_THE_FUTURE
+        destination.writer[addresses] = _COPY_IN_FLIGHT
 
-        def land() -> None:
-            target.halves[places] = fetch()
-            target.written_at[places], target.writer[places] = self.now, threads[:, None]
+        def complete() -> None:
+            destination.halves[addresses] = read_source()
+            destination.write_time[addresses] = self.now
+            destination.writer[addresses] = threads[:, None]
 
-        return land
+        return complete
 
-    def end_iteration(self) -> None:
-        if self.products:
+    def check_end_of_iteration(self) -> None:
+        if self.running_wgmmas:
             raise KernelFault("a wgmma is running as its loop repeats and reuses its registers")
 
-    def end(self) -> None:
-        if not self.inputs_ready:
+    def check_end_of_block(self) -> None:
+        if not self.previous_kernel_done:
             raise KernelFault("a block ends without waiting for the kernel before")
-        if self.open_copies or any(self.copy_groups) or self.stage_copies or self.products:
+        has_copies = self.uncommitted_copies or any(self.copy_groups) or self.tma_copies
+        if has_copies or self.running_wgmmas:
             raise KernelFault("a block ends with a copy or a product in flight")
 
-    def _check_ready(self, memory: Memory) -> None:
-        if not self.inputs_ready and not memory.shared:
+    def _is_from_another_block(self, times: np.ndarray) -> np.ndarray:
+        return (times > 0) & (times < self.start_time)
+
+    def _check_previous_kernel_done(self, memory: Memory) -> None:
+        if not self.previous_kernel_done and not memory.shared:
             raise KernelFault("global memory is touched before the kernel before has ended")

@@ -1,4 +1,4 @@
-"""Stand-ins for TMA copies and `wgmma`. Each acts as late as the hardware may: at its wait."""
+"""Emulates TMA copies and `wgmma`. Each takes effect as late as the hardware may: at its wait."""
 
 from __future__ import annotations
 
@@ -10,84 +10,100 @@ import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.fragments import STEP
+from pallas_kernels.fragments import K_STEP
 from pallas_kernels.gpu_sizes import THREADS
-from pallas_kernels.mosaic.emulator.block import NO_THREAD, Block, KernelFault
-from pallas_kernels.mosaic.emulator.evaluator import stand_in
-from pallas_kernels.mosaic.emulator.fragments import holders, values_of
-from pallas_kernels.mosaic.hopper import Hopper, Ring
+from pallas_kernels.mosaic.emulator.block import NO_THREAD, Block, KernelFault, Memory
+from pallas_kernels.mosaic.emulator.evaluator import numpy_call
+from pallas_kernels.mosaic.emulator.mma_layouts import thread_elements, unpack_registers
+from pallas_kernels.mosaic.hopper import TMA_ROW_MULTIPLE, WGMMA_ROWS, Hopper, Pipeline
 
 
-def _stage_places(block: Block, ring: Ring, stage: Any) -> np.ndarray:
-    size = ring[0].shape[1] * STEP
-    return block.memories[ring[0].number].places(np.array([stage * size]), size, 16)
+def _locate_stage(block: Block, pipeline: Pipeline, stage: Any) -> tuple[Memory, np.ndarray]:
+    """The pipeline's shared memory, and the addresses of one stage in it."""
+    (stages,) = pipeline
+    memory = block.memories[stages.memory_index]
+    stage_size = stages.shape[1] * K_STEP
+    return memory, memory.addresses(np.array([stage * stage_size]), stage_size, bits=16)
 
 
 class EmulatedHopper(Hopper):
-    def ring_scratch(self, stages: int, tokens: int) -> list[Any]:
-        return super().ring_scratch(stages, tokens)[:1]
+    def pipeline_scratch(self, stages: int, tokens: int) -> list[Any]:
+        """`Block.tma_copies` takes the place of the mbarriers."""
+        shared, _barriers = super().pipeline_scratch(stages, tokens)
+        return [shared]
 
-    def fill_stage(self, ring: Ring, stage: Any, x: Any, row: Any, column: Any) -> None:
+    def tma_load(self, pipeline: Pipeline, stage: Any, x: Any, *, row: Any, column: Any) -> None:
         def start(block: Block, stage: Any, row: Any, column: Any) -> None:
-            if row % 8 or column % STEP or int(stage) in block.stage_copies:
+            if row % TMA_ROW_MULTIPLE or column % K_STEP or int(stage) in block.tma_copies:
                 raise KernelFault("a TMA copy is misaligned, or its stage is being filled")
-            source, rows = block.memories[x.number], row + np.arange(ring[0].shape[1])
-            places = source.places(rows * x.shape[1] + column, STEP, 16).reshape(1, -1)
-            block.barriers += 1
-            block.stage_copies[int(stage)] = block.start_copy(
-                block.memories[ring[0].number],
-                _stage_places(block, ring, stage),
+            source = block.memories[x.memory_index]
+            row_starts = (row + np.arange(pipeline[0].shape[1])) * x.shape[1] + column
+            source_addresses = source.addresses(row_starts, K_STEP, bits=16).reshape(1, -1)
+            block.barrier()
+            shared, addresses = _locate_stage(block, pipeline, stage)
+            block.tma_copies[int(stage)] = block.start_copy(
+                shared,
+                addresses,
                 NO_THREAD,
-                lambda: block.read(source, places, NO_THREAD),
+                read_source=lambda: block.read(source, source_addresses, NO_THREAD),
             )
 
-        stand_in(start, stage, row, column)
+        numpy_call(start, stage, row, column)
 
-    def wait_for_stage(self, ring: Ring, stage: Any) -> None:
+    def tma_wait(self, pipeline: Pipeline, stage: Any) -> None:
         def wait(block: Block, stage: Any) -> None:
-            if int(stage) not in block.stage_copies:
+            if int(stage) not in block.tma_copies:
                 raise KernelFault("a wait for a stage that nothing fills would never end")
-            block.stage_copies.pop(int(stage))()
+            complete = block.tma_copies.pop(int(stage))
+            complete()
 
-        stand_in(wait, stage)
+        numpy_call(wait, stage)
 
-    def accumulate(
+    def with_accumulators(
         self, count: int, tokens: int, body: Callable[[Sequence[Any]], None]
     ) -> list[list[jax.Array]]:
+        """An emulated accumulator is an index into `Block.accumulators`."""
+        shape = (WGMMA_ROWS, tokens)
+        elements = thread_elements(mgpu.WGMMA_LAYOUT, shape).T
+        register_types = [jax.ShapeDtypeStruct((THREADS,), jnp.float32)] * len(elements)
+
         def zero(block: Block) -> None:
-            block.accumulators = {number: np.zeros((64, tokens)) for number in range(count)}
+            block.accumulators = {index: np.zeros(shape) for index in range(count)}
 
-        def read(number: int) -> list[jax.Array]:
-            places = holders(mgpu.WGMMA_LAYOUT, (64, tokens)).T
-            return stand_in(
-                lambda block: list(block.accumulators[number].ravel()[places].astype(np.float32)),
-                results=[jax.ShapeDtypeStruct((THREADS,), jnp.float32)] * len(places),
-            )
+        def read_registers(index: int) -> list[jax.Array]:
+            def read(block: Block) -> list[np.ndarray]:
+                return list(block.accumulators[index].ravel()[elements].astype(np.float32))
 
-        stand_in(zero)
+            return numpy_call(read, results=register_types)
+
+        numpy_call(zero)
         body(range(count))
-        return list(map(read, range(count)))
+        return [read_registers(index) for index in range(count)]
 
-    def wgmma(self, accumulator: Any, pairs: Sequence[jax.Array], ring: Ring, stage: Any) -> None:
-        def start(block: Block, stage: Any, *pairs: Any) -> None:
-            tiles, places = block.memories[ring[0].number], _stage_places(block, ring, stage)
-            weights = np.empty(64 * STEP)
-            weights[holders(mgpu.WGMMA_LAYOUT, (64, STEP))] = values_of(pairs, np.float16)
+    def wgmma(
+        self, accumulator: Any, weights: Sequence[jax.Array], pipeline: Pipeline, stage: Any
+    ) -> None:
+        def start(block: Block, stage: Any, *registers: Any) -> None:
+            shared, addresses = _locate_stage(block, pipeline, stage)
+            a = np.empty((WGMMA_ROWS, K_STEP))
+            elements = thread_elements(mgpu.WGMMA_LAYOUT, a.shape)
+            a.reshape(-1)[elements] = unpack_registers(registers, np.float16)
 
-            def read() -> np.ndarray:
-                return block.read(tiles, places, NO_THREAD).view(np.float16).reshape(-1, STEP)
+            def read_stage() -> np.ndarray:
+                return block.read(shared, addresses, NO_THREAD).view(np.float16).reshape(-1, K_STEP)
 
-            def finish() -> None:
-                block.accumulators[accumulator] += weights.reshape(64, STEP) @ read().T
+            def complete() -> None:
+                block.accumulators[accumulator] += a @ read_stage().T
 
-            read()  # the stage must be whole from the start to the wait
-            block.products.append(finish)
+            read_stage()  # the stage must be valid all the way from here to the wait
+            block.running_wgmmas.append(complete)
 
-        stand_in(start, stage, *pairs)
+        numpy_call(start, stage, *weights)
 
-    def wait_for_wgmma(self) -> None:
+    def wgmma_wait(self) -> None:
         def wait(block: Block) -> None:
-            while block.products:
-                block.products.pop(0)()
+            for complete in block.running_wgmmas:
+                complete()
+            block.running_wgmmas.clear()
 
-        stand_in(wait)
+        numpy_call(wait)

@@ -1,30 +1,24 @@
+"""The attention and rope kernels against float64."""
+
 import numpy as np
 import pytest
 
-from pallas_kernels.heads import CACHE_TYPES, DeltaHeads, Heads
+from pallas_kernels.heads import CACHE_TYPES, Heads
 from tests.kit.attention_case import TOLERANCE, attention_error
-from tests.kit.delta_case import delta_error
+from tests.pallas_kernels.mosaic.accuracy import attention_tolerance, kernel_attention_error
 
 pytestmark = pytest.mark.gpu_kernels
 
-DECODE, PREFILL = [[60, 2], [9, 1], [1, 1]], [[70, 3], [1, 66]]
-
-
-def error(ops, heads, cache_type, steps, **options):
-    def size(tokens):
-        return ops.tile_tokens(heads, tokens, len(steps[0]))
-
-    return attention_error(
-        ops.attend, size, heads, cache_type, steps, stale=float("nan"), **options
-    )
+# Each step lists how many new tokens each sequence has.
+DECODE = [[60, 2], [9, 1], [1, 1]]
+PREFILL = [[70, 3], [1, 66]]
 
 
 @pytest.mark.parametrize("cache_type", CACHE_TYPES)
 def test_every_cache_type(mosaic, cache_type):
     heads = Heads(2, 1, 64, 0.125, 64, interleaved_rope=True)
-    assert error(mosaic(), heads, cache_type, PREFILL) < max(
-        TOLERANCE[cache_type], TOLERANCE["f16"]
-    )
+    error = kernel_attention_error(mosaic(), heads, cache_type, PREFILL)
+    assert error < attention_tolerance(cache_type)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +33,8 @@ def test_every_cache_type(mosaic, cache_type):
     ids=["window-prefill", "window-decode", "128", "256", "latent-576"],
 )
 def test_sinks_windows_and_head_sizes(mosaic, heads, steps):
-    assert error(mosaic(), heads, "f16", steps, sinks=True) < TOLERANCE["f16"]
+    error = kernel_attention_error(mosaic(), heads, "f16", steps, sinks=True)
+    assert error < TOLERANCE["f16"]
 
 
 @pytest.mark.parametrize(
@@ -51,26 +46,29 @@ def test_sinks_windows_and_head_sizes(mosaic, heads, steps):
     ],
     ids=["grouped", "window", "ragged-latent"],
 )
-def test_a_small_step_caches_its_own_tokens_in_every_split(mosaic, heads, cache_type):
+def test_fused_rope_writes_the_kv_cache_for_every_split(mosaic, heads, cache_type):
     """The 14 tokens cross a page, and lie in several tiles."""
     ops = mosaic("sm_90", 64, dependent_launch=True)
     steps = [[313, 2], [14, 1], [1, 1]]
     options = {"sinks": True, "norms": not heads.latent_dim}
-    assert error(ops, heads, cache_type, steps, **options) < TOLERANCE[cache_type]
+    error = kernel_attention_error(ops, heads, cache_type, steps, **options)
+    assert error < TOLERANCE[cache_type]
 
 
 def test_more_splits_than_a_thread_merges_at_once(mosaic):
     heads = Heads(1, 1, 64, 0.125, 64, interleaved_rope=True)
-    assert error(mosaic(processors=64), heads, "f16", [[1300], [1]]) < TOLERANCE["f16"]
+    error = kernel_attention_error(mosaic(processors=64), heads, "f16", [[1300], [1]])
+    assert error < TOLERANCE["f16"]
 
 
 @pytest.mark.parametrize(
     "settings", [{"rows": 128, "columns": 16, "stages": 4}, {"rows": 64, "columns": 64}], ids=str
 )
-@pytest.mark.parametrize("size", [128, 512])
-def test_prefill_with_other_tiles(mosaic, size, settings):
-    heads = Heads(3, 1, size, 0.05, 64, interleaved_rope=False)
-    assert error(mosaic(**settings), heads, "f16", [[70]]) < TOLERANCE["f16"]
+@pytest.mark.parametrize("head_dim", [128, 512])
+def test_prefill_with_other_tiles(mosaic, head_dim, settings):
+    heads = Heads(3, 1, head_dim, 0.05, 64, interleaved_rope=False)
+    error = kernel_attention_error(mosaic(**settings), heads, "f16", [[70]])
+    assert error < TOLERANCE["f16"]
 
 
 @pytest.mark.parametrize("cache_type", CACHE_TYPES)
@@ -81,37 +79,35 @@ def test_a_key_or_value_that_float16_cannot_hold_is_not_ignored(mosaic, cache_ty
     """With one of the two signs, the key's score is minus infinity."""
     heads = Heads(1, 1, 64, 0.125, 32, interleaved_rope=True)
 
-    def attend(qkv, *rest):
-        return mosaic().attend(qkv.at[1, column].set(value), *rest)
+    def attend(qkv, *args):
+        return mosaic().attend(qkv.at[1, column].set(value), *args)
 
     assert not np.isfinite(attention_error(attend, 16, heads, cache_type, [[2]]))
 
 
-def test_keys_split_over_several_blocks_and_rounds(mosaic):
+def test_keys_split_over_several_blocks_and_iterations(mosaic):
     heads = Heads(1, 1, 128, 0.09, 128, interleaved_rope=True)
-    assert error(mosaic(processors=1), heads, "q8_0", [[56]] * 5) < TOLERANCE["q8_0"]
+    error = kernel_attention_error(mosaic(processors=1), heads, "q8_0", [[56]] * 5)
+    assert error < TOLERANCE["q8_0"]
 
 
 @pytest.mark.parametrize("normed_values", [False, True])
-def test_head_norms(mosaic, normed_values):
+def test_qk_norm(mosaic, normed_values):
     heads = Heads(2, 1, 128, 0.1, 32, interleaved_rope=False, normed_values=normed_values)
-    assert error(mosaic(), heads, "f16", [[3], [1]], norms=True) < TOLERANCE["f16"]
+    error = kernel_attention_error(mosaic(), heads, "f16", [[3], [1]], norms=True)
+    assert error < TOLERANCE["f16"]
 
 
 def test_a_quantized_latent_that_ends_within_a_warp(mosaic):
     heads = Heads(4, 1, 96, 0.1, 32, interleaved_rope=True, latent_dim=64)
-    assert error(mosaic(), heads, "q4_0", [[5], [1]]) < TOLERANCE["q4_0"]
+    error = kernel_attention_error(mosaic(), heads, "q4_0", [[5], [1]])
+    assert error < TOLERANCE["q4_0"]
 
 
 def test_the_tokens_of_an_image_see_each_other(mosaic):
     heads = Heads(2, 1, 64, 0.125, 64, interleaved_rope=False, sliding_window=32)
-    assert error(mosaic(), heads, "f16", [[3, 2], [68, 1]], ahead=True) < TOLERANCE["f16"]
-
-
-@pytest.mark.parametrize("drafts", [False, True])
-def test_the_delta_rule(mosaic, drafts):
-    steps = [[5, 0, 3], [1, 2, 1]]
-    assert delta_error(mosaic().delta_rule, DeltaHeads(2, 4, 64), steps, drafts) < 1e-4
+    error = kernel_attention_error(mosaic(), heads, "f16", [[3, 2], [68, 1]], ahead=True)
+    assert error < TOLERANCE["f16"]
 
 
 @pytest.mark.parametrize("value", [1e9, -1e9])
@@ -119,7 +115,7 @@ def test_a_query_that_float16_cannot_hold_is_not_ignored(mosaic, value):
     """With one of the two signs its only score is minus infinity, and a sink takes all weight."""
     heads = Heads(1, 1, 64, 0.125, 32, interleaved_rope=True)
 
-    def attend(qkv, *rest):
-        return mosaic().attend(qkv.at[0, 40].set(value), *rest)
+    def attend(qkv, *args):
+        return mosaic().attend(qkv.at[0, 40].set(value), *args)
 
     assert not np.isfinite(attention_error(attend, 16, heads, "f16", [[1]], sinks=True))

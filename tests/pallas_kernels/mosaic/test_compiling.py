@@ -1,4 +1,4 @@
-"""Real cubins for cards that are not there, at the real models' shapes."""
+"""Compiles real cubins at real models' shapes, without a GPU, and checks what ptxas made."""
 
 import json
 import os
@@ -20,10 +20,11 @@ pytestmark = [
 CARDS = {"sm_86": "rtx-3090", "sm_90": "h200", "sm_120": "rtx-5090"}
 SERVING = ["serving.parallel=16", "serving.context=8k"]
 PATH = os.pathsep.join([f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin", os.environ["PATH"]])
-READS_SASS = shutil.which("nvdisasm", path=PATH)
-# Types that decode in different ways. The last four take a single step from each record.
-SAMPLE = "(Q4_K|IQ4_XS|IQ2_XS|MXFP4|Q8_0|F16|F32)"
-MOST_LAUNCHES = {
+HAS_NVDISASM = shutil.which("nvdisasm", path=PATH)
+# Weight types that dequantize in different ways. The last four have one k-step in each record.
+SAMPLE_TYPES = "(Q4_K|IQ4_XS|IQ2_XS|MXFP4|Q8_0|F16|F32)"
+# By model and the tokens of a step.
+MAX_LAUNCHES_PER_LAYER = {
     ("llama-3-8b", 1): 5,
     ("llama-3-8b", 16): 7,
     ("gpt-oss-20b", 1): 7,
@@ -33,34 +34,34 @@ MOST_LAUNCHES = {
 
 @pytest.fixture(scope="module")
 def reports(model_file):
-    """One process for each job, since a process can compile for only one architecture."""
+    """Gives a job's reports by name. A process can compile for only one architecture."""
     models = [model_file(name, 2) for name in ("llama-3-8b", "gpt-oss-20b")]
     jobs = {
         name: [card, *models, "--tokens", 1, 16, 2048, "--set", *SERVING]
         for name, card in CARDS.items()
     }
-    experts = "placement=[{regex: 'exps|token_embd', to: host}, {regex: 'blk.0.attn', to: cpu}]"
-    jobs["placed"] = ["gh200-96g", models[1], "--tokens", 1, "--set", *SERVING, experts]
+    placement = "placement=[{regex: 'exps|token_embd', to: host}, {regex: 'blk.0.attn', to: cpu}]"
+    jobs["placed"] = ["gh200-96g", models[1], "--tokens", 1, "--set", *SERVING, placement]
     jobs["split"] = ["h200", models[0], "--tokens", 1, "--cards", 2, "--set", "split=tensor"]
     jobs["deepseek"] = ["h200", model_file("deepseek-v3.1", 5), "--tokens", 1, "--set", *SERVING]
     jobs["qwen"] = ["h200", model_file("qwen3.6-27b", 4), "--tokens", 1, "--set", *SERVING]
-    jobs["kernels"] = ["h200", "--only", f"dependent|{SAMPLE} (wgmma|gemm)|attention$"]
+    jobs["kernels"] = ["h200", "--only", f"dependent|{SAMPLE_TYPES} (wgmma|gemm)|attention$"]
     jobs["int8"] = ["rtx-4090", "--tokens", 2048, "--only", "(Q4_K|Q6_K|Q8_0|MXFP4) int8"]
     jobs["xla"] = ["h200", models[0], "--tokens", 1, 256, "--set", "kernels=xla"]
 
     def run(arguments):
         command = [sys.executable, "-m", "tests.kit.compile_for_card", *map(str, arguments)]
         env = environment(PATH=PATH)
-        if READS_SASS and arguments[0] == "h200":
+        if HAS_NVDISASM and arguments[0] == "h200":
             env["MOSAIC_GPU_DUMP_SASS_CTRL"] = "1"
-        done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
-        assert done.returncode == 0, done.stderr[-3000:]
-        return list(map(json.loads, done.stdout.splitlines()))
+        process = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
+        assert process.returncode == 0, process.stderr[-3000:]
+        return list(map(json.loads, process.stdout.splitlines()))
 
     return cache(lambda name: run(jobs[name]))
 
 
-def assert_clean(report):
+def assert_no_spills_or_warnings(report):
     assert report["cubins"] and not report["warnings"], report
     assert not any(cubin["spilled_bytes"] for cubin in report["cubins"]), report
 
@@ -74,40 +75,42 @@ def test_each_step_is_one_graph_without_spills(reports, architecture):
     steps = {(report["name"], report["tokens"]): report for report in reports(architecture)}
     assert len(steps) == 6
     for report in steps.values():
-        assert_clean(report)
+        assert_no_spills_or_warnings(report)
         assert report["top_level"] == ["kCommandBuffer"]
         assert report["updated_in_place"] >= report["planned"]["cache"]
         assert report["temporary_bytes"] <= report["planned"]["scratch"]
-    for step, most in MOST_LAUNCHES.items():
-        assert steps[step]["launches_per_layer"] <= most, step
+    for step, limit in MAX_LAUNCHES_PER_LAYER.items():
+        assert steps[step]["launches_per_layer"] <= limit, step
     assert cubins([steps["llama-3-8b", 2048]], "dequantize")
     assert cubins([steps["gpt-oss-20b", 2048]], "wgmma" if architecture == "sm_90" else "mma")
 
 
-def test_three_or_four_matvec_blocks_fit_a_processor(reports):
+def test_three_or_four_matvec_blocks_fit_an_sm(reports):
     registers = sorted(cubin["registers"] for cubin in cubins(reports("sm_90"), "matvec"))
     assert registers[len(registers) // 2] <= 128 and registers[-1] <= 168
 
 
 def test_a_deepseek_layer_takes_16_launches(reports):
     (report,) = reports("deepseek")
-    assert_clean(report)
+    assert_no_spills_or_warnings(report)
     assert report["launches_per_layer"] <= 16
 
 
-@pytest.mark.skipif(not READS_SASS, reason="needs nvdisasm")
+@pytest.mark.skipif(not HAS_NVDISASM, reason="needs nvdisasm")
 def test_no_register_is_written_under_a_running_wgmma(reports):
-    found = cubins(reports("sm_90") + reports("kernels"), "wgmma")
-    assert len(found) > 8 and all(cubin["wgmmas"] and not cubin["hazards"] for cubin in found)
+    kernels = cubins(reports("sm_90") + reports("kernels"), "wgmma")
+    assert len(kernels) > 8 and all(cubin["wgmmas"] and not cubin["hazards"] for cubin in kernels)
 
 
-@pytest.mark.skipif(not READS_SASS, reason="needs nvdisasm")
+@pytest.mark.skipif(not HAS_NVDISASM, reason="needs nvdisasm")
 def test_a_dependent_launch_reads_only_weights_before_its_wait(reports):
-    found = [c for r in reports("kernels") if "dependent" in r["name"] for c in r["cubins"]]
-    assert len(found) > 25 and all(c["dependent_launch"] and not c["hazards"] for c in found)
+    dependent = [report for report in reports("kernels") if "dependent" in report["name"]]
+    kernels = [cubin for report in dependent for cubin in report["cubins"]]
+    assert len(kernels) > 25
+    assert all(cubin["dependent_launch"] and not cubin["hazards"] for cubin in kernels)
 
 
-@pytest.mark.skipif(not READS_SASS, reason="needs nvdisasm")
+@pytest.mark.skipif(not HAS_NVDISASM, reason="needs nvdisasm")
 def test_kernels_that_update_a_state_make_no_constant_loads(reports):
     for kernel in ("delta_rule", "attention"):
         assert [cubin["constant_loads"] for cubin in cubins(reports("qwen"), kernel)] == [0]
@@ -115,8 +118,8 @@ def test_kernels_that_update_a_state_make_no_constant_loads(reports):
 
 
 def test_the_int8_route_spills_little(reports):
-    found = cubins(reports("int8"), "mma_int8")
-    assert len(found) == 4 and max(cubin["spilled_bytes"] for cubin in found) <= 192
+    kernels = cubins(reports("int8"), "mma_int8")
+    assert len(kernels) == 4 and max(cubin["spilled_bytes"] for cubin in kernels) <= 192
 
 
 def test_hopper_steps_have_the_planned_scratch(reports):
@@ -127,28 +130,26 @@ def test_hopper_steps_have_the_planned_scratch(reports):
 
 def test_host_experts_are_read_in_place_beside_a_stage_on_the_cpu(reports):
     (report,) = reports("placed")
-    assert_clean(report)
-    assert (
-        report["pinned_bytes"] > 800 << 20 and max(report["copied_from_host"], default=0) < 1 << 20
-    )
+    assert_no_spills_or_warnings(report)
+    assert report["pinned_bytes"] > 800 << 20
+    assert max(report["copied_from_host"], default=0) < 1 << 20
     assert report["temporary_bytes"] < 10 << 20
 
 
-def test_a_tensor_split_sums_twice_in_each_layer(reports):
+def test_tensor_parallel_has_two_all_reduces_in_each_layer(reports):
     (report,) = reports("split")
-    assert_clean(report)
+    assert_no_spills_or_warnings(report)
     assert report["collectives"] == 4
 
 
 def test_every_type_and_head_size_compiles_without_spills(reports):
     assert len(reports("kernels")) > 30
     for report in reports("kernels"):
-        assert_clean(report)
+        assert_no_spills_or_warnings(report)
 
 
 def test_plain_xla_keeps_its_temporaries_within_the_plan(reports):
     decode, prefill = reports("xla")
-    assert (
-        decode["temporary_bytes"] < 150 << 20
-    )  # the scales of the largest matrix, never its weights
+    # Decode may store the scales of the largest matrix, but never its weights.
+    assert decode["temporary_bytes"] < 150 << 20
     assert prefill["temporary_bytes"] <= prefill["planned"]["scratch"]

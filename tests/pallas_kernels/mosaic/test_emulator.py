@@ -6,60 +6,70 @@ import numpy as np
 import pytest
 from jax import lax
 
+from pallas_kernels.mosaic.emulator import Emulated
+from pallas_kernels.mosaic.launch import launch, shared_array
+
 pytestmark = pytest.mark.gpu_kernels
 
 
-def no_barrier(t, x, y, shared):
-    t.store(shared, t.index(), t.load(x, t.index()))
-    t.store(y, t.index(), t.load(shared, t.index() ^ 1))
+def no_barrier(threads, x, y, shared):
+    threads.store(shared, threads.index(), threads.load(x, threads.index()))
+    threads.store(y, threads.index(), threads.load(shared, threads.index() ^ 1))
 
 
-def overwritten_while_read(t, x, y, shared):
-    t.store(shared, t.index(), t.load(x, t.index()))
-    t.sync()
-    t.store(shared, t.index(), t.load(shared, t.index() ^ 1))
+def overwritten_while_read(threads, x, y, shared):
+    threads.store(shared, threads.index(), threads.load(x, threads.index()))
+    threads.syncthreads()
+    threads.store(shared, threads.index(), threads.load(shared, threads.index() ^ 1))
 
 
-def no_wait_for_a_copy(t, x, y, shared):
-    t.copy_async(x, 4 * t.index(), shared, 4 * t.index(), offset=0)
-    t.commit_copies()
-    t.wait_for_copies(1)
-    t.sync()
-    t.load(shared, 4 * t.index())
+def no_wait_for_a_copy(threads, x, y, shared):
+    threads.cp_async(x, 4 * threads.index(), shared, 4 * threads.index(), offset=0)
+    threads.cp_async_commit()
+    threads.cp_async_wait(1)
+    threads.syncthreads()
+    threads.load(shared, 4 * threads.index())
 
 
-def no_barrier_after_a_copy(t, x, y, shared):
-    t.copy_async(x, 4 * t.index(), shared, 4 * t.index(), offset=0)
-    t.commit_copies()
-    t.wait_for_copies(0)
-    t.load(shared, t.index())
+def no_barrier_after_a_copy(threads, x, y, shared):
+    threads.cp_async(x, 4 * threads.index(), shared, 4 * threads.index(), offset=0)
+    threads.cp_async_commit()
+    threads.cp_async_wait(0)
+    threads.load(shared, threads.index())
 
 
-def constant_load_of_an_output(t, x, y, shared):
-    t.store(y, t.index(), t.load(y, t.index(), constant=True))
+def constant_load_of_an_output(threads, x, y, shared):
+    threads.store(y, threads.index(), threads.load(y, threads.index(), constant=True))
 
 
-def load_of_another_block(t, x, y, shared):
-    own = lax.axis_index("block") * 128 + t.index()
-    t.store(y, own, t.load(x, own))
-    t.load(y, own ^ 128)
+def load_of_another_block(threads, x, y, shared):
+    index = lax.axis_index("block") * 128 + threads.index()
+    threads.store(y, index, threads.load(x, index))
+    threads.load(y, index ^ 128)
 
 
-def misaligned(t, x, y, shared):
-    t.load(x, t.index(), 2)
+def misaligned(threads, x, y, shared):
+    threads.load(x, threads.index(), 2)
 
 
-def out_of_bounds(t, x, y, shared):
-    t.load(x, t.index() - 1)
+def out_of_bounds(threads, x, y, shared):
+    threads.load(x, threads.index() - 1)
 
 
-def run(body, dependent=False, scratch=None):
-    from pallas_kernels.mosaic.emulator import Emulated
-    from pallas_kernels.mosaic.launch import launch, shared_array
-
-    t, x = Emulated(dependent), jnp.zeros((8, 64), jnp.int32)
-    options = {"out_type": x, "scratch_types": scratch or [shared_array(512)], "body_waits": True}
-    return np.asarray(launch(t, lambda *refs: body(t, *refs), "k", x, grid={"block": 2}, **options))
+def run_two_blocks(body, dependent_launch=False, scratch_types=None):
+    threads = Emulated(dependent_launch)
+    x = jnp.zeros((8, 64), jnp.int32)
+    y = launch(
+        threads,
+        lambda *refs: body(threads, *refs),
+        "faulty",
+        x,
+        grid={"block": 2},
+        out_type=x,
+        scratch_types=scratch_types or [shared_array(512)],
+        body_waits=True,
+    )
+    return np.asarray(y)
 
 
 @pytest.mark.parametrize(
@@ -75,19 +85,19 @@ def run(body, dependent=False, scratch=None):
         (out_of_bounds, "out of bounds"),
     ],
 )
-def test_faults_of_memory(body, message):
+def test_memory_faults_are_caught(body, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        run(body)
+        run_two_blocks(body)
 
 
-def test_an_input_is_read_before_a_dependent_launch_has_waited():
-    def body(t, x, y, shared):
-        t.load(x, t.index())
-        t.wait_for_inputs()
+def test_a_load_before_the_wait_of_a_dependent_launch_is_caught():
+    def body(threads, x, y, shared):
+        threads.load(x, threads.index())
+        threads.wait_for_previous_kernel()
 
-    run(body)
+    run_two_blocks(body)
     with pytest.raises(jax.errors.JaxRuntimeError, match="before the kernel before has ended"):
-        run(body, dependent=True)
+        run_two_blocks(body, dependent_launch=True)
 
 
 @pytest.mark.parametrize(
@@ -99,27 +109,25 @@ def test_an_input_is_read_before_a_dependent_launch_has_waited():
         ("wait fill arrive multiply", "reuses its registers"),
     ],
 )
-def test_faults_of_wgmma(order, message):
-    from pallas_kernels.mosaic.emulator import Emulated
-
+def test_wgmma_faults_are_caught(order, message):
     hopper = Emulated().hopper
 
-    def body(t, x, y, *ring):
+    def body(threads, x, y, *pipeline):
         actions = {
-            "fill": lambda: hopper.fill_stage(ring, 0, x, 0, 0),
-            "arrive": lambda: hopper.wait_for_stage(ring, 0),
-            "multiply": lambda: hopper.wgmma(0, [t.index()] * 16, ring, 0),
-            "wait": hopper.wait_for_wgmma,
+            "fill": lambda: hopper.tma_load(pipeline, 0, x, row=0, column=0),
+            "arrive": lambda: hopper.tma_wait(pipeline, 0),
+            "multiply": lambda: hopper.wgmma(0, [threads.index()] * 16, pipeline, 0),
+            "wait": hopper.wgmma_wait,
         }
 
-        def one_round(*_):
+        def iterate(*_):
             for name in order.split():
                 actions[name]()
 
-        hopper.accumulate(1, 8, lambda _: lax.fori_loop(0, 2, one_round, None))
+        hopper.with_accumulators(1, 8, lambda _: lax.fori_loop(0, 2, iterate, None))
 
     if message is None:
-        run(body, scratch=hopper.ring_scratch(2, 8))
+        run_two_blocks(body, scratch_types=hopper.pipeline_scratch(2, 8))
     else:
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-            run(body, scratch=hopper.ring_scratch(2, 8))
+            run_two_blocks(body, scratch_types=hopper.pipeline_scratch(2, 8))

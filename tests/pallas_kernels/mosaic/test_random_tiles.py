@@ -10,9 +10,8 @@ from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
 from pallas_kernels.heads import CACHE_TYPES, Heads
 from pallas_kernels.tiles import CHOICES
-from tests.kit.attention_case import TOLERANCE
 from tests.kit.matmul_case import matmul_error
-from tests.pallas_kernels.mosaic.test_attention import error
+from tests.pallas_kernels.mosaic.accuracy import attention_tolerance, kernel_attention_error
 
 pytestmark = pytest.mark.gpu_kernels
 
@@ -27,31 +26,41 @@ def random_ops(mosaic, rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_matmul(mosaic, seed):
+def test_matmul(mosaic, seed):
     rng = random.Random(seed)
     ops, settings = random_ops(mosaic, rng)
-    gate, experts = rng.choice([None, GatedActivation()]), rng.choice([0, 0, 3])
+    gate = rng.choice([None, GatedActivation()])
+    experts = rng.choice([0, 0, 3])
     types = rng.choices(list(FORMATS), k=2 if gate else rng.randint(1, 2))
     columns = max(32, *(FORMATS[name].block for name in types)) * rng.randint(1, 6)
     tokens = rng.choice([1, 2, 4, 8, 16, 40, 72, 136])
     extras = rng.sample(["norm", "bias", "scale", "per_pair" if experts else "residual"], 2)
     options = {"live": rng.randint(1, tokens), "gate": gate, "experts": experts}
     rows = rng.choice([24, 64, 200, 528] if tokens <= 16 else [24, 64, 200])
-    found = matmul_error(
+    error = matmul_error(
         ops.project, fragments, types, rows, columns, tokens, extras=" ".join(extras), **options
     )
-    assert found < (4e-2 if settings["int8"] else 3e-3)
+    assert error < (4e-2 if settings["int8"] else 3e-3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_attention(mosaic, seed):
     rng = random.Random(seed)
     ops, _ = random_ops(mosaic, rng)
-    size, latent = rng.choice([(64, 0), (128, 0), (192, 0), (256, 0), (96, 64), (320, 256)])
-    keys, window = 1 if latent else rng.randint(1, 2), rng.choice([0, 0, 5, 70])
-    queries = keys * rng.choice([1, 3, 8, 20])
-    heads = Heads(queries, keys, size, size**-0.5, 32, rng.random() < 0.5, window, latent)
+    head_dim, latent_dim = rng.choice([(64, 0), (128, 0), (192, 0), (256, 0), (96, 64), (320, 256)])
+    num_kv_heads = 1 if latent_dim else rng.randint(1, 2)
+    sliding_window = rng.choice([0, 0, 5, 70])
+    heads = Heads(
+        num_heads=num_kv_heads * rng.choice([1, 3, 8, 20]),
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        rotary_dim=32,
+        interleaved_rope=rng.random() < 0.5,
+        sliding_window=sliding_window,
+        latent_dim=latent_dim,
+    )
     cache_type = rng.choice(list(CACHE_TYPES))
-    steps = [[rng.randint(1, most), rng.randint(1, 3)] for most in (150, 30, 9)]
-    found = error(ops, heads, cache_type, steps, sinks=rng.random() < 0.5)
-    assert found < max(TOLERANCE[cache_type], TOLERANCE["f16"])
+    steps = [[rng.randint(1, limit), rng.randint(1, 3)] for limit in (150, 30, 9)]
+    error = kernel_attention_error(ops, heads, cache_type, steps, sinks=rng.random() < 0.5)
+    assert error < attention_tolerance(cache_type)

@@ -1,17 +1,18 @@
-"""The reader of machine code must itself see the faults that it is there for."""
+"""The SASS checks must find the faults that they look for, in small listings."""
 
 import pytest
 
 from tests.kit.sass import Sass
 
-pytestmark = pytest.mark.gpu_kernels
+pytestmark = pytest.mark.quick
 
-DECODE = "HFMA2 R89, R4, R5, R6"
-MULTIPLY = "HGMMA.64x32x16.F32 R24, R88, gdesc[UR4], R24, gsb0"
+DEQUANTIZE = "HFMA2 R89, R4, R5, R6"
+WGMMA = "HGMMA.64x32x16.F32 R24, R88, gdesc[UR4], R24, gsb0"
 WAIT = "WARPGROUP.DEPBAR.LE gsb0, 0x0"
 
 
 def loop(*body):
+    """The listing of a kernel that repeats these instructions."""
     lines = [*body, "@P0 BRA `(.L_x_0)", WAIT, "EXIT"]
     return Sass(".L_x_0:\n" + "\n".join(f"/*{16 * i:04x}*/ {x} ;" for i, x in enumerate(lines)))
 
@@ -19,10 +20,10 @@ def loop(*body):
 @pytest.mark.parametrize(
     ("body", "hazards"),
     [
-        ([DECODE, WAIT, MULTIPLY], 1),
-        ([WAIT, DECODE, MULTIPLY], 0),
-        ([MULTIPLY, "LDG.E.128 R36, desc[UR8][R2.64]", WAIT], 1),
-        ([MULTIPLY, "LDG.E.128 R40, desc[UR8][R2.64]", WAIT], 0),
+        ([DEQUANTIZE, WAIT, WGMMA], 1),
+        ([WAIT, DEQUANTIZE, WGMMA], 0),
+        ([WGMMA, "LDG.E.128 R36, desc[UR8][R2.64]", WAIT], 1),
+        ([WGMMA, "LDG.E.128 R40, desc[UR8][R2.64]", WAIT], 0),
     ],
 )
 def test_wgmma_hazards(body, hazards):
