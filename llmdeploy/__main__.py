@@ -1,3 +1,5 @@
+"""Makes `python -m llmdeploy` run the `llmdeploy` command."""
+
 from llmdeploy.cli.main import main
 
 main()

@@ -1,4 +1,4 @@
-"""Keeps a password or token in an address out of messages and process lists."""
+"""Keeps a password or token that is part of a URL out of messages and process lists."""
 
 from __future__ import annotations
 
@@ -7,25 +7,34 @@ import os
 import re
 import sys
 
-# After the scheme, whose two slashes become one in a path: `me:TOKEN@` or `TOKEN@`. Or else `me:`
-# and what cannot be a port, which is a password with an unescaped slash.
-_CREDENTIALS = re.compile(
-    r"\b((?:https?|ftps?|ssh):/{1,2})(?:[^\s/]*@|[^\s/:@\[]+:(?!\d+\b)[^\s/]*/\S*)", re.IGNORECASE
+_URL_CREDENTIALS = re.compile(
+    # The scheme. Its two slashes become one if the URL has been treated as a file's path.
+    r"\b((?:https?|ftps?|ssh):/{1,2})"
+    # The login, as `user:TOKEN@` or `TOKEN@`.
+    r"(?:[^\s/]*@"
+    # Or `user:` and something that is not a port, which is a password with an unescaped slash.
+    r"|[^\s/:@\[]+:(?!\d+\b)[^\s/]*/\S*)",
+    re.IGNORECASE,
 )
-_ARGUMENTS = "_LLMDEPLOY_ARGUMENTS"
+_ARGUMENTS_VARIABLE = "_LLMDEPLOY_ARGUMENTS"
 
 
-def redacted(text: str) -> str:
-    return _CREDENTIALS.sub(r"\1***@", text)
+def redact_credentials(text: str) -> str:
+    """Returns the text with `***` in place of the login of each URL."""
+    return _URL_CREDENTIALS.sub(r"\1***@", text)
 
 
 def hide_from_process_list() -> None:
-    """Every user can read a command line, but only its owner a process's environment.
+    """Starts this process again with a redacted command line, if the real one has a credential.
 
-    So a command with a credential starts again, with its real arguments in the environment.
+    Every user can read a process's command line, but only its owner can read its environment. So
+    the real arguments travel in a variable, and the same call in the new process restores them.
     """
-    if (arguments := os.environ.pop(_ARGUMENTS, None)) is not None:
-        sys.argv[1:] = json.loads(arguments)
-    elif (shown := [redacted(word) for word in sys.orig_argv]) != sys.orig_argv:
-        environment = os.environ | {_ARGUMENTS: json.dumps(sys.argv[1:])}
-        os.execve(sys.executable, [sys.executable, *shown[1:]], environment)
+    real_arguments = os.environ.pop(_ARGUMENTS_VARIABLE, None)
+    if real_arguments is not None:
+        sys.argv[1:] = json.loads(real_arguments)
+        return
+    redacted_command = [redact_credentials(word) for word in sys.orig_argv]
+    if redacted_command != sys.orig_argv:
+        environment = os.environ | {_ARGUMENTS_VARIABLE: json.dumps(sys.argv[1:])}
+        os.execve(sys.executable, [sys.executable, *redacted_command[1:]], environment)

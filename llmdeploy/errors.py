@@ -5,16 +5,17 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
-from llmdeploy.credentials import redacted
+from llmdeploy.credentials import redact_credentials
 
 
 class LlmdeployError(Exception):
-    """Failed while running."""
+    """The base of llmdeploy's errors. Raised directly, it means that a valid job failed to run."""
 
     status = 1
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(redacted(message))  # messages quote what the user typed
+        # Messages quote what the user typed, which may be a URL with a password.
+        super().__init__(redact_credentials(message))
 
 
 class InputError(LlmdeployError, ValueError):
@@ -24,7 +25,11 @@ class InputError(LlmdeployError, ValueError):
 
 
 class RecipeError(InputError):
-    """A key of the recipe does not suit the model or the profile. The planner adds its line."""
+    """A key of the recipe does not suit the model or the profile.
+
+    `key` is its path, such as ("serving", "context"). The planner catches this error and adds the
+    file and line where the key was written.
+    """
 
     def __init__(self, key: tuple[str | int, ...], problem: str) -> None:
         super().__init__(problem)
@@ -32,13 +37,13 @@ class RecipeError(InputError):
 
 
 class MachineError(LlmdeployError):
-    """The model does not fit, or this machine is not the profile's."""
+    """The model does not fit, or this machine is not the one that the profile describes."""
 
     status = 3
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """The end of a message: the nearest valid spelling, or else all of them."""
+    """Returns the end of an error message: the nearest valid spelling, or else all of them."""
     spellings = {name.lower(): name for name in valid}
     if nearest := difflib.get_close_matches(wrong.lower(), spellings, n=1):
         return f"did you mean '{spellings[nearest[0]]}'?"

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, a line at each end elsewhere."""
+"""llmdeploy's logger, and progress reports on standard error."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ _SECONDS_BETWEEN_LINES = 5
 def stage(
     title: str, total: float | None, counted: bool = False
 ) -> Iterator[Callable[[float], None]]:
-    """Yields a function that reports so much more work done. Silent unless the log is on.
+    """Reports on a long piece of work, and yields a function that adds to the amount done.
 
-    Work that is `counted` in items also gets a line now and then where there is no terminal.
+    A terminal gets a progress bar. Any other stream gets a line at the start and one at the end.
+    Nothing is shown unless the log's level includes INFO.
+
+    With `counted`, the amounts are items. The bar then shows "3/10" instead of a percentage, and
+    a stream that is no terminal also gets the count every few seconds.
     """
-    console, started = Console(stderr=True), time.monotonic()
-    shown = console.is_terminal and log.isEnabledFor(logging.INFO)
-    if not shown:
+    console = Console(stderr=True)
+    start_time = time.monotonic()
+    show_bar = console.is_terminal and log.isEnabledFor(logging.INFO)
+    if not show_bar:
         log.info("%s ...", title)
     columns = (
         TextColumn(title, markup=False),
@@ -41,15 +46,15 @@ def stage(
     )
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(title, total=total)
-    told = started
+    last_line_time = start_time
 
     def advance(amount: float) -> None:
-        nonlocal told
+        nonlocal last_line_time
         bar.advance(task, amount)
-        if counted and not shown and time.monotonic() > told + _SECONDS_BETWEEN_LINES:
-            told = time.monotonic()
+        if counted and not show_bar and time.monotonic() > last_line_time + _SECONDS_BETWEEN_LINES:
+            last_line_time = time.monotonic()
             log.info("%s: %d%s", title, bar.tasks[0].completed, f" of {total}" if total else "")
 
-    with bar if shown else nullcontext():
+    with bar if show_bar else nullcontext():
         yield advance
-    log.info("%s took %.1f s", title, time.monotonic() - started)
+    log.info("%s took %.1f s", title, time.monotonic() - start_time)

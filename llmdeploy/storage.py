@@ -1,4 +1,4 @@
-"""Where llmdeploy keeps files, and writing them so that none is ever seen half done."""
+"""Where llmdeploy keeps its files, and how it writes them atomically."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).parent
 
 
 def cache_dir(kind: str) -> Path:
+    """Returns the cache's subfolder of this name, and creates it if it is missing."""
     root = os.environ.get("LLMDEPLOY_CACHE") or platformdirs.user_cache_dir("llmdeploy")
     folder = Path(root).expanduser() / kind
     folder.mkdir(parents=True, exist_ok=True)
@@ -23,28 +24,39 @@ def cache_dir(kind: str) -> Path:
 
 
 def builtin_dir(kind: str) -> Path:
-    """`recipes` or `profiles`: inside the package in a wheel, beside it in a checkout."""
+    """Returns the folder of the built-in "recipes" or "profiles".
+
+    A wheel has them inside the package, and a checkout has them beside it.
+    """
     installed = _PACKAGE / "builtin" / kind
     return installed if installed.is_dir() else _PACKAGE.parent / kind
 
 
 @cache
 def source_digest() -> str:
-    """Of the code and the tile tables of both packages, for the keys of what they generate."""
-    folders = (_PACKAGE, _PACKAGE.with_name("pallas_kernels"))
-    files = (path for folder in folders for path in sorted(folder.rglob("*")))
-    sources = (path.read_bytes() for path in files if path.suffix in (".py", ".toml"))
-    return hashlib.sha256(b"".join(sources)).hexdigest()
+    """Returns a hash of the code and the tile tables of llmdeploy and pallas_kernels.
+
+    It is part of the cache key of generated code, so that any edit makes that code stale.
+    """
+    digest = hashlib.sha256()
+    for package in (_PACKAGE, _PACKAGE.with_name("pallas_kernels")):
+        for path in sorted(package.rglob("*")):
+            if path.suffix in (".py", ".toml"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path that becomes `path` if the block succeeds."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    """Writes a file atomically, so that no reader ever sees half of it.
+
+    It yields a temporary path, which is renamed to `path` if the `with` block succeeds.
+    """
+    temporary_path = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
+        yield temporary_path
+        with temporary_path.open("rb") as file:
+            os.fsync(file.fileno())
+        temporary_path.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary_path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What is known of a model without reading its weights."""
+"""What is known of a model without reading its weights: its metadata and its list of tensors."""
 
 from __future__ import annotations
 
@@ -8,21 +8,26 @@ from typing import Any
 
 import gguf
 
+GIT_LFS_POINTER = "it is a Git LFS pointer; run `git lfs pull` to get the model"
+
 
 @dataclass(frozen=True)
 class TensorInfo:
-    shape: tuple[int, ...]  # in numpy's order: [experts, rows, columns]
-    type: str
-    file: str
-    offset: int
+    """A tensor's shape and type, and where its bytes are."""
+
+    shape: tuple[int, ...]  # It is in numpy's order, [experts, rows, columns], the reverse of GGML.
+    type: str  # This is a GGML type's name, such as "Q4_K".
+    file: str  # This is a name within the model's Folder.
+    offset: int  # It counts bytes from the start of the file.
 
     @property
     def row_bytes(self) -> int:
-        block, nbytes = block_size(self.type)
-        return self.shape[-1] // block * nbytes
+        block_weights, block_bytes = block_size(self.type)
+        return self.shape[-1] // block_weights * block_bytes
 
     @property
     def rows(self) -> int:
+        """The number of rows, of all experts together."""
         return math.prod(self.shape[:-1])
 
     @property
@@ -32,10 +37,13 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    name: str  # for messages
-    metadata: dict[str, Any]  # GGUF's keys. Arrays of strings hold bytes, which need not be UTF-8
+    """The header of a model, in GGUF's terms even if its files are safetensors."""
+
+    name: str  # Messages call the model this.
+    # The keys are GGUF's. An array of strings is a list of bytes, since it need not be UTF-8.
+    metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
-    files: tuple[str, ...] = ()  # all that the model is made from, also those without tensors
+    files: tuple[str, ...] = ()  # These are all of the model's files, also those without tensors.
 
     @property
     def architecture(self) -> str:
@@ -43,5 +51,5 @@ class Header:
 
 
 def block_size(type_name: str) -> tuple[int, int]:
-    """Weights and bytes in a block."""
+    """Returns the number of weights and the number of bytes in one block of a GGML type."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]

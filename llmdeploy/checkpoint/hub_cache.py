@@ -4,37 +4,39 @@ from __future__ import annotations
 
 from pathlib import Path
 
-WEIGHT_SUFFIXES = (".gguf", ".safetensors")
+
+def is_weights_file(name: str) -> bool:
+    return name.lower().endswith((".gguf", ".safetensors"))
 
 
 def downloaded_files(repository: str, commit: str) -> list[str]:
-    snapshot = _folder(repository) / "snapshots" / commit
+    snapshot = _repository_folder(repository) / "snapshots" / commit
     files = (path for path in snapshot.rglob("*") if path.is_file())
     return sorted(path.relative_to(snapshot).as_posix() for path in files)
 
 
-def has_weights(repository: str, commit: str) -> bool:
-    names = downloaded_files(repository, commit)
-    return any(name.lower().endswith(WEIGHT_SUFFIXES) for name in names)
+def has_downloaded_weights(repository: str, commit: str) -> bool:
+    return any(is_weights_file(name) for name in downloaded_files(repository, commit))
 
 
 def downloaded_commits(repository: str, revision: str) -> list[str]:
-    """The commits that `revision` may mean, the likeliest first."""
-    folder = _folder(repository)
-    refs = {
+    """Returns the commits in the cache that `revision` may mean, the likeliest first."""
+    folder = _repository_folder(repository)
+    commit_by_ref = {
         path.relative_to(folder / "refs").as_posix(): path.read_text().strip()
         for path in folder.glob("refs/**/*")
         if path.is_file()
     }
-    commits = [refs.get(revision, revision)]
+    commits = [commit_by_ref.get(revision, revision)]
     if revision == "main":
-        # A download by commit leaves no ref, and a ref moves on as soon as any file is fetched.
+        # Snapshots without a ref may be main too. A download by commit leaves no ref, and a ref
+        # moves on as soon as any file of a later commit is fetched.
         snapshots = sorted(folder.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
-        commits += [path.name for path in snapshots if path.name not in refs.values()]
+        commits += [path.name for path in snapshots if path.name not in commit_by_ref.values()]
     return commits
 
 
-def _folder(repository: str) -> Path:
+def _repository_folder(repository: str) -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"

@@ -1,4 +1,7 @@
-"""The type that each matrix gets under a name such as Q4_K_M: the same as llama-quantize gives."""
+"""Chooses each matrix's type under a mix such as Q4_K_M, by the same rules as llama-quantize.
+
+A mix has a base type for most matrices, and gives more bits to those whose errors matter most.
+"""
 
 from __future__ import annotations
 
@@ -8,49 +11,97 @@ from llmdeploy.checkpoint.header import block_size
 from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD, layer_of
 
 FLOATS = ("F32", "F16", "BF16")
-MIXES = {"Q8_0": "Q8_0", "Q6_K": "Q6_K", "Q5_K_M": "Q5_K", "Q4_K_M": "Q4_K", "Q4_K_S": "Q4_K"}
-MIXES |= {"Q3_K_M": "Q3_K", "Q4_0": "Q4_0", **{name: name for name in FLOATS}}
-# The types that can be made, each with the one to use where rows are no whole number of its blocks.
-FALLBACKS = {"Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "TQ2_0": "Q4_0"}
-FALLBACKS |= dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *FLOATS), "F16")
+# This maps each mix to its base type.
+MIXES = {
+    "Q8_0": "Q8_0",
+    "Q6_K": "Q6_K",
+    "Q5_K_M": "Q5_K",
+    "Q4_K_M": "Q4_K",
+    "Q4_K_S": "Q4_K",
+    "Q3_K_M": "Q3_K",
+    "Q4_0": "Q4_0",
+    **{name: name for name in FLOATS},
+}
+# The keys are all types that the quantizer can make. Each maps to the type that takes its place in
+# a matrix whose rows are not a whole number of its blocks.
+FALLBACKS = {
+    "Q3_K": "Q4_0",
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_1",
+    "Q6_K": "Q8_0",
+    "TQ2_0": "Q4_0",
+    **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *FLOATS), "F16"),
+}
 _VALUE_PROJECTIONS = ("attn_v", "attn_qkv", "attn_qkv_gate")
+_MIXTRAL_EXPERTS = 8
 
 
-def fitting(kind: str, columns: int) -> str:
-    return kind if columns % block_size(kind)[0] == 0 else fitting(FALLBACKS[kind], columns)
+def type_that_fits(type_name: str, num_columns: int) -> str:
+    """Returns the type, or its first fallback whose block size divides a row."""
+    while num_columns % block_size(type_name)[0]:
+        type_name = FALLBACKS[type_name]
+    return type_name
 
 
-def mix_types(mix: str, matrices: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
-    """Routers are left out: they are tiny, and their errors flip experts."""
-    layers = 1 + max(layer_of(name) or 0 for name in matrices)
-    values = [name for name in matrices if name.split(".")[-2] in _VALUE_PROJECTIONS]
-    values.sort(key=lambda name: layer_of(name) or 0)
+def mix_types(mix: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """Returns the type of each matrix in `shapes`, except for the routers of experts."""
+    base_type = MIXES[mix]
+    num_layers = 1 + max(layer_of(name) or 0 for name in shapes)
+    output_matrix = LM_HEAD if LM_HEAD in shapes else EMBEDDING
+    value_projections = [name for name in shapes if name.split(".")[-2] in _VALUE_PROJECTIONS]
+    value_projections.sort(key=lambda name: layer_of(name) or 0)
     # With eight experts, as in Mixtral, attention is so small a part that it gets more bits.
-    eight = mix not in FLOATS and any("_exps" in n and s[0] == 8 for n, s in matrices.items())
-    types = {}
-    for name in (name for name in matrices if "ffn_gate_inp" not in name):
-        kind = None
-        if name == (LM_HEAD if LM_HEAD in matrices else EMBEDDING):
-            kind = None if mix in ("Q8_0", *FLOATS) else "Q6_K"
-        elif eight and (name in values or "attn_k." in name):
-            kind = "Q8_0"
-        elif eight and "attn_output" in name and MIXES[mix] in ("Q3_K", "Q4_K"):
-            kind = "Q5_K"
-        elif name in values:
-            kind = _sensitive(mix, values.index(name), len(values), few=2, some=4)
-        elif "ffn_down" in name:
-            kind = _sensitive(mix, layer_of(name) or 0, layers, few=layers // 16, some=layers // 8)
-        elif "attn_output" in name and mix == "Q3_K_M":
-            kind = "Q4_K"
-        types[name] = kind or MIXES[mix]
-    return types
+    boost_attention = mix not in FLOATS and any(
+        "_exps" in name and shape[0] == _MIXTRAL_EXPERTS for name, shape in shapes.items()
+    )
+
+    def choose_type(name: str) -> str:
+        if name == output_matrix:
+            return base_type if mix in ("Q8_0", *FLOATS) else "Q6_K"
+        if boost_attention and (name in value_projections or "attn_k." in name):
+            return "Q8_0"
+        if boost_attention and "attn_output" in name and base_type in ("Q3_K", "Q4_K"):
+            return "Q5_K"
+        if name in value_projections:
+            return _sensitive_matrix_type(
+                mix,
+                index=value_projections.index(name),
+                count=len(value_projections),
+                q3_k_m_boosted=2,
+                q4_k_s_boosted=4,
+            )
+        if "ffn_down" in name:
+            return _sensitive_matrix_type(
+                mix,
+                index=layer_of(name) or 0,
+                count=num_layers,
+                q3_k_m_boosted=num_layers // 16,
+                q4_k_s_boosted=num_layers // 8,
+            )
+        if "attn_output" in name and mix == "Q3_K_M":
+            return "Q4_K"
+        return base_type
+
+    # A router keeps its stored type. It is tiny, and an error in it changes which experts run.
+    return {name: choose_type(name) for name in shapes if "ffn_gate_inp" not in name}
 
 
-def _sensitive(mix: str, place: int, count: int, few: int, some: int) -> str | None:
-    """More bits for the value and down projections, above all in the first and last layers."""
+def _sensitive_matrix_type(
+    mix: str, *, index: int, count: int, q3_k_m_boosted: int, q4_k_s_boosted: int
+) -> str:
+    """Returns the type of a value or down projection, which is number `index` of `count` such.
+
+    The last two arguments say how many of the first ones get Q5_K under those mixes.
+    """
     if mix == "Q3_K_M":
-        return "Q5_K" if place < few else "Q4_K"
-    if mix == "Q4_K_S":
-        return "Q5_K" if place < some else None
-    favoured = place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2
-    return "Q6_K" if favoured and mix in ("Q4_K_M", "Q5_K_M") else None
+        return "Q5_K" if index < q3_k_m_boosted else "Q4_K"
+    if mix == "Q4_K_S" and index < q4_k_s_boosted:
+        return "Q5_K"
+    if mix in ("Q4_K_M", "Q5_K_M") and _use_more_bits(index, count):
+        return "Q6_K"
+    return MIXES[mix]
+
+
+def _use_more_bits(index: int, count: int) -> bool:
+    """llama.cpp's rule picks the first and the last eighth, and every third between them."""
+    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2

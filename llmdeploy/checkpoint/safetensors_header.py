@@ -1,196 +1,109 @@
-"""Reads a dense checkpoint in safetensors as if it were a GGUF file."""
+"""Reads the headers of a dense checkpoint in safetensors as if they were one GGUF header."""
 
 from __future__ import annotations
 
-import json
-import math
+import os
 import re
 from typing import Any
 
 import gguf
-import numpy as np
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError
 
 from llmdeploy.checkpoint.folders import Folder
-from llmdeploy.checkpoint.header import Header, TensorInfo
+from llmdeploy.checkpoint.header import GIT_LFS_POINTER, Header, TensorInfo
+from llmdeploy.checkpoint.hf_config import CONFIG_FILE, read_hf_config, read_json_object
 from llmdeploy.checkpoint.tensor_names import LM_HEAD, ROPE_DIVISORS
 from llmdeploy.errors import InputError
 
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-# The files beside the weights that a conversion reads.
-_SETTINGS = re.compile(
+MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
+_LENGTH_BYTES = 8  # A file holds the length of its JSON header, that header, and then the data.
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+# The conversion to GGUF reads these files besides the weights.
+_METADATA_FILES = re.compile(
     r"(config|tokenizer|tokenizer_config|chat_template)\.json"
     r"|model\.safetensors\.index\.json|merges\.txt|chat_template\.jinja"
     r"|additional_chat_templates/.*\.jinja"
 )
-_SUPPORTED = {
-    "model_type": tuple(_ARCHITECTURES),
-    "hidden_act": ("silu", None),
-    "partial_rotary_factor": (1, None),
-    "quantization_config": (None,),
-}
 
 
-class _Rope(BaseModel):
-    rope_type: str | None = None
-    type: str | None = None
-    rope_theta: PositiveFloat | None = None
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
-
-
-class Config(BaseModel):
-    """config.json, with the defaults that transformers gives a llama."""
-
-    model_type: str
-    sliding_window: int | None = None
-    use_sliding_window: bool = True
-    tie_word_embeddings: bool | None = None
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: int = Field(gt=0, le=1024)
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 1e4
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
-
-    @property
-    def key_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def rope(self) -> _Rope:
-        given = self.rope_parameters or self.rope_scaling or _Rope()
-        kind, base = given.rope_type or given.type or "default", given.rope_theta or self.rope_theta
-        return given.model_copy(update={"rope_type": kind, "rope_theta": base})
-
-    def rope_divisors(self) -> np.ndarray:
-        """Llama 3.1 slows the pairs that turn few times in the original context."""
-        rope, size = self.rope, self.head_size
-        frequencies = (rope.rope_theta or 0) ** (-np.arange(0, size, 2) / size)
-        turns = rope.original_max_position_embeddings * frequencies / math.tau
-        kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-        return (1 / (kept + (1 - kept) / rope.factor)).astype(np.float32)
-
-
-class _Entry(BaseModel):
+class _TensorEntry(BaseModel):
     dtype: str
     shape: tuple[PositiveInt, ...] = Field(min_length=1)
     data_offsets: tuple[int, int]
 
 
-def read_json(folder: Folder, name: str) -> dict[str, Any]:
-    with folder.open(name) as file:
-        try:
-            return TypeAdapter(dict[str, Any]).validate_python(json.load(file))
-        except ValueError as error:
-            raise InputError(f"{folder.describe(name)} is not a JSON object: {error}") from None
-
-
-def read_config(folder: Folder) -> Config:
-    raw, name = read_json(folder, "config.json"), folder.describe("config.json")
-    for key, values in _SUPPORTED.items():
-        if raw.get(key) not in values:
-            raise InputError(
-                f"{name}: {key} {raw.get(key)!r:.60} is not supported from safetensors; "
-                "use a GGUF file of this model"
-            )
-    try:
-        config = Config.model_validate(raw)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"{name}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-        ) from None
-    if (
-        config.use_sliding_window
-        and 0 < (config.sliding_window or 0) < config.max_position_embeddings
-    ):
-        raise InputError(f"{name}: sliding_window is not supported from safetensors")
-    if config.rope.rope_type not in ("default", "linear", "llama3"):
-        raise InputError(f"{name}: RoPE scaling of type {config.rope.rope_type} is not supported")
-    return config
-
-
 def read_safetensors(folder: Folder) -> Header:
-    config, files = read_config(folder), ["model.safetensors"]
-    # As for transformers, a single file wins over an index, which may be left from an older save.
-    if files[0] not in folder.names() and "model.safetensors.index.json" in folder.names():
-        files = sorted(
-            set(read_json(folder, "model.safetensors.index.json").get("weight_map", {}).values())
-        )
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH[_ARCHITECTURES[config.model_type].upper()], config.num_hidden_layers
+    """Returns a header with GGUF's keys and tensor names, which points into these files."""
+    config = read_hf_config(folder)
+    weights_files = _weights_files(folder)
+    name_map = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[config.gguf_architecture.upper()], config.num_hidden_layers
     )
     tensors = {}
-    for file in files:
-        if file not in folder.names():
-            raise InputError(f"{folder.describe(file)} does not exist")
-        for name, info in _entries(folder, file).items():
-            if not name.endswith("rotary_emb.inv_freq"):
-                tensors[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = info
+    for file_name in weights_files:
+        if file_name not in folder.list_files():
+            raise InputError(f"{folder.display_name(file_name)} does not exist")
+        for hf_name, info in _read_tensor_infos(folder, file_name).items():
+            if hf_name.endswith("rotary_emb.inv_freq"):
+                continue  # Older checkpoints store these frequencies, which the config implies.
+            gguf_name = name_map.get_name(hf_name, try_suffixes=(".weight", ".bias"))
+            tensors[gguf_name or hf_name] = info
     if config.tie_word_embeddings is False and LM_HEAD not in tensors:
         raise InputError(f"{folder.location} lacks lm_head.weight, and its embeddings are not tied")
     if config.rope.rope_type == "llama3":
-        tensors[ROPE_DIVISORS] = TensorInfo((config.head_size // 2,), "F32", "config.json", 0)
-    files += [name for name in folder.names() if _SETTINGS.fullmatch(name)]
-    tensors = dict(sorted(tensors.items()))
-    return Header(folder.location, _metadata(config), tensors, files=tuple(files))
+        # No file holds this tensor. The conversion computes it from the config.
+        shape = (config.resolved_head_dim // 2,)
+        tensors[ROPE_DIVISORS] = TensorInfo(shape, "F32", file=CONFIG_FILE, offset=0)
+    metadata_files = [name for name in folder.list_files() if _METADATA_FILES.fullmatch(name)]
+    return Header(
+        name=folder.location,
+        metadata=config.gguf_metadata(),
+        tensors=dict(sorted(tensors.items())),
+        files=(*weights_files, *metadata_files),
+    )
 
 
-def _metadata(config: Config) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.key_heads,
-        "attention.key_length": config.head_size,
-        "attention.value_length": config.head_size,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.dimension_count": config.head_size,
-        "rope.freq_base": config.rope.rope_theta,
-    }
-    if config.rope.rope_type == "linear":
-        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": config.rope.factor}
-    name = _ARCHITECTURES[config.model_type]
-    return {"general.architecture": name} | {f"{name}.{k}": v for k, v in settings.items()}
+def _weights_files(folder: Folder) -> list[str]:
+    # As in transformers, a single file wins over an index, which may be left from an older save.
+    names = folder.list_files()
+    if _SINGLE_FILE in names or _INDEX_FILE not in names:
+        return [_SINGLE_FILE]
+    weight_map = read_json_object(folder, _INDEX_FILE).get("weight_map", {})
+    return sorted(set(weight_map.values()))
 
 
-def _entries(folder: Folder, name: str) -> dict[str, TensorInfo]:
+def _read_tensor_infos(folder: Folder, file_name: str) -> dict[str, TensorInfo]:
+    """Reads one file's header. The tensors keep their Hugging Face names."""
+
     def damaged(reason: str) -> InputError:
-        return InputError(f"{folder.describe(name)} is not a usable safetensors file: {reason}")
+        display_name = folder.display_name(file_name)
+        return InputError(f"{display_name} is not a usable safetensors file: {reason}")
 
-    with folder.open(name) as file:
-        start = file.read(8)
-        if start == b"version ":
-            raise damaged("it is a Git LFS pointer; run `git lfs pull` to get the model")
-        if (length := int.from_bytes(start, "little")) > MAX_HEADER_BYTES:
+    with folder.open(file_name) as file:
+        first_bytes = file.read(_LENGTH_BYTES)
+        if first_bytes == b"version ":
+            raise damaged(GIT_LFS_POINTER)
+        header_length = int.from_bytes(first_bytes, "little")
+        if header_length > MAX_HEADER_BYTES:
             raise damaged("the length of its header is wrong")
-        text, size = file.read(length), file.seek(0, 2)
+        header_json = file.read(header_length)
+        file_size = file.seek(0, os.SEEK_END)
     try:
-        raw = TypeAdapter(dict[str, Any]).validate_json(text)
-        entries = {k: _Entry.model_validate(v) for k, v in raw.items() if k != "__metadata__"}
+        data = TypeAdapter(dict[str, Any]).validate_json(header_json)
+        data.pop("__metadata__", None)
+        entries = {name: _TensorEntry.model_validate(entry) for name, entry in data.items()}
     except ValidationError:
         raise damaged("its header is cut short or malformed") from None
+
+    data_start = _LENGTH_BYTES + header_length
     tensors = {}
-    for key, entry in entries.items():
+    for name, entry in entries.items():
         if entry.dtype not in ("F32", "F16", "BF16"):
-            raise damaged(f"{key} is {entry.dtype}, and only F32, F16 and BF16 are read")
-        first, end = entry.data_offsets
-        tensors[key] = info = TensorInfo(entry.shape, entry.dtype, name, 8 + length + first)
-        if first < 0 or end - first != info.nbytes or info.offset + info.nbytes > size:
-            raise damaged(f"it is truncated, or the place of {key} is wrong")
+            raise damaged(f"{name} is {entry.dtype}, and only F32, F16 and BF16 are read")
+        start, end = entry.data_offsets
+        info = TensorInfo(entry.shape, entry.dtype, file=file_name, offset=data_start + start)
+        if start < 0 or end - start != info.nbytes or info.offset + info.nbytes > file_size:
+            raise damaged(f"it is truncated, or the place of {name} is wrong")
+        tensors[name] = info
     return tensors

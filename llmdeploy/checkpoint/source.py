@@ -1,172 +1,79 @@
-"""Finds the files that a recipe's `model.source` means, and the type that each tensor will have."""
+"""Turns a recipe's `model.source` into the files to read, and the header of the model to run."""
 
 from __future__ import annotations
 
-import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from gguf import LlamaFileType
-
-from llmdeploy.checkpoint.file_names import (
-    DEFAULT_QUANTIZATION,
-    files_named,
-    is_named,
-    model_files,
-    quantization_of,
-)
-from llmdeploy.checkpoint.folders import HUB, Folder, find_folders, open_folder
+from llmdeploy.checkpoint.file_choice import choose_file, has_choice_on_disk
+from llmdeploy.checkpoint.folders import Folder, find_folders, open_folder
 from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.checkpoint.header import Header
-from llmdeploy.checkpoint.mixes import FALLBACKS, FLOATS, MIXES, fitting, mix_types
 from llmdeploy.checkpoint.safetensors_header import read_safetensors
-from llmdeploy.checkpoint.tensor_names import is_quantizable
-from llmdeploy.errors import InputError, RecipeError, suggest
-from llmdeploy.spec.recipe import Quantization, Recipe
-from pallas_kernels.format_limits import unmet_need
-from pallas_kernels.formats import FORMATS
-
-_WEIGHTS = ("quantization", "weights")
+from llmdeploy.checkpoint.tensor_types import choose_tensor_types, mix_to_apply
+from llmdeploy.errors import RecipeError
+from llmdeploy.spec.recipe import HUB_PREFIX, Recipe
 
 
 @dataclass(frozen=True)
 class Source:
-    location: str  # a folder, or hf://owner/repository
+    """A model's files, pinned to a commit if they are on the hub.
+
+    Its `repr` is part of the cache key of quantized copies. Renaming the class, or renaming, adding
+    or reordering a field, would make every user quantize again.
+    """
+
+    location: str  # This is a folder, or hf://owner/repository.
     commit: str | None
-    file: str | None  # a GGUF file in it; None for safetensors
-    convert: bool = False  # whether a GGUF file has to be made first
-    mix: str | None = None  # the name of its quantization
+    file: str | None  # This is a GGUF file in the folder. It is None for safetensors.
+    convert: bool = False  # It is true if a new GGUF file has to be made before loading.
+    mix: str | None = None  # That new file gets this quantization, such as Q4_K_M.
 
     def folder(self) -> Folder:
         return open_folder(self.location, self.commit)
 
     def header(self) -> Header:
+        """Reads the header of the files as they are stored, before any conversion."""
         folder = self.folder()
         return read_gguf(folder, self.file) if self.file else read_safetensors(folder)
 
 
 def inspect(recipe: Recipe) -> tuple[Source, Header]:
-    """The source, and the header that the model will have once it is quantized."""
-    source = locate(recipe.model.source, recipe.model.revision, recipe.quantization.weights)
+    """Returns the recipe's source, and the header with the types that quantizing will give."""
+    quantization = recipe.quantization
+    source = locate(recipe.model.source, recipe.model.revision, quantization.weights)
     stored = source.header()
-    wanted, file = recipe.quantization, source.file
-    named_so = file and wanted.weights and is_named(file, wanted.weights)
-    as_stored = named_so or wanted.weights == _file_type(stored)
-    mix = None if as_stored else wanted.weights
-    types = _types(stored, wanted, mix)
-    if file is None:  # llama.cpp wants vectors in F32
-        types |= {
-            n: "F32" for n, info in stored.tensors.items() if not is_quantizable(n, info.shape)
-        }
+    is_safetensors = source.file is None
+    mix = mix_to_apply(stored, source.file, quantization.weights)
+    types = choose_tensor_types(stored, quantization, mix=mix, is_safetensors=is_safetensors)
     tensors = {name: replace(info, type=types[name]) for name, info in stored.tensors.items()}
-    convert = not file or tensors != stored.tensors
+    convert = is_safetensors or tensors != stored.tensors
     return replace(source, convert=convert, mix=mix), replace(stored, tensors=tensors)
 
 
-def locate(named: str, revision: str | None, weights: str | None) -> Source:
-    file = None
-    if named.startswith(HUB):
-        parts = named.removeprefix(HUB).strip("/").split("/", 2)
+def locate(address: str, revision: str | None, weights: str | None) -> Source:
+    """Finds the model at a path or an hf:// address. `weights` picks among several GGUF files."""
+    location, file = _split_address(address)
+    folders = find_folders(location, revision)
+    if len(folders) > 1:
+        # The hub is unreachable, and each downloaded commit may hold other files.
+        usable = [folder for folder in folders if has_choice_on_disk(folder, file, weights)]
+        folders = usable or folders
+    folder = folders[0]
+    return Source(location, folder.commit, choose_file(folder, file, weights))
+
+
+def _split_address(address: str) -> tuple[str, str | None]:
+    """Returns the folder or repository, and the file in it if the address names one."""
+    if address.startswith(HUB_PREFIX):
+        parts = address.removeprefix(HUB_PREFIX).strip("/").split("/", maxsplit=2)
         if len(parts) < 2:
             raise RecipeError(
-                ("model", "source"), f"{named} should look like hf://owner/repository"
+                ("model", "source"), f"{address} should look like hf://owner/repository"
             )
-        location, file = HUB + "/".join(parts[:2]), "".join(parts[2:]) or None
-    elif (path := Path(named)).is_dir():
-        location = named
-    else:
-        location, file = str(path.parent), path.name
-    folders = find_folders(location, revision)
-    if len(folders) > 1:  # offline, and the commits may each hold other files
-        folders.sort(key=lambda folder: not _holds(folder, file, weights))
-    return Source(location, folders[0].commit, _choose_file(folders[0], file, weights))
-
-
-def _holds(folder: Folder, file: str | None, weights: str | None) -> bool:
-    with suppress(InputError):
-        if (chosen := _choose_file(folder, file, weights)) is None:
-            return any(map(folder.has_on_disk, _safetensors_in(folder)))
-        is_wanted = file is not None or weights is None or is_named(chosen, weights)
-        return is_wanted and folder.has_on_disk(chosen)
-    return False
-
-
-def _choose_file(folder: Folder, file: str | None, weights: str | None) -> str | None:
-    """None for safetensors."""
-    if file and file.endswith(".safetensors"):
-        if not re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", file):
-            raise InputError(
-                f"{folder.describe(file)}: a checkpoint is read as model.safetensors or its "
-                "shards, at the top of a folder or a repository"
-            )
-        return None
-    if file:
-        return file
-    safetensors = _safetensors_in(folder)
-    models = model_files(folder.names())
-    # A GGUF repository may also hold an adapter or a projector in safetensors.
-    if any(name.startswith("model") for name in safetensors) or safetensors and not models:
-        return None
-    return _pick_gguf(folder, models, weights)
-
-
-def _safetensors_in(folder: Folder) -> list[str]:
-    return [name for name in folder.names() if name.endswith(".safetensors") and "/" not in name]
-
-
-def _pick_gguf(folder: Folder, models: list[str], wanted: str | None) -> str:
-    if not models:
-        raise InputError(f"{folder.location} holds no model in GGUF or safetensors files")
-    if not folder.commit and any("/" not in name for name in models):
-        # Beside a model, a local subfolder that is not named for a quantization is another model.
-        models = [m for m in models if "/" not in m or quantization_of(m.partition("/")[0])]
-    matching = files_named(models, wanted or DEFAULT_QUANTIZATION)
-    if len(matching) == 1 or len(models) == 1:
-        return (matching or models)[0]
-    raise RecipeError(
-        _WEIGHTS,
-        f"choose one of the models in {folder.location} with this key, or add its name to "
-        f"model.source: {', '.join(matching or models)}",
-    )
-
-
-def _types(stored: Header, wanted: Quantization, mix: str | None) -> dict[str, str]:
-    matrices = {
-        name: info.shape
-        for name, info in stored.tensors.items()
-        if is_quantizable(name, info.shape)
-    }
-    if mix and mix not in MIXES:
-        raise RecipeError(_WEIGHTS, f"{mix} is neither stored nor made here; {suggest(mix, MIXES)}")
-    asked = mix_types(mix, matrices) if mix and matrices else {}
-    for i, override in reversed(list(enumerate(wanted.overrides))):
-        key = ("quantization", "overrides", i)
-        if not (caught := [name for name in matrices if fnmatchcase(name, override.match)]):
-            raise RecipeError((*key, "match"), f"'{override.match}' matches no matrix")
-        if override.type not in FALLBACKS:
-            problem = f"{override.type} is not made here; expected one of: {', '.join(FALLBACKS)}"
-            raise RecipeError((*key, "type"), problem)
-        if need := unmet_need(FORMATS[override.type], "quantizer"):
-            problem = f"{override.type} is not made here: the quantizer needs {need}"
-            raise RecipeError((*key, "type"), problem)
-        asked |= dict.fromkeys(caught, override.type)
-    types = {name: info.type for name, info in stored.tensors.items()}
-    for name, kind in asked.items():
-        kind = fitting(kind, matrices[name][-1])
-        if types[name] not in (kind, *FLOATS) and not wanted.requantize:
-            raise RecipeError(
-                _WEIGHTS if mix else ("quantization", "overrides"),
-                f"{stored.name} is already quantized ({_file_type(stored) or types[name]}), and "
-                "quantizing it again loses accuracy. Start from a 16-bit model, or set "
-                "quantization.requantize: true",
-            )
-        types[name] = kind
-    return types
-
-
-def _file_type(header: Header) -> str | None:
-    names = {kind.value: kind.name.split("_", 1)[-1] for kind in LlamaFileType}
-    number = header.metadata.get("general.file_type")
-    return names.get(number) if type(number) is int else None
+        file = parts[2] if len(parts) == 3 else None
+        return f"{HUB_PREFIX}{parts[0]}/{parts[1]}", file
+    path = Path(address)
+    if path.is_dir():
+        return address, None
+    return str(path.parent), path.name

@@ -1,4 +1,4 @@
-"""Reads tensors in pieces, so that memory never holds a second copy of the model."""
+"""Reads tensors a few rows at a time, so that memory never holds a second copy of the model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from llmdeploy.errors import InputError
 
 
 class TensorReader(ExitStack):
-    """Downloads the files if it has to. Any number of threads may read at once."""
+    """Keeps a model's files open for a `with` block, and first downloads them if it has to.
+
+    Any number of threads may read at once.
+    """
 
     def __init__(self, folder: Folder, header: Header) -> None:
         super().__init__()
@@ -23,15 +26,17 @@ class TensorReader(ExitStack):
         self._files = {name: self.enter_context(path.open("rb")) for name, path in paths.items()}
 
     def rows(self, info: TensorInfo, first: int, count: int) -> np.ndarray:
-        """uint8 [up to count, row bytes]."""
+        """Returns `count` rows from row `first`, or fewer at the end: uint8 [rows, row_bytes]."""
         data = np.empty((min(count, info.rows - first), info.row_bytes), np.uint8)
         file = self._files[info.file]
-        if os.preadv(file.fileno(), [data.data], info.offset + first * info.row_bytes) < data.size:
+        offset = info.offset + first * info.row_bytes
+        if os.preadv(file.fileno(), [data.data], offset) < data.size:
             raise InputError(f"{file.name} is truncated")
         return data
 
 
 def to_floats(data: np.ndarray, type_name: str) -> np.ndarray:
-    if type_name == "BF16":  # several times faster than the gguf package's way
+    """Dequantizes uint8 [rows, row_bytes] of any GGML type to float32 [rows, columns]."""
+    if type_name == "BF16":  # This is several times faster than the gguf package.
         return data.view(ml_dtypes.bfloat16).astype(np.float32)
     return gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])

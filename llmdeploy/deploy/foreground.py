@@ -1,4 +1,4 @@
-"""The memory of each `apply` that is running without `--detach`, so that others plan around it."""
+"""Records the memory of each `apply` run without `--detach`, so that others plan around it."""
 
 from __future__ import annotations
 
@@ -7,39 +7,42 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from llmdeploy.deploy.records import holder, state_folder
+from llmdeploy.deploy.records import process_holding_file, state_folder
 from llmdeploy.spec.values import Strict
 
 
-class Claim(Strict):
-    """It counts for as long as its process holds its file open."""
+class MemoryClaim(Strict):
+    """A running process's memory. The claim counts for as long as the process has its file open."""
 
     name: str
     pid: int
-    memory: dict[str, int]  # as in a Record
+    memory: dict[str, int]  # It has the bytes in each memory pool, as in a Record.
 
 
-def live_claims() -> list[Claim]:
+def live_claims() -> list[MemoryClaim]:
     claims = []
-    for path in sorted(_folder().glob("*.json")):
-        with suppress(OSError, ValueError):  # its process is just starting or ending
-            if holder(int(path.stem), path):
-                claims.append(Claim.model_validate_json(path.read_bytes()))
+    for path in sorted(_claims_folder().glob("*.json")):
+        # The file is missing or empty if its process is just starting or ending.
+        with suppress(OSError, ValueError):
+            if process_holding_file(int(path.stem), path):
+                claims.append(MemoryClaim.model_validate_json(path.read_bytes()))
     return claims
 
 
 @contextmanager
-def claiming(name: str, memory: dict[str, int]) -> Iterator[None]:
-    claim = Claim(name=name, pid=os.getpid(), memory=memory)
-    path = _folder() / f"{claim.pid}.json"
+def claim_memory(name: str, memory: dict[str, int]) -> Iterator[None]:
+    """Claims this much memory for this process, until the `with` block ends."""
+    claim = MemoryClaim(name=name, pid=os.getpid(), memory=memory)
+    path = _claims_folder() / f"{claim.pid}.json"
     with ExitStack() as stack:
-        with suppress(OSError):  # a container's home may be read-only, and has no neighbours
-            _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A container's home may be read-only. It then has no other deployments to tell, either.
+        with suppress(OSError):
+            _claims_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             file = stack.enter_context(path.open("wb", buffering=0))
             stack.callback(path.unlink, missing_ok=True)
             file.write(claim.model_dump_json().encode())
         yield
 
 
-def _folder() -> Path:
+def _claims_folder() -> Path:
     return state_folder() / "foreground"

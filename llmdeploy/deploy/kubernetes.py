@@ -1,4 +1,8 @@
-"""Kubernetes manifests for a recipe: a Deployment, or a StatefulSet for several hosts."""
+"""Writes the Kubernetes manifests that run a recipe. This is `export kubernetes`.
+
+One host becomes a Deployment, and several become a StatefulSet with a pod for each rank. The recipe
+travels in a ConfigMap, and `kubernetes_pod.py` describes the pods that read it.
+"""
 
 from __future__ import annotations
 
@@ -9,91 +13,112 @@ from typing import Any
 import yaml
 
 from llmdeploy.checkpoint.source import Source
-from llmdeploy.deploy.processes import DRAIN_SECONDS
-from llmdeploy.deploy.records import label_of
-from llmdeploy.deploy.systemd import memory_limit
+from llmdeploy.deploy.kubernetes_pod import MTLS_FOLDER, RECIPE_FILE, Json, pod_spec
+from llmdeploy.deploy.labels import dns_label
 from llmdeploy.plans.plan import Plan
-from llmdeploy.plans.saved import local_files
-from llmdeploy.runner.machine_check import local_pools
-from llmdeploy.serve.listening import DRAIN, READY_FILE
-from llmdeploy.spec.loading import Loaded
+from llmdeploy.spec.loading import DETECTED_PROFILES, Loaded
+from llmdeploy.spec.recipe import DEFAULT_API_KEY_VARIABLE, DEFAULT_PORT
 
-Json = dict[str, Any]
-_KEY_VARIABLE, _READY, _COORDINATOR_PORT = "LLMDEPLOY_API_KEY", "/tmp/ready", 8476
-_GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
-_MTLS_FOLDER = "/etc/llmdeploy-mtls"
-# The entries of a TLS Secret, as cert-manager writes one.
+_COORDINATOR_PORT = 8476
+# These are the entries of a TLS Secret as cert-manager writes one, by their keys in a profile.
 _MTLS_ENTRIES = {"mtls_cert_file": "tls.crt", "mtls_key_file": "tls.key", "mtls_ca_file": "ca.crt"}
+# Every other kind here belongs to the core API, "v1".
 _API_VERSIONS = {
     "Deployment": "apps/v1",
     "StatefulSet": "apps/v1",
     "NetworkPolicy": "networking.k8s.io/v1",
 }
+# The cache volume leaves this much room beyond the models' files, for compiled code.
+_STORAGE_FACTOR = 1.1
+_STORAGE_EXTRA_GIB = 4
 
 
-def manifests(loaded: Loaded, plan: Plan, image: str) -> str:
-    name, cluster = label_of(plan.name), plan.profile.cluster
-    recipe, labels = (
-        _recipe(loaded, plan, name),
-        {"app.kubernetes.io/name": "llmdeploy", "app.kubernetes.io/instance": name},
-    )
-    text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
-
-    def resource(kind: str, suffix: str = "", **body: Any) -> Json:
-        return {
-            "apiVersion": _API_VERSIONS.get(kind, "v1"),
-            "kind": kind,
-            "metadata": {"name": name + suffix, "labels": labels},
-            **body,
-        }
-
-    notes = {
-        "llmdeploy/recipe": hashlib.sha256(text.encode()).hexdigest()[:16]
-    }  # restarts on a change
-    pods = {
+def render_manifests(loaded: Loaded, plan: Plan, image: str) -> str:
+    """Returns all resources as one YAML stream."""
+    name = dns_label(plan.name)
+    recipe = _recipe_for_pods(loaded, plan, name)
+    recipe_yaml = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+    http_port = recipe["serving"]["port"]
+    # With this in their template, the pods restart whenever the recipe changes.
+    annotations = {"llmdeploy/recipe": hashlib.sha256(recipe_yaml.encode()).hexdigest()[:16]}
+    workload = {
         "replicas": plan.profile.hosts,
-        "selector": {"matchLabels": labels},
+        "selector": {"matchLabels": _labels(name)},
         "template": {
-            "metadata": {"labels": labels, "annotations": notes},
-            "spec": _pod(plan, recipe, name, image),
+            "metadata": {"labels": _labels(name), "annotations": annotations},
+            "spec": pod_spec(plan, recipe, name=name, image=image),
         },
     }
-    first = {"statefulset.kubernetes.io/pod-name": f"{name}-0"} if cluster else {}
-    ports = [{"name": "http", "port": recipe["serving"]["port"], "targetPort": "http"}]
-    items = [
-        resource("ConfigMap", data={"recipe.yaml": text}),
-        resource("Service", spec={"selector": labels | first, "ports": ports}),
-    ]
-    claim = {
+    cache_claim = {
         "accessModes": ["ReadWriteOnce"],
-        "resources": {"requests": {"storage": f"{_storage(plan)}Gi"}},
+        "resources": {"requests": {"storage": f"{_cache_volume_gib(plan)}Gi"}},
     }
-    if cluster:
-        peers = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
-        peers["ports"] = [{"name": "coordinator", "port": _COORDINATOR_PORT}]
-        pods |= {"serviceName": f"{name}-peers", "podManagementPolicy": "Parallel"}
-        pods["volumeClaimTemplates"] = [{"metadata": {"name": "cache"}, "spec": claim}]
-        # mTLS does not cover the collectives, so others may reach only the HTTP port.
-        ingress = [
-            {"from": [{"podSelector": {"matchLabels": labels}}]},
-            {"ports": [{"port": recipe["serving"]["port"]}]},
-        ]
-        policy = {"podSelector": {"matchLabels": labels}, "ingress": ingress}
-        items += [
-            resource("NetworkPolicy", spec=policy),
-            resource("Service", "-peers", spec=peers),
-            resource("StatefulSet", spec=pods),
-        ]
-    else:  # two copies would not fit one GPU
-        pods["strategy"] = {"type": "Recreate"}
-        items += [
-            resource("PersistentVolumeClaim", "-cache", spec=claim),
-            resource("Deployment", spec=pods),
-        ]
-    return yaml.dump_all(items, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    http_selector = _labels(name)
+    if plan.profile.cluster:
+        http_selector["statefulset.kubernetes.io/pod-name"] = f"{name}-0"  # Only rank 0 serves.
+        workload_resources = _stateful_set(name, workload, cache_claim, http_port=http_port)
+    else:
+        workload_resources = _deployment(name, workload, cache_claim)
+    http_ports = [{"name": "http", "port": http_port, "targetPort": "http"}]
+    resources = [
+        _resource("ConfigMap", name, data={RECIPE_FILE: recipe_yaml}),
+        _resource("Service", name, spec={"selector": http_selector, "ports": http_ports}),
+        *workload_resources,
+    ]
+    return yaml.dump_all(resources, Dumper=_ReadableDumper, sort_keys=False, allow_unicode=True)
 
 
-class _Dumper(yaml.SafeDumper):
+def _deployment(name: str, workload: Json, cache_claim: Json) -> list[Json]:
+    # A rolling update would need room for two copies of the model on one GPU.
+    spec = workload | {"strategy": {"type": "Recreate"}}
+    return [
+        _resource("PersistentVolumeClaim", name, suffix="-cache", spec=cache_claim),
+        _resource("Deployment", name, spec=spec),
+    ]
+
+
+def _stateful_set(name: str, workload: Json, cache_claim: Json, *, http_port: int) -> list[Json]:
+    same_deployment = {"matchLabels": _labels(name)}
+    # mTLS does not cover the collectives, so other pods may reach only the HTTP port.
+    network_policy = {
+        "podSelector": same_deployment,
+        "ingress": [{"from": [{"podSelector": same_deployment}]}, {"ports": [{"port": http_port}]}],
+    }
+    # This headless Service gives each pod a DNS name, before any of them is ready.
+    peer_service = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": _labels(name),
+        "ports": [{"name": "coordinator", "port": _COORDINATOR_PORT}],
+    }
+    spec = workload | {
+        "serviceName": f"{name}-peers",
+        "podManagementPolicy": "Parallel",
+        "volumeClaimTemplates": [{"metadata": {"name": "cache"}, "spec": cache_claim}],
+    }
+    return [
+        _resource("NetworkPolicy", name, spec=network_policy),
+        _resource("Service", name, suffix="-peers", spec=peer_service),
+        _resource("StatefulSet", name, spec=spec),
+    ]
+
+
+def _resource(kind: str, name: str, suffix: str = "", **body: Any) -> Json:
+    return {
+        "apiVersion": _API_VERSIONS.get(kind, "v1"),
+        "kind": kind,
+        "metadata": {"name": name + suffix, "labels": _labels(name)},
+        **body,
+    }
+
+
+def _labels(name: str) -> dict[str, str]:
+    return {"app.kubernetes.io/name": "llmdeploy", "app.kubernetes.io/instance": name}
+
+
+class _ReadableDumper(yaml.SafeDumper):
+    """Writes no anchors or aliases, and writes text of several lines as a block."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -101,129 +126,58 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
-def _recipe(loaded: Loaded, plan: Plan, name: str) -> Json:
-    """Whole, with the model's commit and the plan's sizes, and reachable through the Service."""
-    data, serving = loaded.document.data, loaded.recipe.serving
-    own: Json = {"context": plan.capacity.context, "host": "0.0.0.0", "port": serving.port or 8080}
-    own["allowed_hosts"] = [
-        *serving.allowed_hosts,
-        name,
-        f"{name}.*.svc",
-        f"{name}.*.svc.cluster.local",
-    ]
+def _recipe_for_pods(loaded: Loaded, plan: Plan, name: str) -> Json:
+    """Returns a recipe that extends no file, pins the plan's choices, and suits the Service."""
+    data = loaded.document.data
+    serving = loaded.recipe.serving
+    service_host_names = [name, f"{name}.*.svc", f"{name}.*.svc.cluster.local"]
+    overrides: Json = {
+        "context": plan.capacity.context,
+        "host": "0.0.0.0",
+        "port": serving.port or DEFAULT_PORT,
+        "allowed_hosts": [*serving.allowed_hosts, *service_host_names],
+    }
     if not serving.allow_unauthenticated:
-        own["api_key_env"] = serving.api_key_env or _KEY_VARIABLE
+        overrides["api_key_env"] = serving.api_key_env or DEFAULT_API_KEY_VARIABLE
     if plan.draft:
-        own["speculative"] = data["serving"]["speculative"] | _pinned(plan.draft.source)
+        overrides["speculative"] = data["serving"]["speculative"] | _pin(plan.draft.source)
     return data | {
-        "model": data["model"] | _pinned(plan.source),
-        "profile": _profile(loaded, name),
-        "serving": data.get("serving", {}) | own,
+        "model": data["model"] | _pin(plan.source),
+        "profile": _profile_for_pods(loaded, name),
+        "serving": data.get("serving", {}) | overrides,
     }
 
 
-def _pinned(source: Source) -> Json:
-    """The keys that make a pod take the files that this plan took."""
+def _pin(source: Source) -> Json:
+    """Returns the keys that make a pod use the same files as this plan."""
     if source.commit:
         return {"revision": source.commit}
     return {"source": str(Path(source.location, source.file or ""))}
 
 
-def _profile(loaded: Loaded, name: str) -> Json | str:
-    """Written out, unless each pod is to probe its own machine."""
+def _profile_for_pods(loaded: Loaded, name: str) -> Json | str:
+    """Returns the profile written out, or `auto` or `cpu` if a pod is to detect its own machine."""
     stated = loaded.document.data.get("profile", {})
     parent = stated.get("extends", "auto").strip().lower()
-    if parent in ("auto", "cpu") and stated.keys() <= {"extends"}:
+    if parent in DETECTED_PROFILES and stated.keys() <= {"extends"}:
         return parent
+    # Without `extends` it would extend `auto`, and so gain any further GPUs that the pod sees.
     profile: Json = loaded.profile.as_data() | {"extends": "cpu"}
     if cluster := loaded.profile.cluster:
         profile["cluster"]["coordinator"] = f"{name}-0.{name}-peers:{_COORDINATOR_PORT}"
         if cluster.mtls or not loaded.recipe.serving.allow_unauthenticated:
             for key, entry in _MTLS_ENTRIES.items():
-                profile["cluster"][key] = f"{_MTLS_FOLDER}/{entry}"
+                profile["cluster"][key] = f"{MTLS_FOLDER}/{entry}"
     return profile
 
 
-def _pod(plan: Plan, recipe: Json, name: str, image: str) -> Json:
-    serving, several = recipe["serving"], bool(plan.profile.cluster)
-    values = {"LLMDEPLOY_CACHE": "/cache/llmdeploy", "HF_HOME": "/cache/hub", READY_FILE: _READY}
-    env: list[Json] = [{"name": key, "value": value} for key, value in values.items()]
-    variables = serving.get("api_key_env") or ()
-    # The Secret holds a single key as `api-key`, and each of a list under its variable's name.
-    entries = {variables: "api-key"} if isinstance(variables, str) else {v: v for v in variables}
-    for variable, entry in entries.items():
-        env.append({"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": entry}}})
-    if several:
-        index = {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}
-        env.append({"name": "LLMDEPLOY_RANK", "valueFrom": {"fieldRef": index}})
-    # Only rank 0 speaks HTTP. Every rank exits when it loses another.
-    check = (
-        {"exec": {"command": ["test", "-e", _READY]}}
-        if several
-        else {"httpGet": {"path": "/health", "port": "http"}}
-    )
-    needs: Json = {
-        "cpu": plan.kernels.threads,
-        "memory": f"{max(memory_limit(plan, r) for r in range(plan.profile.hosts))}Mi",
-    }
-    if plan.kernels.on_gpu:
-        needs[_GPU_RESOURCES[plan.kernels.backend]] = len(local_pools(plan, 0))
-    if any(source.commit for source in plan.sources):
-        token = {"name": name, "key": "hf-token", "optional": True}  # for a gated repository
-        env.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
-    mounts, volumes = _volumes(plan, recipe, name)
-    container: Json = {
-        "name": "llmdeploy",
-        "image": image,
-        "command": ["llmdeploy", "apply", "/etc/llmdeploy/recipe.yaml"],
-        "env": env,
-        "ports": [{"name": "http", "containerPort": serving["port"]}],
-        "resources": {"requests": needs, "limits": needs},
-        "startupProbe": check | {"periodSeconds": 10, "failureThreshold": 2160},  # it may download
-        "readinessProbe": check | {"periodSeconds": 10, "timeoutSeconds": 5},
-        "livenessProbe": check | {"periodSeconds": 30, "timeoutSeconds": 10},
-        "volumeMounts": mounts,
-        "securityContext": {"allowPrivilegeEscalation": False},
-    }
-    # SIGTERM would fail the requests in flight. The ready file holds a URL only in a pod that
-    # serves, and the hook ends with the container.
-    drain = f"kill -s {DRAIN.name.removeprefix('SIG')} 1 && sleep {DRAIN_SECONDS}"
-    script = f"if test -s {_READY}; then {drain}; fi"
-    container["lifecycle"] = {"preStop": {"exec": {"command": ["sh", "-c", script]}}}
-    return {
-        "terminationGracePeriodSeconds": DRAIN_SECONDS,
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "containers": [container],
-        "volumes": volumes,
-    }
-
-
-def _volumes(plan: Plan, recipe: Json, name: str) -> tuple[list[Json], list[Json]]:
-    """The container's mounts, and the pod's volumes."""
-    mounts: list[Json] = [
-        {"name": "recipe", "mountPath": "/etc/llmdeploy"},
-        {"name": "cache", "mountPath": "/cache"},
-    ]
-    volumes: list[Json] = [{"name": "recipe", "configMap": {"name": name}}]
-    if not plan.profile.cluster:  # a StatefulSet has a claim for each pod instead
-        volumes.append({"name": "cache", "persistentVolumeClaim": {"claimName": f"{name}-cache"}})
-    elif "mtls_key_file" in recipe["profile"]["cluster"]:
-        mounts.append({"name": "mtls", "mountPath": _MTLS_FOLDER, "readOnly": True})
-        volumes.append({"name": "mtls", "secret": {"secretName": f"{name}-mtls"}})
-    # File by file, since the folder may be a home. A link, as in the Hugging Face cache, gives its
-    # name to its target.
-    for i, path in enumerate(local_files(plan)):
-        on_node = {"path": str(path.resolve()), "type": "File"}
-        mounts.append({"name": f"model-{i}", "mountPath": str(path), "readOnly": True})
-        volumes.append({"name": f"model-{i}", "hostPath": on_node})
-    return mounts, volumes
-
-
-def _storage(plan: Plan) -> int:
-    """GiB for downloads, quantized copies and compiled code."""
-    total = 0
+def _cache_volume_gib(plan: Plan) -> int:
+    """Returns the size that downloads, quantized copies and compiled code need together."""
+    total_bytes = 0
     for source in plan.sources:
-        stored = sum(info.nbytes for info in source.header().tensors.values())
-        total += stored * (bool(source.commit) + source.convert)
-    return round(1.1 * total / 2**30) + 4
+        stored_bytes = sum(info.nbytes for info in source.header().tensors.values())
+        if source.commit:  # It is downloaded.
+            total_bytes += stored_bytes
+        if source.convert:  # The quantized copy is taken to be as large as the original.
+            total_bytes += stored_bytes
+    return round(_STORAGE_FACTOR * total_bytes / 2**30) + _STORAGE_EXTRA_GIB

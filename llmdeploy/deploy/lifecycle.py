@@ -1,4 +1,4 @@
-"""Starts, replaces and removes deployments: servers that outlive the command."""
+"""Starts, replaces and destroys deployments. This is `apply --detach` and `destroy`."""
 
 from __future__ import annotations
 
@@ -13,12 +13,20 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from llmdeploy.deploy import processes
 from llmdeploy.deploy.planning import Wanted, changes, memory_of, name_clash
-from llmdeploy.deploy.records import Record, find, folder_of, locked, log_file, switcher, unknown
+from llmdeploy.deploy.processes import ERROR_PREFIX, start_process, stop_process
+from llmdeploy.deploy.records import (
+    Record,
+    find_record,
+    folder_of,
+    lock_deployment,
+    log_file,
+    require_record,
+    switcher_process,
+)
 from llmdeploy.deploy.switching import switch_to
 from llmdeploy.errors import InputError
-from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.plan import ModelPlan, Plan
 from llmdeploy.progress import log
 from llmdeploy.quantize.convert import runnable
 from llmdeploy.runner.cluster_access import check_cluster_access
@@ -27,114 +35,142 @@ from llmdeploy.serve.listening import api_keys, bind
 from llmdeploy.storage import replacing
 from llmdeploy.text.tokenizer import Tokenizer
 
-_LARGEST_KEPT_LOG = 16 << 20
+_MAX_LOG_BYTES = 16 << 20  # A larger log is rotated at the next start.
+_STARTUP_POLL_SECONDS = 0.1
+_HEALTH_CHECK_TIMEOUT_SECONDS = 30
 
 
-def deploy(wanted: Wanted, rank: int, *, replace: bool = False) -> Record:
-    """Returns once the deployment is healthy. `replace` allows stopping another recipe's."""
-    plan, identity = wanted.plan, wanted.identity()
+def deploy(desired: Wanted, rank: int, *, replace: bool = False) -> Record:
+    """Makes the deployment run the desired plan, and returns its record once it is healthy.
+
+    If it already does, nothing is restarted. `replace` allows stopping a deployment that has the
+    same name but came from another recipe.
+    """
+    plan = desired.plan
+    identity = desired.identity()
     if plan.serving.mode != "server":
         raise InputError(f"--detach runs a server, and this recipe's mode is {plan.serving.mode}")
-    name = f"{plan.name}-rank{rank}" if rank else plan.name
-    keys = [] if rank else api_keys(plan.serving)
-    with locked(name) as lock:
-        old = find(name)
-        # The command that started this same version may have been killed.
+    name = plan.name if rank == 0 else f"{plan.name}-rank{rank}"
+    keys = api_keys(plan.serving) if rank == 0 else []  # Only rank 0 serves HTTP.
+    with lock_deployment(name) as lock_descriptor:
+        old = find_record(name)
+        # This same version may still be starting, if the command that started it was killed.
         while old and old.identity == identity and old.state == "starting":
-            time.sleep(0.1)
+            time.sleep(_STARTUP_POLL_SECONDS)
         running = old if old and old.state == "running" else None
-        if running and running.identity == identity and _takes_keys(running, keys):
+        if running and running.identity == identity and _is_healthy(running, keys):
             if replace or not running.origin:
-                running.model_copy(update={"origin": wanted.origin}).save()
+                running.model_copy(update={"origin": desired.origin}).save()
             log.info("%s is already running as planned; nothing to do.", name)
             return running
-        if old and old.process() and not replace and (clash := name_clash(old, wanted)):
-            raise InputError(clash)
+
+        if old and old.process() and not replace:
+            _refuse_name_clash(old, desired)
         if running:
-            for change in changes(running, wanted) or ["it does not answer, or has another key"]:
+            for change in changes(running, desired) or ["it does not answer, or has another key"]:
                 log.info("Change: %s", change)
-        _check(plan, rank, running)
+        _prepare(plan, rank, running)
         new = Record(
             name=name,
             run=uuid.uuid4().hex,
-            pid=1,  # until it has a process
+            pid=1,  # This stands in until it has a process.
             rank=rank,
             identity=identity,
             memory=memory_of(plan, rank),
-            origin=wanted.origin,
+            origin=desired.origin,
         )
-        folder_of(name).mkdir(exist_ok=True)
-        with replacing(new.plan_file) as partial:
-            partial.write_text(plan.model_dump_json(), encoding="utf-8")
-        with _log_relay(name) as relay:
-            # One that was still starting may have begun to serve during the checks.
+        _write_plan_file(new, plan)
+        with _relay_log(name) as relay_new_lines:
+            # The state is read again, since the old version may have become ready in the meantime.
             if old and old.state == "running":
-                return switch_to(new, lock, relay)
+                return switch_to(new, lock_descriptor, while_waiting=relay_new_lines)
             if old:
-                processes.stop(old, drain=False)
-            return processes.start(new, os.environ, relay)
+                stop_process(old, drain=False)
+            return start_process(new, os.environ, while_waiting=relay_new_lines)
 
 
 def destroy(name: str) -> None:
-    """Its folder holds only its record, its plan and its log."""
-    if process := switcher(name):  # it holds the lock for as long as a drain or a start takes
+    """Stops a deployment and removes its folder, which holds no model files."""
+    # A switcher would hold the lock for as long as a drain and a start take.
+    if switcher := switcher_process(name):
         with suppress(psutil.NoSuchProcess):
-            process.kill()
-    with locked(name):
-        if not (record := find(name)):
-            raise unknown(name)
-        processes.stop(record, drain=False)
+            switcher.kill()
+    with lock_deployment(name):
+        stop_process(require_record(name), drain=False)
         shutil.rmtree(folder_of(name))
 
 
-def _check(plan: Plan, rank: int, running: Record | None) -> None:
-    """Everything that can fail, or take long, while the old version still serves."""
+def _refuse_name_clash(old: Record, desired: Wanted) -> None:
+    if reason := name_clash(old, desired):
+        raise InputError(reason)
+
+
+def _prepare(plan: Plan, rank: int, running: Record | None) -> None:
+    """Does all that can fail or take long, while the old version still serves."""
     check_cluster_access(plan)
     check_machine(plan, rank)
-    if not rank and not (running and urlsplit(running.url or "").port == plan.serving.port):
+    old_version_has_port = running and urlsplit(running.url or "").port == plan.serving.port
+    if rank == 0 and not old_version_has_port:
         bind(plan.serving).close()
-    for network in filter(None, (plan, plan.draft)):
-        if stored := runnable(network):
-            for file in {info.file for info in stored[1].tensors.values()}:
-                stored[0].fetch(file)
-            Tokenizer(stored[1])
+    _fetch_and_check_model(plan)
+    if plan.draft:
+        _fetch_and_check_model(plan.draft)
     if plan.projector:
         plan.projector.source.folder().fetch(plan.projector.source.file or "")
 
 
-def _takes_keys(record: Record, keys: list[str]) -> bool:
-    return all(_answers(record, key) for key in keys or [""])
+def _fetch_and_check_model(model_plan: ModelPlan) -> None:
+    """Downloads the model, quantizes it if the plan says so, and tries its tokenizer."""
+    stored = runnable(model_plan)
+    if stored is None:  # Its weights are random.
+        return
+    folder, header = stored
+    for file_name in {info.file for info in header.tensors.values()}:
+        folder.fetch(file_name)
+    Tokenizer(header)
 
 
-def _answers(record: Record, key: str | None) -> bool:
-    if not record.url:
-        return True  # a rank that only follows
-    address = urlsplit(record.url).netloc.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
-    with (
-        closing(http.client.HTTPConnection(address, timeout=30)) as connection,
-        suppress(OSError, http.client.HTTPException),
-    ):
-        connection.request(
-            "GET", "/v1/models", headers={"Host": "localhost", "x-api-key": key or ""}
-        )
-        return connection.getresponse().status == 200
-    return False
+def _write_plan_file(record: Record, plan: Plan) -> None:
+    folder_of(record.name).mkdir(exist_ok=True)
+    with replacing(record.plan_file) as temporary_path:
+        temporary_path.write_text(plan.model_dump_json(), encoding="utf-8")
+
+
+def _is_healthy(record: Record, keys: list[str]) -> bool:
+    """Tells whether the server answers, and accepts each of these API keys."""
+    url = record.url
+    if not url:
+        return True  # Ranks other than 0 serve no HTTP.
+    return all(_accepts_key(url, key) for key in keys or [""])
+
+
+def _accepts_key(url: str, key: str) -> bool:
+    # A server that listens on all addresses is reached through loopback.
+    address = urlsplit(url).netloc.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
+    connection = http.client.HTTPConnection(address, timeout=_HEALTH_CHECK_TIMEOUT_SECONDS)
+    with closing(connection):
+        try:
+            connection.request("GET", "/v1/models", headers={"Host": "localhost", "x-api-key": key})
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
 
 
 @contextmanager
-def _log_relay(name: str) -> Iterator[Callable[[], None]]:
-    """Yields a function that repeats what the deployment has logged since its last call."""
+def _relay_log(name: str) -> Iterator[Callable[[], None]]:
+    """Yields a function that shows the user what the deployment has logged since its last call."""
     path = log_file(name)
-    if path.exists() and path.stat().st_size > _LARGEST_KEPT_LOG:
+    if path.exists() and path.stat().st_size > _MAX_LOG_BYTES:
+        # It is copied and truncated, not renamed, since the old version still appends to it.
         shutil.copyfile(path, path.with_name("log.old"))
-        os.truncate(path, 0)  # in place, since the old version is still appending to it
+        os.truncate(path, 0)
     path.touch()
     with path.open(encoding="utf-8", errors="replace") as file:
         file.seek(0, os.SEEK_END)
 
-        def relay() -> None:
+        def relay_new_lines() -> None:
             for line in file.read().splitlines():
-                if not line.startswith("error: "):  # the command reports that itself
+                if not line.startswith(ERROR_PREFIX):  # The command reports that error itself.
                     log.info("%s", line)
 
-        yield relay
+        yield relay_new_lines

@@ -1,39 +1,42 @@
 """llama.cpp's flags: those that become keys of a recipe, those that need none, and those refused.
 
-Spellings are separated by spaces. One that ends in `=` takes a value.
+Each table's values are spellings of flags, separated by spaces. One that ends in `=` takes a value,
+and `*` matches any text.
 """
 
-CARRIED = {
+# These flags go into the recipe. The keys are the names by which `llama_import.py` asks for them:
+# llama.cpp's long flags, except that a sampler's flag has the name of its field in `Sampling`.
+TRANSLATED_FLAGS = {
     "model": "-m= --model=",
-    "repository": "-hf= -hfr= --hf-repo=",
-    "file": "-hff= --hf-file=",
+    "hf_repo": "-hf= -hfr= --hf-repo=",
+    "hf_file": "-hff= --hf-file=",
     "alias": "-a= --alias=",
-    "context": "-c= --ctx-size=",
+    "ctx_size": "-c= --ctx-size=",
     "parallel": "-np= --parallel=",
-    "unified": "-kvu --kv-unified",
-    "not_unified": "-no-kvu --no-kv-unified",
+    "kv_unified": "-kvu --kv-unified",
+    "no_kv_unified": "-no-kvu --no-kv-unified",
     "gpu_layers": "-ngl= --gpu-layers= --n-gpu-layers=",
-    "override": "-ot= --override-tensor=",
+    "override_tensor": "-ot= --override-tensor=",
     "cpu_moe": "-cmoe --cpu-moe",
     "n_cpu_moe": "-ncmoe= --n-cpu-moe=",
     "n_cpu_ffn": "-ncffn= --n-cpu-ffn=",
-    "shares": "-ts= --tensor-split=",
-    "devices": "-dev= --device=",
-    "split": "-sm= --split-mode=",
+    "tensor_split": "-ts= --tensor-split=",
+    "device": "-dev= --device=",
+    "split_mode": "-sm= --split-mode=",
     "main_gpu": "-mg= --main-gpu=",
-    "key_type": "-ctk= --cache-type-k=",
-    "value_type": "-ctv= --cache-type-v=",
+    "cache_type_k": "-ctk= --cache-type-k=",
+    "cache_type_v": "-ctv= --cache-type-v=",
     "threads": "-t= --threads=",
-    "batch_threads": "-tb= --threads-batch=",
-    "projector": "-mm= --mmproj=",
-    "no_projector": "--no-mmproj --no-mmproj-auto",
-    "projector_on_cpu": "--no-mmproj-offload",
-    "image_tokens": "--image-max-tokens=",
-    "speculation": "--spec-type=",
-    "default_speculation": "--spec-default",
-    "draft": "-md= --model-draft= --spec-draft-model=",
-    "draft_repository": "-hfd= -hfrd= --hf-repo-draft= --spec-draft-hf=",
-    "draft_tokens": "--spec-draft-n-max= --draft= --draft-n= --draft-max=",
+    "threads_batch": "-tb= --threads-batch=",
+    "mmproj": "-mm= --mmproj=",
+    "no_mmproj": "--no-mmproj --no-mmproj-auto",
+    "no_mmproj_offload": "--no-mmproj-offload",
+    "image_max_tokens": "--image-max-tokens=",
+    "spec_type": "--spec-type=",
+    "spec_default": "--spec-default",
+    "model_draft": "-md= --model-draft= --spec-draft-model=",
+    "hf_repo_draft": "-hfd= -hfrd= --hf-repo-draft= --spec-draft-hf=",
+    "draft_max": "--spec-draft-n-max= --draft= --draft-n= --draft-max=",
     "temperature": "--temp= --temperature=",
     "top_k": "--top-k=",
     "top_p": "--top-p=",
@@ -45,11 +48,12 @@ CARRIED = {
     "host": "--host=",
     "port": "--port=",
     "api_key": "--api-key= --api-key-file=",
-    "origins": "--cors-origins=",
-    "no_prefix_cache": "--no-cache-prompt",
+    "cors_origins": "--cors-origins=",
+    "no_cache_prompt": "--no-cache-prompt",
 }
 
-NEEDLESS = {
+# These flags need no key in a recipe. Each key here is the comment that tells the user why.
+IGNORED_FLAGS = {
     "steps are compiled for several sizes, and each batch takes the one that fits it": (
         "-b= --batch-size= -ub= --ubatch-size= --mtmd-batch-max-tokens= --spec-draft-n-ubatch="
     ),
@@ -113,15 +117,17 @@ NEEDLESS = {
 }
 
 # In llama-bench these spellings mean something else, or take a value.
-BENCH = {
+IGNORED_BENCH_FLAGS = {
     "`llmdeploy bench` takes --prompt, --gen, --depth, --repeat and --json": (
         "-p= --n-prompt= -n= --n-gen= -pg= -d= --n-depth= -r= --repetitions= -o= --output= "
         "-oe= --output-err= --delay="
     )
 }
+# An ignored flag without `=` may still be followed by one of these, as in `-fa on`.
 OPTIONAL_VALUES = ("on", "off", "auto", "0", "1", "true", "false", "0,1", "1,0")
 
-REFUSED = {
+# A recipe cannot do what these flags ask for. Each key here is the reason that the error gives.
+REFUSED_FLAGS = {
     "the model's own chat template is always used": "--chat-template= --chat-template-file=",
     "it would shape every answer, and here each request has to ask for that": (
         "--ignore-eos -l= --logit-bias= --grammar= --grammar-file= -j= --json-schema= -jf= "
@@ -144,11 +150,14 @@ REFUSED = {
     "name a file, or use -hf": "-mu= --model-url= -mmu= --mmproj-url= -dr= --docker-repo=",
 }
 
-# Patterns for the values with which a refused flag asks for nothing.
-_ZERO, _ONE, _NEGATIVE = r"0*\.?0+|0\.", r"1(\.0*)?", r"-[\d.]+"
-# Ours in llama.cpp's order, with or without the others, which do nothing until a flag says so.
+_ZERO = r"0*\.?0+|0\."
+_ONE = r"1(\.0*)?"
+_NEGATIVE = r"-[\d.]+"
+# These are llmdeploy's samplers in llama.cpp's default order. The optional ones between them do
+# nothing unless another flag turns them on.
 _SAMPLERS = "penalties;(dry;)?(top_n_sigma;)?top_k;(typ_p;)?top_p;min_p;(xtc;)?temperature"
-NEUTRAL = {
+# A refused flag is accepted after all if its value matches here, since it then asks for nothing.
+NEUTRAL_VALUES = {
     "--samplers": _SAMPLERS,
     "--sampler-seq --sampling-seq": "ed?s?ky?pmx?t",
     "--typical --typical-p": _ONE,

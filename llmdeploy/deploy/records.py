@@ -1,12 +1,19 @@
-"""What is remembered of each deployment, and whether its process is still that deployment's."""
+"""The stored state of deployments. There is no daemon, so these files are all that is known.
+
+Each deployment has a folder under `deployments/` in the state folder, which holds:
+
+    record.json      its Record
+    RUN.plan.json    the plan that its process runs, and keeps open
+    RUN.ready        its URL, which its process writes once it is ready
+    log              its process's output
+    switcher.pid     the process that last replaced it; see `switching.py`
+"""
 
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,23 +23,28 @@ import platformdirs
 import psutil
 from pydantic import Field
 
+from llmdeploy.deploy.labels import hashed_label
 from llmdeploy.errors import InputError, suggest
 from llmdeploy.progress import log
 from llmdeploy.spec.values import Strict
 from llmdeploy.storage import replacing
 
 RECORD_FORMAT = 1
+_RECORD_FILE = "record.json"
 
 
 class Record(Strict):
+    """What `apply --detach` has started under one name. The field names are a stored format."""
+
     format: Literal[1] = 1
     name: str
-    run: str = Field(pattern=r"^[0-9a-f]+$")  # names the files of one start
+    run: str = Field(pattern=r"^[0-9a-f]+$")  # This random id names the files of one version.
     pid: int = Field(gt=0)
     rank: int
-    identity: str  # of what was asked for
-    memory: dict[str, int]  # of this machine's pools
-    origin: str | None = None  # the recipe or saved plan that was applied; unknown in old records
+    identity: str  # This hash covers the recipe, the profile and the model's files.
+    memory: dict[str, int]  # It has the bytes in each of this machine's memory pools.
+    # This is the recipe or the saved plan that was applied. Older releases did not store it.
+    origin: str | None = None
 
     @property
     def plan_file(self) -> Path:
@@ -40,101 +52,72 @@ class Record(Strict):
 
     @property
     def ready_file(self) -> Path:
-        """The process writes its URL here once it is ready."""
         return folder_of(self.name) / f"{self.run}.ready"
 
     def process(self) -> psutil.Process | None:
-        return holder(self.pid, self.plan_file)
+        """Returns the deployment's process, or None if it has ended."""
+        return process_holding_file(self.pid, self.plan_file)
 
     @property
     def url(self) -> str | None:
-        with suppress(FileNotFoundError):
+        """The server's URL. It is None until that is ready, and for any rank but 0."""
+        try:
             return self.ready_file.read_text() or None
-        return None
+        except FileNotFoundError:
+            return None
 
     @property
-    def state(self) -> str:
-        ready = self.ready_file.exists()
-        return ("running" if ready else "starting") if self.process() else "stopped"
+    def state(self) -> Literal["starting", "running", "stopped"]:
+        is_ready = self.ready_file.exists()
+        if not self.process():
+            return "stopped"
+        return "running" if is_ready else "starting"
 
     def status(self) -> dict[str, Any]:
+        """Returns the deployment's row in `llmdeploy status`."""
         # During a replacement, the old version has closed its port but may still be alive.
-        state = "starting" if switcher(self.name) else self.state
-        pid, url = (self.pid, self.url) if self.process() else (None, None)
-        return {"name": self.name, "pid": pid, "url": url, "state": state, "memory": self.memory}
+        state = "starting" if switcher_process(self.name) else self.state
+        is_alive = self.process() is not None
+        return {
+            "name": self.name,
+            "pid": self.pid if is_alive else None,
+            "url": self.url if is_alive else None,
+            "state": state,
+            "memory": self.memory,
+        }
 
     def save(self) -> None:
-        with replacing(folder_of(self.name) / "record.json") as partial:
-            partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
+        with replacing(folder_of(self.name) / _RECORD_FILE) as temporary_path:
+            temporary_path.write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
 
-def holder(pid: int, path: Path) -> psutil.Process | None:
-    """A pid gets reused, so a process counts as ours only while it holds our file open."""
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        if any(Path(file.path) == path for file in process.open_files()):
-            return process
-    return None
+def find_record(name: str) -> Record | None:
+    return _read_record(folder_of(name) / _RECORD_FILE)
 
 
-def state_folder() -> Path:
-    root = os.environ.get("LLMDEPLOY_STATE") or platformdirs.user_state_dir("llmdeploy")
-    return Path(root).expanduser().resolve()
+def require_record(name: str) -> Record:
+    """Returns the deployment's record, or raises an error that suggests another name."""
+    if record := find_record(name):
+        return record
+    message = f"there is no deployment '{name}'"
+    if names := [record.name for record in every_record()]:
+        message += f"; {suggest(name, names)}"
+    raise InputError(message)
 
 
-def _root() -> Path:
-    return state_folder() / "deployments"
-
-
-def _slug(name: str) -> str:
-    plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:36].rstrip("-")
-    return plain if plain[:1].isalpha() else f"model-{plain}".rstrip("-")
-
-
-def _slug_and_hash(name: str) -> str:
-    return f"{_slug(name)}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-
-
-def label_of(name: str) -> str:
-    """A name as it may stand in a file's name or in DNS. Different names get different labels."""
-    # In Kubernetes, a Service and a Secret of the deployment NAME end so.
-    is_label = name == _slug(name) and not name.endswith(("-peers", "-mtls"))
-    return name if is_label else _slug_and_hash(name)
-
-
-def folder_of(name: str) -> Path:
-    return _root() / _slug_and_hash(name)
-
-
-def log_file(name: str) -> Path:
-    return folder_of(name) / "log"
-
-
-def switcher_file(name: str) -> Path:
-    return folder_of(name) / "switcher.pid"
-
-
-def switcher(name: str) -> psutil.Process | None:
-    """The process that is replacing this deployment, if any."""
-    with suppress(FileNotFoundError, ValueError):
-        return holder(int(switcher_file(name).read_text()), switcher_file(name))
-    return None
-
-
-@contextmanager
-def locked(name: str) -> Iterator[int]:
-    """Yields a file descriptor. The lock is held until every process that has it closes it."""
-    _root().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(f"{folder_of(name)}.lock", "ab") as lock:
+def every_record() -> list[Record]:
+    """Returns the records of all deployments. One that cannot be read gives only a warning."""
+    records = []
+    for path in sorted(_deployments_folder().glob(f"*/{_RECORD_FILE}")):
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Waiting for another command on %s ...", name)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield lock.fileno()
+            if record := _read_record(path):
+                records.append(record)
+        except InputError as error:
+            log.warning(str(error))
+    return records
 
 
-def _read(path: Path) -> Record | None:
+def _read_record(path: Path) -> Record | None:
     try:
         data = json.loads(path.read_bytes())
         if isinstance(data, dict) and data.get("format", RECORD_FORMAT) != RECORD_FORMAT:
@@ -142,7 +125,7 @@ def _read(path: Path) -> Record | None:
         return Record.model_validate(data)
     except FileNotFoundError:
         return None
-    except InputError:
+    except InputError:  # It is a ValueError too, and must not be reworded below.
         raise
     except ValueError:
         raise InputError(
@@ -150,22 +133,60 @@ def _read(path: Path) -> Record | None:
         ) from None
 
 
-def find(name: str) -> Record | None:
-    return _read(folder_of(name) / "record.json")
+def state_folder() -> Path:
+    root = os.environ.get("LLMDEPLOY_STATE") or platformdirs.user_state_dir("llmdeploy")
+    return Path(root).expanduser().resolve()
 
 
-def every_record() -> list[Record]:
-    records: list[Record] = []
-    for path in sorted(_root().glob("*/record.json")):
+def _deployments_folder() -> Path:
+    return state_folder() / "deployments"
+
+
+def folder_of(name: str) -> Path:
+    """Returns the folder of the deployment with this name, which need not exist."""
+    return _deployments_folder() / hashed_label(name)
+
+
+def log_file(name: str) -> Path:
+    return folder_of(name) / "log"
+
+
+def switcher_pid_file(name: str) -> Path:
+    return folder_of(name) / "switcher.pid"
+
+
+def switcher_process(name: str) -> psutil.Process | None:
+    """Returns the process that is replacing this deployment with a new version, if any."""
+    path = switcher_pid_file(name)
+    try:
+        return process_holding_file(int(path.read_text()), path)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def process_holding_file(pid: int, path: Path) -> psutil.Process | None:
+    """Returns the process with this pid, but only if it has the file open.
+
+    Pids are reused, so the pid alone could mean a stranger's process.
+    """
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if any(Path(file.path) == path for file in process.open_files()):
+            return process
+    return None
+
+
+@contextmanager
+def lock_deployment(name: str) -> Iterator[int]:
+    """Keeps other commands from changing this deployment, and yields the lock's file descriptor.
+
+    A child process can inherit that. The lock is held until every process has closed it.
+    """
+    _deployments_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(f"{folder_of(name)}.lock", "ab") as lock_file:
         try:
-            records += filter(None, [_read(path)])
-        except InputError as error:
-            log.warning(str(error))
-    return records
-
-
-def unknown(name: str) -> InputError:
-    names = [record.name for record in every_record()]
-    return InputError(
-        f"there is no deployment '{name}'" + (f"; {suggest(name, names)}" if names else "")
-    )
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for another command on %s ...", name)
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+        yield lock_file.fileno()

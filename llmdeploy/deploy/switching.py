@@ -2,11 +2,11 @@
 
 Once the old version has been told to stop, something must go on to start the new one or to restore
 the old. The command cannot promise that, since it may be killed. So it hands the work and the
-deployment's lock to a switcher process, and only watches:
+deployment's lock to a switcher process, and only watches. The two exchange these messages:
 
     switcher: an empty line, once it has started
     command:  the new version's record, as a line of JSON; without it, nothing is touched
-    switcher: the outcome, as JSON
+    switcher: the outcome, as JSON with either "record" or "error"
 """
 
 from __future__ import annotations
@@ -20,82 +20,93 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from llmdeploy.deploy import processes
-from llmdeploy.deploy.records import Record, find, log_file, switcher_file
+from llmdeploy.deploy.processes import (
+    POLL_SECONDS,
+    start_process,
+    stop_process,
+    with_package_on_path,
+)
+from llmdeploy.deploy.records import Record, find_record, log_file, switcher_pid_file
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.progress import log
 
-# With the fork, the switcher is no child of the command, so killing a process tree misses it too.
-_SWITCHER = """
+# After the fork, the switcher is no child of the command. So it also survives if the command's
+# whole process tree is killed.
+_SWITCHER_SCRIPT = """
 import os
 if os.fork() == 0:
-    from llmdeploy.deploy.switching import main
-    main()
+    from llmdeploy.deploy.switching import switcher_main
+    switcher_main()
 """
 
 
-def switch_to(new: Record, lock: int, while_waiting: Callable[[], None]) -> Record:
-    """Returns once `new` is ready. `lock` is the file descriptor of the deployment's lock."""
+def switch_to(new: Record, lock_descriptor: int, while_waiting: Callable[[], None]) -> Record:
+    """Starts a switcher from the command, and returns the saved record once `new` is ready."""
     with log_file(new.name).open("ab") as output:
         switcher = subprocess.Popen(
-            [sys.executable, "-P", "-c", _SWITCHER, new.name],
+            [sys.executable, "-P", "-c", _SWITCHER_SCRIPT, new.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=output,
-            pass_fds=[lock],
+            pass_fds=[lock_descriptor],
             start_new_session=True,
-            env=processes.with_this_package(os.environ),
+            env=with_package_on_path(os.environ),
         )
     with switcher:
         assert switcher.stdin and switcher.stdout
-        if switcher.stdout.readline():
+        has_started = switcher.stdout.readline()
+        if has_started:
             switcher.stdin.write(new.model_dump_json().encode() + b"\n")
             switcher.stdin.flush()
         try:
-            while not select.select([switcher.stdout], [], [], processes.POLL_SECONDS)[0]:
+            while not select.select([switcher.stdout], [], [], POLL_SECONDS)[0]:
                 while_waiting()
         except (KeyboardInterrupt, SystemExit):
             log.info("The replacement goes on in the background; see `llmdeploy status`.")
             raise
         while_waiting()
-        report = switcher.stdout.read()
-    if not report:
+        outcome_json = switcher.stdout.read()
+    if not outcome_json:
         raise LlmdeployError(f"the replacement of {new.name} was stopped; see `llmdeploy status`")
-    outcome = json.loads(report)
+    outcome = json.loads(outcome_json)
     if "error" in outcome:
         raise LlmdeployError(outcome["error"])
     return Record.model_validate(outcome["record"])
 
 
-def main() -> None:
+def switcher_main() -> None:
+    """Runs in the switcher process, whose one argument is the deployment's name."""
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
-    with suppress(BrokenPipeError):  # the command may be gone
-        with switcher_file(sys.argv[1]).open("w") as mark:
-            print(os.getpid(), file=mark, flush=True)
+    with suppress(BrokenPipeError):  # The command may be gone.
+        # The file stays open during the work, by which `switcher_process` recognizes this process.
+        with switcher_pid_file(sys.argv[1]).open("w") as pid_file:
+            print(os.getpid(), file=pid_file, flush=True)
             os.write(sys.stdout.fileno(), b"\n")
-            if not (order := sys.stdin.buffer.readline()).endswith(b"\n"):
-                return
+            record_json = sys.stdin.buffer.readline()
+            if not record_json.endswith(b"\n"):
+                return  # The command ended before it had sent the whole record.
             outcome: dict[str, object]
             try:
-                outcome = {"record": _switch(Record.model_validate_json(order)).model_dump()}
+                record = _replace_or_restore(Record.model_validate_json(record_json))
+                outcome = {"record": record.model_dump()}
             except LlmdeployError as error:
                 outcome = {"error": str(error)}
         os.write(sys.stdout.fileno(), json.dumps(outcome).encode())
 
 
-def _switch(new: Record) -> Record:
-    old = find(new.name)
+def _replace_or_restore(new: Record) -> Record:
+    old = find_record(new.name)
     assert old
-    old_environment = processes.stop(old, drain=True)
+    old_environment = stop_process(old, drain=True)
     try:
-        return processes.start(new, os.environ)
-    except (LlmdeployError, OSError) as failure:
+        return start_process(new, os.environ)
+    except (LlmdeployError, OSError) as start_error:
         log.info("The new version failed. Restoring the old one ...")
         try:
-            processes.start(old, old_environment or os.environ)
-        except (LlmdeployError, OSError) as second:
+            start_process(old, old_environment or os.environ)
+        except (LlmdeployError, OSError) as restore_error:
             raise LlmdeployError(
-                f"{failure}\nRestoring the old version failed too: {second}"
+                f"{start_error}\nRestoring the old version failed too: {restore_error}"
             ) from None
-        raise LlmdeployError(f"{failure}\nThe old version has been restored.") from None
+        raise LlmdeployError(f"{start_error}\nThe old version has been restored.") from None

@@ -1,4 +1,4 @@
-"""A systemd unit that runs a recipe or a saved plan."""
+"""Writes a systemd unit that runs a recipe or a saved plan. This is `export systemd`."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import getpass
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmdeploy.credentials import redacted
-from llmdeploy.deploy.records import label_of
+from llmdeploy.credentials import redact_credentials
+from llmdeploy.deploy.labels import dns_label
 from llmdeploy.errors import InputError
 from llmdeploy.plans.plan import Plan, host_pool
 from llmdeploy.serve.listening import DRAIN
 
-# They decide which GPUs the plan means, and where its files are. None is a secret.
-_INHERITED = (
+# These decide which GPUs the plan means, and where its files are. None of them is a secret.
+_INHERITED_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     "HIP_VISIBLE_DEVICES",
@@ -28,81 +29,107 @@ _INHERITED = (
     "HF_HUB_OFFLINE",
     "XDG_CACHE_HOME",
 )
+# The memory limit leaves this much room beyond the plan, for quantizing and for the page cache.
+_MEMORY_LIMIT_FACTOR = 1.25
+_MEMORY_LIMIT_EXTRA_MIB = 512
+_SIGTERM_EXIT_STATUS = 128 + signal.SIGTERM
 
 
-def memory_limit(plan: Plan, rank: int = 0) -> int:
-    """In MiB, with room for quantizing and for buffered files."""
-    return round(1.25 * plan.memory[host_pool(rank)].total / 2**20) + 512
+def memory_limit_mib(plan: Plan, rank: int) -> int:
+    """Returns the limit on host memory for a unit or a container that runs this rank."""
+    planned_bytes = plan.memory[host_pool(rank)].total
+    return round(_MEMORY_LIMIT_FACTOR * planned_bytes / 2**20) + _MEMORY_LIMIT_EXTRA_MIB
 
 
-def unit_settings(plan: Plan, settings: Sequence[str]) -> list[str]:
-    """The `--set` values that give this plan again. Anyone can read a unit, so none is secret."""
-    kept = list(settings)
-    of_profile = [setting for setting in kept if re.match(r"\s*profile\s*[.=]", setting)]
-    if any(redacted(setting) != setting for setting in of_profile):
-        # Written out, the profile needs neither its repository nor the token.
-        kept = [setting for setting in kept if setting not in of_profile]
-        kept += ["profile=cpu", f"profile={json.dumps(plan.profile.as_data(), ensure_ascii=False)}"]
-    for setting in kept:
-        if redacted(setting) != setting:
+def settings_for_unit(plan: Plan, settings: Sequence[str]) -> list[str]:
+    """Returns the `--set` values that give this plan again.
+
+    Every user can read a unit, so none of them may hold a credential.
+    """
+    settings = list(settings)
+    if any(_sets_profile(setting) and _has_credentials(setting) for setting in settings):
+        # Once it is written out, the profile needs neither its repository nor the token.
+        profile_json = json.dumps(plan.profile.as_data(), ensure_ascii=False)
+        settings = [setting for setting in settings if not _sets_profile(setting)]
+        # A map would be merged over the recipe's own profile, so a name replaces that first.
+        settings += ["profile=cpu", f"profile={profile_json}"]
+    for setting in settings:
+        if _has_credentials(setting):
             key = setting.partition("=")[0]
             raise InputError(f"--set {key} holds a password; give it in the recipe's file instead")
-    # Within the unit's memory limit, an unstated context would come out smaller.
-    return [*kept, f"serving.context={plan.capacity.context}"]
+    # Within the unit's memory limit, the planner would choose a smaller context if left to.
+    return [*settings, f"serving.context={plan.capacity.context}"]
 
 
-def unit(plan: Plan, arguments: Sequence[str], rank: int) -> str:
-    """`arguments` are those of `apply`. The server reports its own start and health."""
-    command = [
-        sys.executable,
-        "-m",
-        "llmdeploy",
-        "apply",
-        *arguments,
-        *["--rank", str(rank)] * bool(rank),
-    ]
-    if re.search(r"[\x00-\x1f\\]|\s$", folder := str(Path.cwd())):
-        raise InputError("systemd cannot name this working folder; export from another")
-    label = label_of(plan.name)
-    needs_key = plan.serving.api_key_env and not rank
-    inherited = [f"{name}={os.environ[name]}" for name in _INHERITED if name in os.environ]
-    # Otherwise this user's deployments would be taken off the unit's own memory limit.
-    own_state = f"LLMDEPLOY_STATE=%t/llmdeploy-{label}-{rank}"
-    service = {
-        "Type": "notify",
-        "User": getpass.getuser(),
-        "WorkingDirectory": folder.replace("%", "%%"),
-        "Environment": " ".join([own_state, *map(_word, inherited)]),
-        "EnvironmentFile": needs_key and f"/etc/llmdeploy/{label}.env",
-        "ExecStart": " ".join(_word(word).replace("$", "$$") for word in command),
-        "TimeoutStartSec": "infinity",  # the first start downloads
-        "WatchdogSec": not rank and 120,
-        "Restart": "always",
-        "RestartSec": 5,
-        # Not 3 as well: at boot, the GPU's driver may only be late.
-        "RestartPreventExitStatus": InputError.status,
-        "KillSignal": not rank and DRAIN.name,
-        "SuccessExitStatus": f"143 {DRAIN.name}",  # the signal itself ends it while it loads
-        "MemoryMax": f"{memory_limit(plan, rank)}M",
-        "LimitMEMLOCK": plan.kernels.on_gpu and "infinity",
-        "NoNewPrivileges": "yes",
-    }
+def _sets_profile(setting: str) -> bool:
+    return re.match(r"\s*profile\s*[.=]", setting) is not None
+
+
+def _has_credentials(setting: str) -> bool:
+    return redact_credentials(setting) != setting
+
+
+def render_unit(plan: Plan, apply_arguments: Sequence[str], rank: int) -> str:
+    """Returns the text of a unit that runs `llmdeploy apply` with these arguments."""
+    label = dns_label(plan.name)
     sections: dict[str, dict] = {
         "Unit": {
             "Description": f"llmdeploy: {label}",
             "Wants": "network-online.target",
             "After": "network-online.target remote-fs.target",
         },
-        "Service": service,
+        "Service": _service_section(plan, apply_arguments, rank=rank, label=label),
         "Install": {"WantedBy": "multi-user.target"},
     }
-    return "\n".join(
-        f"[{name}]\n" + "".join(f"{key}={value}\n" for key, value in keys.items() if value)
-        for name, keys in sections.items()
-    )
+    paragraphs = []
+    for section, options in sections.items():
+        lines = [f"{key}={value}\n" for key, value in options.items() if value is not None]
+        paragraphs.append(f"[{section}]\n{''.join(lines)}")
+    return "\n".join(paragraphs)
 
 
-def _word(text: str) -> str:
+def _service_section(
+    plan: Plan, apply_arguments: Sequence[str], *, rank: int, label: str
+) -> dict[str, str | int | None]:
+    """Returns the options of [Service]. One whose value is None is left out of the unit."""
+    serves_http = rank == 0
+    command = [sys.executable, "-m", "llmdeploy", "apply", *apply_arguments]
+    if rank:
+        command += ["--rank", str(rank)]
+    working_folder = str(Path.cwd())
+    if re.search(r"[\x00-\x1f\\]|\s$", working_folder):
+        raise InputError("systemd cannot name this working folder; export from another")
+    # The unit has a state folder of its own. Otherwise the planner would subtract this user's
+    # deployments from the unit's memory limit.
+    variables = [f"LLMDEPLOY_STATE=%t/llmdeploy-{label}-{rank}"]
+    for name in _INHERITED_VARIABLES:
+        if name in os.environ:
+            variables.append(_quote(f"{name}={os.environ[name]}"))
+    needs_api_key = serves_http and plan.serving.api_key_env
+    return {
+        "Type": "notify",  # The server itself tells systemd when it is ready, and that it is alive.
+        "User": getpass.getuser(),
+        "WorkingDirectory": working_folder.replace("%", "%%"),
+        "Environment": " ".join(variables),
+        "EnvironmentFile": f"/etc/llmdeploy/{label}.env" if needs_api_key else None,
+        "ExecStart": " ".join(_quote(word).replace("$", "$$") for word in command),
+        "TimeoutStartSec": "infinity",  # The first start downloads the model.
+        "WatchdogSec": 120 if serves_http else None,
+        "Restart": "always",
+        "RestartSec": 5,
+        # A MachineError does restart the unit, since at boot the GPU's driver may only be late.
+        "RestartPreventExitStatus": InputError.status,
+        "KillSignal": DRAIN.name if serves_http else None,
+        # While the model loads, the drain signal has no handler yet, and so it ends the process.
+        "SuccessExitStatus": f"{_SIGTERM_EXIT_STATUS} {DRAIN.name}",
+        "MemoryMax": f"{memory_limit_mib(plan, rank)}M",
+        "LimitMEMLOCK": "infinity" if plan.kernels.on_gpu else None,
+        "NoNewPrivileges": "yes",
+    }
+
+
+def _quote(text: str) -> str:
+    """Quotes and escapes text so that systemd reads it as one word, with no % specifiers."""
     if re.fullmatch(r"[\w/.,:=+-]+", text, re.ASCII):
         return text
     escaped = re.sub(r'[\x00-\x1f\\"]', lambda match: f"\\x{ord(match[0]):02x}", text)

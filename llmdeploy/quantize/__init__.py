@@ -1,1 +1,1 @@
-"""Makes GGUF files: conversion from safetensors, and quantization."""
+"""Makes GGUF files, by converting safetensors or by quantizing. `convert.py` is the way in."""

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-import json
-import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, Union, get_args, get_origin
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from llmdeploy.credentials import redacted
-from llmdeploy.errors import InputError, suggest
-from pallas_kernels.tiles import CHOICES
+from llmdeploy.errors import InputError
+from llmdeploy.spec.validation_messages import explain_validation_error
 
-MAX_FILE_BYTES = 1 << 20
-MAX_EXTENDS = 16
-Key = tuple[str | int, ...]
-Model = TypeVar("Model", bound=BaseModel)
+MAX_EXTENDS_CHAIN = 16
+_MAX_REPORTED_ERRORS = 10
+
+# The way to a value through maps and lists, such as ("placement", 0, "to"). () is the root.
+KeyPath = tuple[str | int, ...]
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
-class Whole(dict[str, Any]):
+class ReplacingMap(dict[str, Any]):
     """A map that replaces the one that it overrides, instead of merging with it."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    label: str  # "recipe.yaml:12", or "--set"
-    folder: Path  # what relative paths start from
+    """Where a value was written."""
 
-    def path(self, text: str) -> Path:
+    label: str  # Error messages start with this: "recipe.yaml:12", or "--set".
+    folder: Path  # Relative paths in the value start from here.
+
+    def absolute_path(self, text: str) -> Path:
         try:
             return (self.folder / Path(text).expanduser()).absolute()
         except RuntimeError:
@@ -41,135 +42,102 @@ class Origin:
 
 @dataclass(frozen=True)
 class Document:
+    """The nested data of a recipe or a profile before validation, and the origin of each key."""
+
     data: dict[str, Any]
-    origins: dict[Key, Origin] = field(repr=False)  # () stands for the whole
+    origins: dict[KeyPath, Origin] = field(repr=False)
 
     @classmethod
-    def at(cls, origin: Origin, data: dict[str, Any]) -> Document:
-        return cls(data, dict.fromkeys(keys_of(data), origin))
+    def from_data(cls, data: dict[str, Any], origin: Origin) -> Document:
+        """Returns a document whose keys all have the same origin."""
+        return cls(data, dict.fromkeys(key_paths(data), origin))
 
-    def origin(self, key: Key) -> Origin:
-        return next(
-            self.origins[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self.origins
-        )
+    def origin(self, key: KeyPath) -> Origin:
+        """Returns the origin of the key or, if it has none, that of its nearest parent."""
+        while key and key not in self.origins:
+            key = key[:-1]
+        return self.origins[key]
 
-    def error(self, key: Key, problem: str) -> InputError:
-        name = ".".join(map(str, key))
-        return InputError(f"{self.origin(key).label}: {name}{': ' if name else ''}{problem}")
+    def error(self, key: KeyPath, problem: str) -> InputError:
+        """Returns an error that reads "recipe.yaml:12: serving.port: PROBLEM"."""
+        label = self.origin(key).label
+        if dotted_key := ".".join(map(str, key)):
+            return InputError(f"{label}: {dotted_key}: {problem}")
+        return InputError(f"{label}: {problem}")
 
-    def part(self, name: str) -> Document:
+    def section(self, name: str) -> Document:
+        """Returns the map under a top-level key as a document of its own."""
         origins = {key[1:]: origin for key, origin in self.origins.items() if key[:1] == (name,)}
         return Document(self.data[name], origins)
 
-    def over(self, base: Document) -> Document:
-        """Maps merge, anything else replaces, and null brings the default back."""
+    def merge_over(self, base: Document) -> Document:
+        """Returns `base` with this document's values over it.
+
+        Maps merge key by key, and any other value replaces the old one. A null removes its key,
+        which brings the default back.
+        """
         return Document(_merge(base.data, self.data), base.origins | self.origins)
 
-    def extended(
+    def resolve_extends(
         self,
         locate: Callable[[str, Origin], Path],
         read: Callable[[Path], Document],
-        chain: tuple[Path, ...],
+        chain: tuple[Path, ...] = (),
     ) -> Document:
-        """This document over the files that its `extends` leads to. `chain` has led here."""
+        """Returns this document merged over the file that it `extends`, and that file's parents.
+
+        `locate` finds the file that a value of `extends` means, and `read` parses it. `chain` holds
+        the files that have led to this document, so that a cycle is noticed.
+        """
         data = dict(self.data)
-        if (parent := data.pop("extends", None)) is None:
-            return Document(_merge({}, data), self.origins)
-        if not isinstance(parent, str):
-            raise self.error(("extends",), "expected one name or path")
+        parent_name = data.pop("extends", None)
+        if parent_name is None:
+            return Document(_merge({}, data), self.origins)  # The merge removes the nulls.
+        key = ("extends",)
+        if not isinstance(parent_name, str):
+            raise self.error(key, "expected one name or path")
         try:
-            path = locate(parent, self.origin(("extends",))).resolve()
+            path = locate(parent_name, self.origin(key)).resolve()
         except InputError as error:
-            raise self.error(("extends",), str(error)) from None
+            raise self.error(key, str(error)) from None
         if path in chain:
             cycle = " -> ".join(file.name for file in (*chain[chain.index(path) :], path))
-            raise self.error(("extends",), f"these files form a cycle: {cycle}")
-        if len(chain) > MAX_EXTENDS:
-            raise self.error(("extends",), f"the chain is longer than the limit of {MAX_EXTENDS}")
-        return Document(data, self.origins).over(read(path).extended(locate, read, (*chain, path)))
+            raise self.error(key, f"these files form a cycle: {cycle}")
+        if len(chain) > MAX_EXTENDS_CHAIN:
+            raise self.error(key, f"the chain is longer than the limit of {MAX_EXTENDS_CHAIN}")
+        parent = read(path).resolve_extends(locate, read, chain=(*chain, path))
+        return Document(data, self.origins).merge_over(parent)
 
-    def validated(self, model: type[Model]) -> Model:
+    def validate(self, schema: type[Schema]) -> Schema:
+        """Returns the data as a `schema`, or raises an error with a line for each mistake."""
         try:
-            return model.model_validate(self.data)
+            return schema.model_validate(self.data)
         except ValidationError as failure:
             errors = failure.errors()
-        # A misspelt key also makes the right one missing, and the spelling is the cause.
-        errors = [error for error in errors if error["type"] != "missing"] or errors
-        lines = (str(self.error(error["loc"], _explain(model, error))) for error in errors[:10])
+        # A misspelt key also makes the right one missing, and only the spelling is the cause.
+        causes = [error for error in errors if error["type"] != "missing"] or errors
+        lines = [
+            str(self.error(error["loc"], explain_validation_error(schema, error)))
+            for error in causes[:_MAX_REPORTED_ERRORS]
+        ]
         raise InputError("\n".join(lines))
 
 
-def keys_of(value: Any, key: Key = ()) -> Iterator[Key]:
-    yield key
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from keys_of(item, (*key, name))
+def key_paths(value: Any, prefix: KeyPath = ()) -> Iterator[KeyPath]:
+    """Yields the path of `value` and of all that is nested in it, parents before children."""
+    yield prefix
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from key_paths(item, (*prefix, name))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from key_paths(item, (*prefix, index))
 
 
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if data.startswith(b"GGUF"):
-            raise InputError(f"{path} is a model; name it as model.source in a recipe")
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}:{line}: this is not UTF-8 or UTF-16 text; save it as UTF-8"
-        ) from None
-
-
-def _merge(base: Any, over: Any) -> Any:
-    if not isinstance(over, dict):
-        return over
-    base = base if isinstance(base, dict) and not isinstance(over, Whole) else {}
-    merged = base | {name: _merge(base.get(name), value) for name, value in over.items()}
+def _merge(base: Any, override: Any) -> Any:
+    if not isinstance(override, dict):
+        return override
+    if not isinstance(base, dict) or isinstance(override, ReplacingMap):
+        base = {}
+    merged = base | {name: _merge(base.get(name), value) for name, value in override.items()}
     return {name: value for name, value in merged.items() if value is not None}
-
-
-def _explain(model: type[BaseModel], error: Any) -> str:
-    if error["type"] == "extra_forbidden":
-        *parents, name = error["loc"]
-        valid = list(_model_at(model, parents).model_fields) + ["extends"] * (not parents)
-        homes = [".".join(key) for key in _paths(model) if key[-1] == name]
-        return "unknown key; " + (
-            f"did you mean '{homes[0]}'?" if homes else suggest(str(name), valid)
-        )
-    plain = {
-        "missing": "this key is required",
-        "model_type": "expected a map of keys and values",
-        "tuple_type": "expected a list",
-    }
-    if error["type"] == "unexpected_keyword_argument":
-        return "unknown key; " + suggest(str(error["loc"][-1]), CHOICES)
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
-    given = redacted(repr(error["input"]))
-    return plain.get(error["type"]) or f"{error['msg'].lower()} (got {given:.60})"
-
-
-def _inner_model(annotation: Any) -> type[BaseModel] | None:
-    if get_origin(annotation) in (Union, types.UnionType, tuple, dict):
-        return next(filter(None, map(_inner_model, get_args(annotation))), None)
-    return (
-        annotation if isinstance(annotation, type) and issubclass(annotation, BaseModel) else None
-    )
-
-
-def _model_at(model: type[BaseModel], key: list[str | int]) -> type[BaseModel]:
-    for name in key:
-        if name in model.model_fields:
-            model = _inner_model(model.model_fields[str(name)].annotation) or model
-    return model
-
-
-def _paths(model: type[BaseModel]) -> Iterator[tuple[str, ...]]:
-    for name, spec in model.model_fields.items():
-        yield (name,)
-        if isinstance(spec.annotation, type) and issubclass(spec.annotation, BaseModel):
-            yield from ((name, *rest) for rest in _paths(spec.annotation))

@@ -11,52 +11,55 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from tests.kit.editing import rewrite
-from tests.kit.processes import run
+from tests.kit.processes import run, settings
 
 COMMIT = "c0ffee" * 6 + "c0de"
 
 
-class Hub(BaseHTTPRequestHandler):
+class FakeHubHandler(BaseHTTPRequestHandler):
+    """Serves `server.files` as the repository a/b, and counts the bytes that it sends."""
+
     def do_GET(self):
-        files, path = self.server.files, unquote(urlsplit(self.path).path)
+        files = self.server.files
+        path = unquote(urlsplit(self.path).path)
         if self.server.is_down:
-            return self.reply(503, b"")
-        sizes = [{"type": "file", "path": n, "size": len(d), "oid": "0"} for n, d in files.items()]
-        if match := re.fullmatch(rf"/a/b/resolve/(?:{COMMIT}|main)/(.+)", path):
-            data = files[match[1]]
-            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                first, last = int(span[1]), min(int(span[2]), len(data) - 1)
-                return self.reply(206, data[first : last + 1], f"bytes {first}-{last}/{len(data)}")
-            return self.reply(200, data)
-        if re.match("/api/models/a/b/(tree|paths-info)", path):
+            self.reply(503, b"")
+        elif match := re.fullmatch(rf"/a/b/resolve/(?:{COMMIT}|main)/(.+)", path):
+            self.reply_with_file(files[match[1]])
+        elif re.match("/api/models/a/b/(tree|paths-info)", path):
             folder = path.partition(COMMIT)[2].strip("/")
-            return self.reply(
-                200,
-                json.dumps(
-                    [
-                        s
-                        for s in sizes
-                        if s["path"].rpartition("/")[0] == folder or "paths-info" in path
-                    ]
-                ).encode(),
-            )
-        info = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-        self.reply(200 if path.startswith("/api/models/a/b") else 404, json.dumps(info).encode())
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0"}
+                for name, data in files.items()
+                if name.rpartition("/")[0] == folder or "paths-info" in path
+            ]
+            self.reply(200, json.dumps(entries).encode())
+        else:
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": "a/b", "sha": COMMIT, "siblings": siblings}
+            status = 200 if path.startswith("/api/models/a/b") else 404
+            self.reply(status, json.dumps(info).encode())
 
     do_HEAD = do_POST = do_GET
 
-    def reply(self, status, body, span=""):
+    def reply_with_file(self, data):
+        if byte_range := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            first = int(byte_range[1])
+            last = min(int(byte_range[2]), len(data) - 1)
+            self.reply(206, data[first : last + 1], f"bytes {first}-{last}/{len(data)}")
+        else:
+            self.reply(200, data)
+
+    def reply(self, status, body, content_range=None):
         self.send_response(status)
-        headers = {
-            "Content-Length": len(body),
-            "X-Repo-Commit": COMMIT,
-            "ETag": f'"{hash(body) % 10**9}"',
-        }
-        for name, value in (headers | ({"Content-Range": span} if span else {})).items():
-            self.send_header(name, value)
+        self.send_header("Content-Length", len(body))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{hash(body) % 10**9}"')
+        if content_range:
+            self.send_header("Content-Range", content_range)
         self.end_headers()
         if self.command != "HEAD":
-            self.server.sent += len(body)
+            self.server.bytes_sent += len(body)
             self.wfile.write(body)
 
     def log_message(self, *arguments):
@@ -65,76 +68,84 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tiny, tmp_path):
-    """Yields the server, whose `ask` runs a command on its repository."""
-    (shards := tmp_path / "shards").mkdir()
+    """Yields the fake hub's server. Its `run` runs a command on a recipe for its repository."""
+    shards = tmp_path / "shards"
+    shards.mkdir()
     rewrite(tiny, shards / "M-UD-Q4_K_XL.gguf", split_max_tensors=20)
     files = {f"UD-Q4_K_XL/{path.name}": path.read_bytes() for path in shards.iterdir()}
     files |= dict.fromkeys(("M-Q4_K_XL.gguf", "M.Q8_0.gguf", "mmproj-Q8_0.gguf"), tiny.read_bytes())
-    (recipe := tmp_path / "r.yaml").write_text(
-        "model: {source: hf://a/b}\nserving: {context: 64, parallel: 1}"
-    )
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        env = {
+    recipe = tmp_path / "r.yaml"
+    recipe.write_text("model: {source: hf://a/b}\nserving: {context: 64, parallel: 1}")
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHubHandler) as server:
+        variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_CACHE": str(tmp_path / "hf"),
+            "LLMDEPLOY_CACHE": str(tmp_path / "cache"),
         }
-        env |= {"HF_HUB_CACHE": str(tmp_path / "hf"), "LLMDEPLOY_CACHE": str(tmp_path / "cache")}
 
-        def ask(command, *settings, **options):
-            words = [word for setting in settings for word in ("--set", setting)]
-            return run(*command.split(), recipe, *words, **env | options)
+        def run_on_recipe(command, *overrides, **options):
+            return run(*command.split(), recipe, *settings(*overrides), **variables | options)
 
-        server.files, server.sent, server.ask = files, 0, ask
+        server.files = files
+        server.bytes_sent = 0
         server.is_down = False
+        server.run = run_on_recipe
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
 
 
+def batch_choices(result):
+    return json.loads(result.stdout)["response"]["body"]["choices"]
+
+
 @pytest.mark.parametrize(
     ("weights", "file"),
     [
-        ("q8_0", "M.Q8_0.gguf"),
+        pytest.param("q8_0", "M.Q8_0.gguf", marks=pytest.mark.quick),
         ("Q4_K_XL", "M-Q4_K_XL.gguf"),
         ("UD-Q4_K_XL", "UD-Q4_K_XL/M-UD-Q4_K_XL-00001-of-00002.gguf"),
     ],
 )
 def test_weights_picks_a_file_and_plan_reads_only_its_header(hub, tiny, weights, file):
-    done = hub.ask("plan --json", f"quantization.weights={weights}")
-    source = json.loads(done.stdout)["source"]
+    result = hub.run("plan --json", f"quantization.weights={weights}")
+    source = json.loads(result.stdout)["source"]
     assert (source["file"], source["commit"], source["convert"]) == (file, COMMIT, False)
-    assert hub.sent < tiny.stat().st_size / 4
+    assert hub.bytes_sent < tiny.stat().st_size / 4
 
 
-def test_no_match_lists_the_choices_and_no_repository_says_so(hub):
-    done = hub.ask("plan", "quantization.weights=Q5_K_M")
-    assert done.returncode == 2 and "M.Q8_0.gguf" in done.stderr and "mmproj" not in done.stderr
-    done = hub.ask("plan", "model.source=hf://a/other")
-    assert done.returncode == 2 and "no such repository" in done.stderr
+def test_errors_list_the_choices_or_say_that_the_repository_is_missing(hub):
+    result = hub.run("plan", "quantization.weights=Q5_K_M")
+    assert (
+        result.returncode == 2 and "M.Q8_0.gguf" in result.stderr and "mmproj" not in result.stderr
+    )
+    result = hub.run("plan", "model.source=hf://a/other")
+    assert result.returncode == 2 and "no such repository" in result.stderr
 
 
 def test_shards_download_once_and_then_run_offline(hub):
     request = b'{"prompt": "a", "max_tokens": 4, "temperature": 0}'
-    settings = "quantization.weights=UD-Q4_K_XL", "serving.mode=batch"
-    first, sent = hub.ask("apply", *settings, stdin=request), hub.sent
+    overrides = "quantization.weights=UD-Q4_K_XL", "serving.mode=batch"
+    first = hub.run("apply", *overrides, stdin=request)
     assert first.stderr.count("Downloading") == 2
-    second = hub.ask("apply", *settings, stdin=request)
-    answers = [json.loads(done.stdout)["response"]["body"]["choices"] for done in (first, second)]
-    assert answers[0] == answers[1] and hub.sent == sent
+    bytes_sent = hub.bytes_sent
+    second = hub.run("apply", *overrides, stdin=request)
+    assert batch_choices(first) == batch_choices(second) and hub.bytes_sent == bytes_sent
 
 
 def test_a_first_shard_of_only_metadata_is_downloaded_too(hub, tiny, tmp_path):
-    (shards := tmp_path / "small-first").mkdir()
+    shards = tmp_path / "small-first"
+    shards.mkdir()
     rewrite(tiny, shards / "M-Q6_K.gguf", small_first_shard=True, split_max_tensors=99)
     hub.files = {path.name: path.read_bytes() for path in shards.iterdir()}
     hub.files["eagle3-M-Q8_0.gguf"] = tiny.read_bytes()
     request = b'{"prompt": "a", "max_tokens": 4, "temperature": 0}'
-    online = hub.ask("apply", "serving.mode=batch", stdin=request)
+    online = hub.run("apply", "serving.mode=batch", stdin=request)
     assert online.stderr.count("Downloading") == 2
-    shutil.rmtree(tmp_path / "cache" / "hub")  # the docs allow that
-    offline = hub.ask("apply", "serving.mode=batch", stdin=request, HF_HUB_OFFLINE="1")
-    answers = [json.loads(d.stdout)["response"]["body"]["choices"] for d in (online, offline)]
-    assert answers[0] == answers[1]
+    shutil.rmtree(tmp_path / "cache" / "hub")  # The docs allow deleting this.
+    offline = hub.run("apply", "serving.mode=batch", stdin=request, HF_HUB_OFFLINE="1")
+    assert batch_choices(online) == batch_choices(offline)
 
 
 def test_offline_a_cache_that_another_program_filled_is_used(hub, tiny, tmp_path):
@@ -142,21 +153,22 @@ def test_offline_a_cache_that_another_program_filled_is_used(hub, tiny, tmp_path
     endpoint = f"http://127.0.0.1:{hub.server_port}"
     hf_hub_download("a/b", "M.Q8_0.gguf", cache_dir=tmp_path / "hf", endpoint=endpoint)
     # Since then, something else has fetched another file at a later commit.
-    repository, later = tmp_path / "hf" / "models--a--b", "1" * 40
+    repository = tmp_path / "hf" / "models--a--b"
+    later = "1" * 40
     (repository / "snapshots" / later).mkdir()
     shutil.copy(tiny, repository / "snapshots" / later / "M-Q5_K_M.gguf")
     (repository / "refs" / "main").write_text(later)
     hub.is_down = True
 
-    def source(*settings):
-        found = json.loads(hub.ask("plan --json", *settings).stdout)["source"]
-        return found["file"], found["commit"], found["convert"]
+    def planned_source(*overrides):
+        source = json.loads(hub.run("plan --json", *overrides).stdout)["source"]
+        return source["file"], source["commit"], source["convert"]
 
-    assert source() == ("M-Q5_K_M.gguf", later, False)
-    assert source("quantization.weights=Q8_0") == ("M.Q8_0.gguf", COMMIT, False)
-    assert source(f"model.revision={COMMIT}") == ("M.Q8_0.gguf", COMMIT, False)
-    done = hub.ask("plan", "model.revision=v2")
-    assert done.returncode == 1 and "cannot download from hf://a/b" in done.stderr
+    assert planned_source() == ("M-Q5_K_M.gguf", later, False)
+    assert planned_source("quantization.weights=Q8_0") == ("M.Q8_0.gguf", COMMIT, False)
+    assert planned_source(f"model.revision={COMMIT}") == ("M.Q8_0.gguf", COMMIT, False)
+    result = hub.run("plan", "model.revision=v2")
+    assert result.returncode == 1 and "cannot download from hf://a/b" in result.stderr
 
 
 def test_planning_safetensors_downloads_no_weights(tmp_path):

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 from contextlib import suppress
 
@@ -17,65 +16,70 @@ from tests.kit.processes import COMMAND, environment, raw, run, server, until
 
 
 @pytest.fixture
-def recipes(model_file, tmp_path, monkeypatch):
-    """a/recipe.yaml and b/recipe.yaml, neither with a name."""
+def recipes(model_file, free_port, tmp_path, monkeypatch):
+    """The paths a/recipe.yaml and b/recipe.yaml. Neither states a name, so both get "recipe"."""
     monkeypatch.setenv("LLMDEPLOY_STATE", str(tmp_path / "state"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        serving = f"{{context: 64, parallel: 1, port: {free.getsockname()[1]}}}"
+    serving = f"{{context: 64, parallel: 1, port: {free_port}}}"
     paths = [tmp_path / folder / "recipe.yaml" for folder in "ab"]
     for path, model in zip(paths, ("tiny-llama", "tiny-qwen3"), strict=True):
         path.parent.mkdir()
         path.write_text(f"model: {{source: {model_file(model)}}}\nserving: {serving}\n")
     yield paths
-    if records.find("recipe"):
+    if records.find_record("recipe"):
         run("destroy", "recipe")
 
 
-def settled():
-    until(lambda: records.find("recipe").status()["state"] == "running", 300)
-    record = records.find("recipe")
+def wait_for_served_plan():
+    """Waits until the deployment answers a request, and returns the plan that it runs."""
+    until(lambda: records.find_record("recipe").status()["state"] == "running", 300)
+    record = records.find_record("recipe")
     assert raw(record, "POST", "/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
     return json.loads(record.plan_file.read_text())
 
 
-def interrupt(recipe, setting, moment, sent, **env):
-    """Signals the command's whole process tree, and its group as a terminal does."""
+def interrupt_apply(recipe, setting, condition, signal_number, **env):
+    """Starts `apply --detach`, and signals it as soon as `condition()` holds.
+
+    The signal goes to its whole process tree, and also to its group, as a terminal's does.
+    """
     command = [*COMMAND, "apply", recipe, "--detach", "--set", setting]
     with subprocess.Popen(command, env=environment(**env), start_new_session=True) as process:
-        until(moment, 300)
+        until(condition, 300)
         for child in psutil.Process(process.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                child.send_signal(sent)
-        os.killpg(process.pid, sent)
+                child.send_signal(signal_number)
+        os.killpg(process.pid, signal_number)
 
 
 def test_an_interrupted_replacement_leaves_a_version_serving(recipes):
     a, b = recipes
     assert run("apply", a, "--detach").returncode == 0
-    first = records.find("recipe")
+    first = records.find_record("recipe")
     refused = run("apply", b, "--detach")
     assert refused.returncode == 2 and str(a) in refused.stderr and "--replace" in refused.stderr
-    assert records.find("recipe") == first
+    assert records.find_record("recipe") == first
 
-    # As the last release wrote it, without the recipe's path.
+    # The record becomes one of an older release, which lacks the recipe's path.
     path = records.folder_of("recipe") / "record.json"
     path.write_text(first.model_dump_json(exclude={"origin"}))
-    interrupt(a, "serving.queue=7", lambda: not first.process(), signal.SIGKILL)
-    assert settled()["serving"]["queue"] == 7
+    interrupt_apply(a, "serving.queue=7", lambda: not first.process(), signal.SIGKILL)
+    assert wait_for_served_plan()["serving"]["queue"] == 7
 
     # Nobody is left to see the new version fail.
-    second = records.find("recipe")
+    second = records.find_record("recipe")
     broken = {"XLA_FLAGS": "--no-such-flag"}
-    interrupt(a, "serving.queue=8", lambda: not second.process(), signal.SIGINT, **broken)
-    assert settled()["serving"]["queue"] == 7
+    interrupt_apply(a, "serving.queue=8", lambda: not second.process(), signal.SIGINT, **broken)
+    assert wait_for_served_plan()["serving"]["queue"] == 7
     assert "Restoring the old one" in records.log_file("recipe").read_text()
 
     # `destroy` does not wait for a replacement, and nothing of it comes back.
-    interrupt(a, "serving.queue=9", lambda: records.switcher("recipe"), signal.SIGTERM)
+    interrupt_apply(
+        a, "serving.queue=9", lambda: records.switcher_process("recipe"), signal.SIGTERM
+    )
     assert run("destroy", "recipe").returncode == 0 and not records.every_record()
 
 
-def test_only_a_name_that_nobody_chose_clashes(recipes, tmp_path):
+def test_only_a_default_name_clashes(recipes, tmp_path):
     a, b = recipes
     running = wanted_from(str(a), [])
     record = records.Record(
@@ -87,11 +91,13 @@ def test_only_a_name_that_nobody_chose_clashes(recipes, tmp_path):
     def clashes(path, *settings):
         return bool(name_clash(record, wanted_from(str(path), list(settings))))
 
-    (link := tmp_path / "link").symlink_to(a.parent)
+    link = tmp_path / "link"
+    link.symlink_to(a.parent)
     assert clashes(b) and not clashes(b, "name=recipe")
     assert not clashes(a, "serving.port=1") and not clashes(link / "recipe.yaml")
     for recipe, expected in ((a, False), (b, True)):
-        save_plan(wanted_from(str(recipe), ["serving.queue=1"]).plan, saved := tmp_path / "p.json")
+        saved = tmp_path / "p.json"
+        save_plan(wanted_from(str(recipe), ["serving.queue=1"]).plan, saved)
         assert clashes(saved) == expected
     b.write_text(b.read_text() + "name: recipe\n")
     assert not clashes(b)
@@ -99,9 +105,9 @@ def test_only_a_name_that_nobody_chose_clashes(recipes, tmp_path):
 
 def test_a_server_in_the_foreground_is_planned_around(recipes):
     a, b = recipes
-    whole = wanted_from(str(b), []).plan.memory["host"].capacity
+    capacity = wanted_from(str(b), []).plan.memory["host"].capacity
     with server(a) as process:
-        held = wanted_from(str(a), []).alone.memory["host"].total
-        assert wanted_from(str(b), []).plan.memory["host"].capacity == whole - held
+        used = wanted_from(str(a), []).alone.memory["host"].total
+        assert wanted_from(str(b), []).plan.memory["host"].capacity == capacity - used
         process.kill()
-    assert wanted_from(str(b), []).plan.memory["host"].capacity == whole
+    assert wanted_from(str(b), []).plan.memory["host"].capacity == capacity

@@ -1,3 +1,5 @@
+"""Loading recipes and profiles: their syntax, `extends`, `--set`, and error messages."""
+
 import re
 from pathlib import Path
 
@@ -13,12 +15,14 @@ from llmdeploy.spec.loading import builtin_names, load_profile, load_recipe
 from llmdeploy.spec.recipe import json_schema
 from llmdeploy.storage import builtin_dir
 
+pytestmark = pytest.mark.quick
 MODEL = "model:\n  source: hf://a/b\n"
 CLEAN = (
     MODEL
     + "name: café\nprofile: rtx-4090\nquantization:\n  weights: Q8_0\nserving:\n  context: 32768\n"
 )
-BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
+# With its aliases expanded, this has 9 ** 9 values.
+ALIAS_BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"{new}: &{new} [{', '.join([f'*{old}'] * 9)}]\n"
     for old, new in zip("abcdefgh", "bcdefghi", strict=True)
 )
@@ -38,21 +42,21 @@ def write(name, text, encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_files_as_people_save_and_type_them(encoding, newline):
+def test_encodings_line_endings_and_letter_case_do_not_matter(encoding, newline):
     typed = CLEAN.replace("rtx-4090", "RTX-4090").replace("Q8_0", "q8_0").replace("32768", "32K")
     typed += "  port: ~\n  mode: Server\nsplit: auto\n"
     loaded = load_recipe(write("a.yaml", typed.replace("\n", newline), encoding))
     clean = load_recipe(write("b.yaml", CLEAN))
     assert loaded.profile == clean.profile
-    assert loaded.recipe.model_dump(exclude={"profile"}) == clean.recipe.model_dump(
-        exclude={"profile"}
-    )
+    without_profile = {"exclude": {"profile"}}
+    assert loaded.recipe.model_dump(**without_profile) == clean.recipe.model_dump(**without_profile)
     assert (loaded.recipe.serving.context, loaded.recipe.name) == (32768, "café")
     profile = 'extends = "RTX-4090"\n[gpus.0]\nmemory = "24 gib"\n'.replace("\n", newline)
-    assert load_profile(str(write("p.toml", profile, encoding)))[0].gpu.memory.value == 24 * 2**30
+    resolved = load_profile(str(write("p.toml", profile, encoding)))
+    assert resolved.profile.gpu.memory.value == 24 * 2**30
 
 
-def test_words_and_digits_stay_text():
+def test_yaml_booleans_and_octal_numbers_stay_text():
     recipe = load_recipe(write("r.yaml", MODEL + "  revision: 0123456\nname: no\n")).recipe
     assert (recipe.name, recipe.model.revision) == ("no", "0123456")
 
@@ -67,12 +71,8 @@ def test_extends_merges_maps_and_resolves_paths_where_they_are_written(monkeypat
     write("mine/top.yaml", "extends: ../base/base.yaml\nserving: {port: 3}\n")
     loaded = load_recipe("mine/top.yaml", ["serving.context=4k", "profile.gpus.0.memory=10 GB"])
     serving = loaded.recipe.serving
-    assert (loaded.recipe.name, serving.port, serving.parallel, serving.context) == (
-        "top",
-        3,
-        2,
-        4096,
-    )
+    assert loaded.recipe.name == "top"
+    assert (serving.port, serving.parallel, serving.context) == (3, 2, 4096)
     assert Path(loaded.recipe.model.source).samefile("base/m.gguf")
     assert (loaded.profile.gpu.name, loaded.profile.gpu.memory.value) == ("H100", 1e10)
     monkeypatch.setenv("HOME", str(tmp_path / "base"))
@@ -118,7 +118,7 @@ def test_extends_merges_maps_and_resolves_paths_where_they_are_written(monkeypat
         ("name:\xa0x\n" + MODEL, "line 1 has a no-break space"),
         ("name: x\n", "r.yaml:1: model: this key is required"),
         ("", "r.yaml:1: expected keys and values"),
-        (BOMB, "passes the limit of 20000 values"),
+        (ALIAS_BOMB, "passes the limit of 20000 values"),
         ("a: &a [*a]\n", "passes the limit"),
         ("a: " + "[" * 5000, "limit of 32 levels"),
         (MODEL + "placement: [{to: host}]\n", "r.yaml:3: placement.0: a rule needs match"),
@@ -147,7 +147,7 @@ def test_errors_name_the_place_and_the_cause(text, message):
         ('name = "a"\nname = "b"\n', "p.toml:2: not valid TOML"),
     ],
 )
-def test_profile_errors(text, message):
+def test_profile_errors_name_the_place_and_the_cause(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load_profile(str(write("p.toml", text)))
 
@@ -173,9 +173,10 @@ def test_any_text_loads_or_is_refused_cleanly(tmp_path_factory, words):
 
 @pytest.mark.parametrize("name", builtin_names("profiles"))
 def test_a_built_in_profile_reads_back_from_its_own_text(name):
-    profile = load_profile(name)[0]
+    profile = load_profile(name).profile
     assert profile.name == name
-    assert load_profile(str(write("shown.toml", tomli_w.dumps(profile.as_data()))))[0] == profile
+    path = write("shown.toml", tomli_w.dumps(profile.as_data()))
+    assert load_profile(str(path)).profile == profile
 
 
 def test_built_in_recipes_are_found_by_name():

@@ -1,3 +1,5 @@
+"""Reading GGUF headers, also damaged and unsupported ones."""
+
 import random
 import shutil
 from pathlib import Path
@@ -13,19 +15,27 @@ from llmdeploy.checkpoint.gguf_header import read_gguf
 from tests.kit.editing import rewrite
 
 
-def plan(source, **quantization):
-    return llmdeploy.plan({"model": {"source": source}, "quantization": quantization})
+def plan(source):
+    return llmdeploy.plan({"model": {"source": source}})
 
 
+@pytest.mark.quick
 def test_our_header_reader_agrees_with_the_gguf_package(model_file):
     path = model_file("tiny-gpt-oss")
-    ours, theirs = read_gguf(LocalFolder(path.parent), path.name), gguf.GGUFReader(path)
-    assert {n: (i.shape[::-1], i.type, i.offset, i.nbytes) for n, i in ours.tensors.items()} == {
-        t.name: (tuple(t.shape), t.tensor_type.name, t.data_offset, t.n_bytes)
-        for t in theirs.tensors
+    ours = read_gguf(LocalFolder(path.parent), path.name)
+    theirs = gguf.GGUFReader(path)
+    our_tensors = {
+        name: (info.shape[::-1], info.type, info.offset, info.nbytes)
+        for name, info in ours.tensors.items()
     }
+    their_tensors = {
+        info.name: (tuple(info.shape), info.tensor_type.name, info.data_offset, info.n_bytes)
+        for info in theirs.tensors
+    }
+    assert our_tensors == their_tensors
     for key, value in ours.metadata.items():
-        value = [item.decode() for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            value = [item.decode() for item in value]
         assert np.array_equal(value, theirs.fields[key].contents()), key
 
 
@@ -40,28 +50,33 @@ def test_our_header_reader_agrees_with_the_gguf_package(model_file):
         (lambda data: data[:8] + b"\xff" * 8 + data[16:], "tensors, and the limit is"),
     ],
 )
+@pytest.mark.quick
 def test_a_damaged_file_is_named(tiny, tmp_path, damage, message):
-    (path := tmp_path / "bad.gguf").write_bytes(damage(tiny.read_bytes()))
+    path = tmp_path / "bad.gguf"
+    path.write_bytes(damage(tiny.read_bytes()))
     with pytest.raises(InputError, match=f"bad.gguf.*{message}"):
         plan(path)
 
 
 def test_a_fuzzed_header_plans_or_is_refused(tiny, tmp_path):
-    path, rng = Path(shutil.copy(tiny, tmp_path)), random.Random(0)
-    size, refused = gguf.GGUFReader(tiny).data_offset, 0
-    original = tiny.read_bytes()[:size]
+    path = Path(shutil.copy(tiny, tmp_path))
+    rng = random.Random(0)
+    header_size = gguf.GGUFReader(tiny).data_offset
+    original = tiny.read_bytes()[:header_size]
+    num_refused = 0
     for _ in range(400):
         data = bytearray(original)
-        at = rng.choice([rng.randrange(900), size - 1 - rng.randrange(2000)])
-        data[at] = rng.choice([0, 1, 8, 9, 127, 255, rng.randrange(256)])
+        # The vocabulary fills the middle of the header, so the damage goes near one of its ends.
+        offset = rng.choice([rng.randrange(900), header_size - 1 - rng.randrange(2000)])
+        data[offset] = rng.choice([0, 1, 8, 9, 127, 255, rng.randrange(256)])
         with path.open("r+b") as file:
             file.write(data)
         try:
             plan(path)
         except InputError as error:
             assert path.name in str(error)
-            refused += 1
-    assert refused > 200
+            num_refused += 1
+    assert num_refused > 200
 
 
 @pytest.mark.parametrize(
@@ -86,6 +101,7 @@ def test_what_would_change_the_result_is_refused_by_name(tiny, tmp_path, change,
         plan(rewrite(tiny, tmp_path / "odd.gguf", **change))
 
 
+@pytest.mark.quick
 def test_any_shard_names_the_whole_model(tiny, tmp_path):
     rewrite(tiny, tmp_path / "m.gguf", split_max_tensors=12)
     shards = sorted(tmp_path.glob("*.gguf"))

@@ -3,9 +3,10 @@
 import pytest
 
 from llmdeploy import InputError
-from llmdeploy.checkpoint.file_names import is_named
+from llmdeploy.checkpoint.file_names import has_quantization
 from llmdeploy.checkpoint.source import locate
 
+pytestmark = pytest.mark.quick
 SIDECARS = [
     *(f"{kind}-X-Q8_0.gguf" for kind in ("eagle3", "mtp", "dflash", "dspark", "mmproj")),
     "eagle3-X-Q4_K_M.gguf",
@@ -21,7 +22,8 @@ SIDECARS = [
 ]
 
 
-def chosen(folder, names, weights):
+def choose_among(folder, names, weights):
+    """Creates empty files with these names, and returns the one that is taken as the model."""
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
@@ -51,19 +53,20 @@ def chosen(folder, names, weights):
     ],
 )
 def test_the_model_is_picked(tmp_path, weights, expected, others):
-    assert chosen(tmp_path, filter(None, [expected, *others]), weights) == expected
+    names = [expected, *others] if expected else others  # None stands for the safetensors.
+    assert choose_among(tmp_path, names, weights) == expected
 
 
-def test_a_doubt_lists_only_models(tmp_path):
+def test_an_ambiguous_choice_lists_only_the_models(tmp_path):
     with pytest.raises(InputError, match=r"model.source: X-Q4_K_M.gguf, Y-Q4_K_M.gguf$"):
-        chosen(tmp_path, [*SIDECARS, "X-Q4_K_M.gguf", "Y-Q4_K_M.gguf"], None)
+        choose_among(tmp_path, [*SIDECARS, "X-Q4_K_M.gguf", "Y-Q4_K_M.gguf"], None)
 
 
 def test_sidecars_alone_are_no_model(tmp_path):
     with pytest.raises(InputError, match="holds no model"):
-        chosen(tmp_path, ["eagle3-X-Q8_0.gguf", "mmproj-F16.gguf"], "Q8_0")
+        choose_among(tmp_path, ["eagle3-X-Q8_0.gguf", "mmproj-F16.gguf"], "Q8_0")
 
 
 def test_the_type_that_a_file_was_made_from_is_not_its_own():
-    assert not is_named("X-BF16-Q4_K_M.gguf", "BF16")
-    assert not is_named("Q8_0/X-F16.gguf", "Q8_0")
+    assert not has_quantization("X-BF16-Q4_K_M.gguf", "BF16")
+    assert not has_quantization("Q8_0/X-F16.gguf", "Q8_0")
