@@ -152,12 +152,10 @@ def _serving(command: LlamaCommand) -> Json:
     }
 
 
-def _allowed_origins(command: LlamaCommand) -> list[str] | str | None:
-    origins = command.value("cors_origins")
-    if not origins:
-        return origins
+def _allowed_origins(command: LlamaCommand) -> list[str]:
+    origins = (command.value("cors_origins") or "").split(",")
     # The server always allows pages on localhost.
-    return [origin for origin in origins.split(",") if origin != "localhost"]
+    return [origin for origin in origins if origin not in ("", "localhost")]
 
 
 def _sampling(command: LlamaCommand) -> Json:

@@ -28,6 +28,11 @@ def imported_recipe(line):
         ("--dry-multiplier 0.0 --dry-base 2 --mirostat 0 --typical 1.0 --reasoning-budget -1", {}),
         ("-sys '' --no-cache-prompt", {"serving": {"prefix_cache": False}}),
         ("-ngl all -fa -b 4096 -ub 512 -fa on --jinja -c 0", {}),
+        ("--cors-origins ''", {}),
+        (
+            "--cors-origins localhost,https://a.b,",
+            {"serving": {"allowed_origins": ["https://a.b"]}},
+        ),
         ("--n-gpu-layers 21", {"gpu_layers": 20}),
         ("-ngl 0 -t 6", {"profile": {"extends": "cpu", "host": {"cores": 6}}}),
         ("-ts 30,30 -sm layer", {"split": "layer", "shares": [30, 30]}),
