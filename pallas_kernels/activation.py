@@ -9,17 +9,30 @@ from typing import Any
 
 @dataclass(frozen=True)
 class GatedActivation:
-    """g * sigmoid(slope * g + cubic * g^3) * (up + up_offset). The defaults are SwiGLU."""
+    """Computes gate * sigmoid(slope * gate + cubic * gate^3) * (up + up_offset).
+
+    The defaults give SwiGLU. The tanh approximation of GELU is of this form too, with a cubic
+    term. gpt-oss uses a slope, a limit and an offset.
+    """
 
     slope: float = 1.0
     cubic: float = 0.0
-    limit: float | None = None  # caps the gate, and both signs of `up`
+    limit: float | None = None  # first clamps `gate` from above, and `up` from both sides
     up_offset: float = 0.0
 
     def __call__(
         self, gate: Any, up: Any, exp: Callable, maximum: Callable, minimum: Callable
     ) -> Any:
+        """Combines the outputs of the gate and up projections, which have the same shape.
+
+        The caller supplies the three functions for its own kind of value: NumPy or JAX arrays, or
+        the values of a kernel that is being generated.
+        """
         if self.limit is not None:
-            gate, up = minimum(gate, self.limit), minimum(maximum(up, -self.limit), self.limit)
-        slope = gate * gate * -self.cubic - self.slope if self.cubic else -self.slope
-        return gate / (1.0 + exp(gate * slope)) * (up + self.up_offset if self.up_offset else up)
+            gate = minimum(gate, self.limit)
+            up = minimum(maximum(up, -self.limit), self.limit)
+        negated_slope = gate * gate * -self.cubic - self.slope if self.cubic else -self.slope
+        activated = gate / (1.0 + exp(gate * negated_slope))
+        if self.up_offset:
+            up = up + self.up_offset
+        return activated * up

@@ -2,6 +2,7 @@
 
 It works on 16 records at once, one in each vector lane. It transposes their words into vectors,
 builds each output word from rotated and masked input words, and transposes the results back.
+A call runs on the caller's thread and releases the GIL, so several threads can repack at once.
 """
 
 from __future__ import annotations
@@ -16,7 +17,10 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 LANES = 16
-_I32, _I64, _POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
+_I8 = ir.IntType(8)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_POINTER = ir.PointerType()
 _VECTOR = ir.VectorType(_I32, LANES)
 _ARGUMENTS = {
     "source": _POINTER,
@@ -29,18 +33,19 @@ _ARGUMENTS = {
     "words": _I64,
     "out": _POINTER,  # uint32 [records, words]
 }
-_compiling = threading.Lock()
+_TABLE_COLUMNS = 3  # of `moves` and of `outputs`
+_compile_lock = threading.Lock()
 
 
 def move_bits(**arguments: int) -> None:
-    """Takes addresses and counts, and releases the GIL. It reads whole chunks of 64 bytes."""
-    with _compiling:
-        function = _compiled()
+    """Runs the loop on the addresses and counts in `_ARGUMENTS`. It reads whole 64-byte chunks."""
+    with _compile_lock:
+        function = _compile()
     function(*(arguments[name] for name in _ARGUMENTS))
 
 
 @cache
-def _compiled() -> Callable[..., None]:
+def _compile() -> Callable[..., None]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(
@@ -56,99 +61,119 @@ def _compiled() -> Callable[..., None]:
 
 
 class _Emitter:
+    """Builds the LLVM module that defines `move_bits`."""
+
     def __init__(self) -> None:
         self.module = ir.Module()
-        function = self._function("move_bits", ir.VoidType(), *_ARGUMENTS.values())
-        self.args = dict(zip(_ARGUMENTS, function.args, strict=True))
-        self.b = b = ir.IRBuilder(function.append_basic_block())
-        self.inputs = b.alloca(_VECTOR, b.mul(self.args["chunks"], _I64(LANES)))
-        self.results = b.alloca(_VECTOR, _I64(LANES))
-        last = b.sub(self.args["records"], _I64(1))
-        with self._loop(_I64(0), self.args["records"], step=LANES) as first:
+        function = self._declare("move_bits", ir.VoidType(), *_ARGUMENTS.values())
+        self._args = dict(zip(_ARGUMENTS, function.args, strict=True))
+        self._builder = builder = ir.IRBuilder(function.append_basic_block())
+        self._input_words = builder.alloca(_VECTOR, builder.mul(self._args["chunks"], _I64(LANES)))
+        self._output_words = builder.alloca(_VECTOR, _I64(LANES))
+        last = builder.sub(self._args["records"], _I64(1))
+        with self._loop(_I64(0), self._args["records"], step=LANES) as first_record:
             # Lanes past the end repeat the last record.
-            numbers = [b.add(first, _I64(lane)) for lane in range(LANES)]
-            records = [b.select(b.icmp_signed("<", n, last), n, last) for n in numbers]
-            self._read(records)
-            with self._loop(_I64(0), self.args["words"], step=LANES) as word:
+            indices = [builder.add(first_record, _I64(lane)) for lane in range(LANES)]
+            records = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in indices]
+            self._read_input_words(records)
+            with self._loop(_I64(0), self._args["words"], step=LANES) as first_word:
                 with self._loop(_I64(0), _I64(LANES)) as i:
-                    b.store(self._output_word(b.add(word, i)), b.gep(self.results, [i]))
-                self._write(records, word)
-        b.ret_void()
+                    word = self._build_output_word(builder.add(first_word, i))
+                    builder.store(word, builder.gep(self._output_words, [i]))
+                self._write_output_words(records, first_word)
+        builder.ret_void()
 
-    def _read(self, records: list[ir.Value]) -> None:
-        b = self.b
-        starts = [b.load(self._at("record_starts", _I64, n), typ=_I64) for n in records]
-        with self._loop(_I64(0), self.args["chunks"]) as chunk:
-            offset = b.load(self._at("chunk_starts", _I64, chunk), typ=_I64)
-            places = [self._at("source", ir.IntType(8), b.add(s, offset)) for s in starts]
-            vectors = self._transposed([b.load(p, typ=_VECTOR, align=1) for p in places])
-            for i, vector in enumerate(vectors):
-                b.store(vector, b.gep(self.inputs, [b.add(b.mul(chunk, _I64(LANES)), _I64(i))]))
+    def _read_input_words(self, records: list[ir.Value]) -> None:
+        """Fills `_input_words` so that vector i holds word i of each of the 16 records."""
+        builder = self._builder
+        starts = [builder.load(self._element("record_starts", _I64, i), typ=_I64) for i in records]
+        with self._loop(_I64(0), self._args["chunks"]) as chunk:
+            offset = builder.load(self._element("chunk_starts", _I64, chunk), typ=_I64)
+            pointers = [self._element("source", _I8, builder.add(x, offset)) for x in starts]
+            chunks = [builder.load(pointer, typ=_VECTOR, align=1) for pointer in pointers]
+            for i, vector in enumerate(self._transpose(chunks)):
+                index = builder.add(builder.mul(chunk, _I64(LANES)), _I64(i))
+                builder.store(vector, builder.gep(self._input_words, [index]))
 
-    def _output_word(self, word: ir.Value) -> ir.Value:
-        b = self.b
-        rotate = self._function("llvm.fshl.v16i32", _VECTOR, _VECTOR, _VECTOR, _VECTOR)
-        first, end, flipped = self._row("outputs", word)
-        initial, before = self._splat(flipped), b.block
-        with self._loop(b.zext(first, _I64), b.zext(end, _I64)) as move:
-            so_far = b.phi(_VECTOR)
-            origin, rotation, mask = self._row("moves", move)
-            value = b.load(b.gep(self.inputs, [b.zext(origin, _I64)]))
-            rotated = b.call(rotate, [value, value, self._splat(rotation)])
-            result = b.xor(so_far, b.and_(rotated, self._splat(mask)))
-            so_far.add_incoming(initial, before)
-            so_far.add_incoming(result, b.block)
+    def _build_output_word(self, word: ir.Value) -> ir.Value:
+        """The XOR of a word's moves and its flipped bits, for each of the 16 records."""
+        builder = self._builder
+        funnel_shift = self._declare("llvm.fshl.v16i32", _VECTOR, _VECTOR, _VECTOR, _VECTOR)
+        first_move, end_move, flipped = self._load_row("outputs", word)
+        initial = self._splat(flipped)
+        entry_block = builder.block
+        with self._loop(builder.zext(first_move, _I64), builder.zext(end_move, _I64)) as move:
+            partial = builder.phi(_VECTOR)
+            input_word, rotation, mask = self._load_row("moves", move)
+            value = builder.load(builder.gep(self._input_words, [builder.zext(input_word, _I64)]))
+            rotated = builder.call(funnel_shift, [value, value, self._splat(rotation)])
+            result = builder.xor(partial, builder.and_(rotated, self._splat(mask)))
+            partial.add_incoming(initial, entry_block)
+            partial.add_incoming(result, builder.block)
         return result
 
-    def _write(self, records: list[ir.Value], word: ir.Value) -> None:
-        b, words = self.b, self.args["words"]
-        left = self._splat(b.trunc(b.sub(words, word), _I32))
-        wanted = b.icmp_signed("<", _VECTOR(list(range(LANES))), left)
-        store = self._function(
-            "llvm.masked.store.v16i32.p0", ir.VoidType(), _VECTOR, _POINTER, _I32, wanted.type
+    def _write_output_words(self, records: list[ir.Value], first_word: ir.Value) -> None:
+        """Stores up to 16 words of each record, and none past the record's end."""
+        builder = self._builder
+        words = self._args["words"]
+        remaining = self._splat(builder.trunc(builder.sub(words, first_word), _I32))
+        mask = builder.icmp_signed("<", _VECTOR(list(range(LANES))), remaining)
+        masked_store = self._declare(
+            "llvm.masked.store.v16i32.p0", ir.VoidType(), _VECTOR, _POINTER, _I32, mask.type
         )
-        vectors = [b.load(b.gep(self.results, [_I64(i)])) for i in range(LANES)]
-        for record, vector in zip(records, self._transposed(vectors), strict=True):
-            place = self._at("out", _I32, b.add(b.mul(record, words), word))
-            b.call(store, [vector, place, _I32(4), wanted])
+        vectors = [builder.load(builder.gep(self._output_words, [_I64(i)])) for i in range(LANES)]
+        alignment = _I32(4)
+        for record, vector in zip(records, self._transpose(vectors), strict=True):
+            index = builder.add(builder.mul(record, words), first_word)
+            builder.call(masked_store, [vector, self._element("out", _I32, index), alignment, mask])
 
-    def _transposed(self, vectors: list[ir.Value]) -> list[ir.Value]:
-        """Four rounds of interleaving the first eight vectors with the last eight."""
+    def _transpose(self, vectors: list[ir.Value]) -> list[ir.Value]:
+        """Four rounds of interleaving the first eight vectors with the last eight transpose 16."""
         half = LANES // 2
-        orders = [
+        shuffles = [
             _VECTOR([start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, half)
         ]
         for _ in range(4):
             pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [self.b.shuffle_vector(x, y, order) for x, y in pairs for order in orders]
+            vectors = [
+                self._builder.shuffle_vector(first, second, shuffle)
+                for first, second in pairs
+                for shuffle in shuffles
+            ]
         return vectors
 
     @contextmanager
     def _loop(self, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
-        """The body runs at least once."""
-        b = self.b
-        before, body = b.block, b.append_basic_block()
-        b.branch(body)
-        b.position_at_end(body)
-        index = b.phi(_I64)
+        """Emits a counted loop whose body runs at least once."""
+        builder = self._builder
+        entry_block = builder.block
+        body = builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        index = builder.phi(_I64)
         yield index
-        following, after = b.add(index, _I64(step)), b.append_basic_block()
-        index.add_incoming(start, before)
-        index.add_incoming(following, b.block)
-        b.cbranch(b.icmp_signed("<", following, stop), body, after)
-        b.position_at_end(after)
+        next_index = builder.add(index, _I64(step))
+        exit_block = builder.append_basic_block()
+        index.add_incoming(start, entry_block)
+        index.add_incoming(next_index, builder.block)
+        builder.cbranch(builder.icmp_signed("<", next_index, stop), body, exit_block)
+        builder.position_at_end(exit_block)
 
-    def _at(self, array: str, element: ir.Type, index: ir.Value) -> ir.Value:
-        return self.b.gep(self.args[array], [index], source_etype=element)
+    def _element(self, array: str, element_type: ir.Type, index: ir.Value) -> ir.Value:
+        """A pointer to an element of the argument named `array`."""
+        return self._builder.gep(self._args[array], [index], source_etype=element_type)
 
-    def _row(self, table: str, row: ir.Value) -> list[ir.Value]:
-        first = self.b.mul(row, _I64(3))
-        places = [self._at(table, _I32, self.b.add(first, _I64(i))) for i in range(3)]
-        return [self.b.load(place, typ=_I32) for place in places]
+    def _load_row(self, table: str, row: ir.Value) -> list[ir.Value]:
+        builder = self._builder
+        first = builder.mul(row, _I64(_TABLE_COLUMNS))
+        pointers = [
+            self._element(table, _I32, builder.add(first, _I64(i))) for i in range(_TABLE_COLUMNS)
+        ]
+        return [builder.load(pointer, typ=_I32) for pointer in pointers]
 
     def _splat(self, value: ir.Value) -> ir.Value:
-        one = self.b.insert_element(_VECTOR(None), value, _I32(0))
-        return self.b.shuffle_vector(one, one, _VECTOR(None))
+        in_first_lane = self._builder.insert_element(_VECTOR(None), value, _I32(0))
+        return self._builder.shuffle_vector(in_first_lane, in_first_lane, _VECTOR(None))
 
-    def _function(self, name: str, result: ir.Type, *arguments: ir.Type) -> ir.Function:
+    def _declare(self, name: str, result: ir.Type, *arguments: ir.Type) -> ir.Function:
         return ir.Function(self.module, ir.FunctionType(result, arguments), name)

@@ -1,4 +1,8 @@
-"""The operations that are made of several `project` calls. A family of kernels may fuse them."""
+"""The matmul `project`, and the operations that are made of several calls of it.
+
+A family of kernels implements `project` and inherits the rest, which it may replace with fused
+versions. In all of them, `live` is int32 [2], and only the first live[0] tokens need a result.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,15 @@ from pallas_kernels.routing import Routing, route, weighted_sum
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mlp:
-    """A gated feed-forward network with the norm before it, or a stack of experts."""
+    """A gated feed-forward network: down(activation(gate(norm(x)), up(norm(x)))).
+
+    In a mixture of experts, each of the three matrices has a leading axis of experts.
+    """
 
     norm: RMSNorm
-    gate: Linear
-    up: Linear
-    down: Linear
+    gate: Linear  # [intermediate_size, hidden_size]
+    up: Linear  # [intermediate_size, hidden_size]
+    down: Linear  # [hidden_size, intermediate_size]
     activation: GatedActivation = field(metadata={"static": True})
 
 
@@ -38,13 +45,30 @@ class ComposedOps(Protocol):
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
-        """See `reference.project`."""
+        """Multiplies x by quantized matrices, with the steps around that fused in.
+
+        Args:
+            x: float32 [tokens, columns]. With `routes`, it may be [tokens, top_k, columns].
+            linears: Up to three layers, each [rows, columns], of any weight types. Their matrices
+                may be in pinned host memory.
+            live: int32 [2]. Only the first live[0] tokens need a result.
+            norm: Is applied to x first.
+            gate: Combines the outputs of two layers of equal size. Without it, the layers'
+                outputs are concatenated.
+            residual: Is added last, and has the shape of the result.
+            routes: int32 [tokens, top_k]: each token's experts. The matrices are then
+                [experts, rows, columns]. A route past the last expert needs no result.
+
+        Returns:
+            float32 [tokens, features], or with `routes` [tokens, top_k, features].
+        """
 
     def feed_forward(
         self, x: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None = None
     ) -> jax.Array:
-        hidden = self.project(x, [mlp.gate, mlp.up], live, norm=mlp.norm, gate=mlp.activation)
-        return self.project(hidden, [mlp.down], live, residual=residual)
+        """Returns mlp(x) + residual. All three are float32 [tokens, hidden_size]."""
+        intermediate = self.project(x, [mlp.gate, mlp.up], live, norm=mlp.norm, gate=mlp.activation)
+        return self.project(intermediate, [mlp.down], live, residual=residual)
 
     def fused_moe(
         self,
@@ -54,10 +78,14 @@ class ComposedOps(Protocol):
         live: jax.Array,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        """The weighted sum of each token's experts, plus `residual`."""
-        held = experts.down.matrix.shape[0]
-        routes, weights = route(routing, held)
-        hidden = self.project(
+        """Routes each token to its experts, and returns their weighted sum plus `residual`.
+
+        x, `residual` and the result are float32 [tokens, hidden_size]. If this device holds only
+        some of the experts, the sum is over those.
+        """
+        num_local_experts = experts.down.matrix.shape[0]
+        routes, weights = route(routing, num_local_experts)
+        intermediate = self.project(
             x,
             [experts.gate, experts.up],
             live,
@@ -65,10 +93,14 @@ class ComposedOps(Protocol):
             gate=experts.activation,
             routes=routes,
         )
-        outputs = self.project(hidden, [experts.down], live, routes=routes)
-        return weighted_sum(outputs, routes, weights, held, residual)
+        outputs = self.project(intermediate, [experts.down], live, routes=routes)
+        return weighted_sum(outputs, routes, weights, num_local_experts, residual)
 
     def project_heads(self, x: jax.Array, linear: Linear, live: jax.Array) -> jax.Array:
-        """x [tokens, heads, columns] times a matrix for each head: [tokens, heads, rows]."""
+        """Multiplies each head by a matrix of its own, as latent attention needs.
+
+        x is float32 [tokens, heads, columns], the matrix is [heads, rows, columns], and the result
+        is [tokens, heads, rows].
+        """
         every_head = jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])
         return self.project(x, [linear], live, routes=every_head)

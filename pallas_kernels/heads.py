@@ -1,18 +1,23 @@
-"""The shape of one layer's attention, and of its paged cache. Imports no JAX."""
+"""The shapes of one layer's attention heads and of its paged KV cache. Imports no JAX."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-PAGE_SIZE = 64  # tokens
-CACHE_BLOCK = 32  # values that share a scale in a quantized cache
+PAGE_SIZE = 64  # tokens in a page of the KV cache
+CACHE_BLOCK = 32  # features that share a scale in a quantized KV cache
+
+_FLOAT16_MAX = 65504.0
+_SCALE_BITS = 16  # a quantized block's scale is a float16
 
 
 @dataclass(frozen=True)
 class CacheType:
-    name: str
-    dtype: str
-    bits: int
+    """How a KV cache stores its keys and values."""
+
+    name: str  # as in a recipe's `quantization.kv_cache`
+    dtype: str  # of `KVCache.data`
+    bits: int  # for each cached feature, not counting the scales
 
     @property
     def quantized(self) -> bool:
@@ -20,15 +25,15 @@ class CacheType:
 
     @property
     def largest(self) -> float:
-        """The largest magnitude that it holds. A quantized block's scale is a float16."""
+        """The largest magnitude that the cache can hold."""
         if self.quantized:
-            return 65504.0 * (1 << self.bits - 1)
-        return 65504.0 if self.dtype == "float16" else 2.0**127
+            return _FLOAT16_MAX * (1 << (self.bits - 1))  # the largest scale times the largest code
+        return _FLOAT16_MAX if self.dtype == "float16" else 2.0**127
 
 
 CACHE_TYPES = {
-    kind.name: kind
-    for kind in (
+    cache_type.name: cache_type
+    for cache_type in (
         CacheType("f32", "float32", 32),
         CacheType("f16", "float16", 16),
         CacheType("bf16", "bfloat16", 16),
@@ -40,65 +45,85 @@ CACHE_TYPES = {
 
 @dataclass(frozen=True)
 class Heads:
-    """Neighbouring query heads share a key head. A token's input is queries, keys, then values."""
+    """The attention heads of one layer: multi-head, grouped-query or latent (MLA).
 
-    num_heads: int
+    Attention's input for a token is its query heads, its key heads, then its value heads, each of
+    `head_dim` features. Latent attention has no value heads.
+    """
+
+    num_heads: int  # query heads; neighbouring ones share a KV head
     num_kv_heads: int
-    head_dim: int
-    scale: float
-    rotary_dim: int  # leading values of each head that RoPE turns
-    interleaved_rope: bool  # RoPE turns neighbours; otherwise the two halves of `rotary`
-    sliding_window: int = 0  # tokens that a query sees, itself included; 0 for all
-    latent_dim: int = 0  # if set, a value is this many trailing values of its key, stored once
-    normed_values: bool = False  # values are RMS-normed too, without weights, if the heads are
+    head_dim: int  # features of a query or a key
+    scale: float  # multiplies the scores before the softmax
+    rotary_dim: int  # RoPE rotates this many leading features of each query and key
+    # If true, RoPE pairs neighbouring features, as GPT-J does. If false, it pairs the two halves
+    # of the rotated features, as GPT-NeoX does.
+    interleaved_rope: bool
+    sliding_window: int = 0  # tokens that a query attends to, itself included; 0 means all
+    # If set, a token's value is this many trailing features of its key, and is not stored again.
+    latent_dim: int = 0
+    # If true, and queries and keys have norms, values are RMS-normed too, without weights.
+    normed_values: bool = False
 
     @property
     def queries_per_kv(self) -> int:
+        """The number of query heads that share a KV head."""
         return self.num_heads // self.num_kv_heads
 
     @property
     def v_head_dim(self) -> int:
+        """The features of a value, and so of each head's output."""
         return self.latent_dim or self.head_dim
 
     @property
     def planes(self) -> int:
-        """Arrays cached for each key head: keys, then values."""
+        """How many arrays a page holds for each KV head: keys and values, or only keys."""
         return 1 if self.latent_dim else 2
 
     @property
     def partners(self) -> list[int]:
-        """The index that RoPE mixes into each value of a head."""
+        """For each feature of a head, the feature that RoPE pairs it with, or itself if none."""
         half = self.rotary_dim // 2
-        turned = [
-            i ^ 1 if self.interleaved_rope else (i + half) % (2 * half) for i in range(2 * half)
-        ]
-        return turned + list(range(self.rotary_dim, self.head_dim))
+        if self.interleaved_rope:
+            rotated = [i ^ 1 for i in range(2 * half)]
+        else:
+            rotated = [*range(half, 2 * half), *range(half)]
+        return rotated + list(range(self.rotary_dim, self.head_dim))
 
     def page_shapes(self, kind: CacheType) -> dict[str, tuple[tuple[int, ...], str]]:
-        """Shape and dtype of one page. In q4_0, a byte holds values i and i + 16 of a block."""
-        lead = (self.num_kv_heads, self.planes)
-        data = (*lead, PAGE_SIZE, self.head_dim // (2 if kind.bits == 4 else 1))
-        shapes: dict[str, tuple[tuple[int, ...], str]] = {"data": (data, kind.dtype)}
+        """The shape and dtype of one page of each array of a `KVCache`, by the array's name.
+
+        In q4_0, a byte holds features i and i + 16 of a block.
+        """
+        leading = (self.num_kv_heads, self.planes)
+        row_length = self.head_dim // 2 if kind.bits == 4 else self.head_dim
+        shapes: dict[str, tuple[tuple[int, ...], str]] = {
+            "data": ((*leading, PAGE_SIZE, row_length), kind.dtype)
+        }
         if kind.quantized:
-            shapes["scales"] = (*lead, self.head_dim // CACHE_BLOCK, PAGE_SIZE), "float16"
+            shapes["scales"] = ((*leading, self.head_dim // CACHE_BLOCK, PAGE_SIZE), "float16")
         return shapes
 
     def page_bytes(self, kind: CacheType) -> int:
-        bits = kind.bits * self.head_dim + (
-            16 * self.head_dim // CACHE_BLOCK if kind.quantized else 0
-        )
-        return self.num_kv_heads * self.planes * PAGE_SIZE * bits // 8
+        """The size of one page of one layer, with its scales."""
+        row_bits = kind.bits * self.head_dim
+        if kind.quantized:
+            row_bits += _SCALE_BITS * self.head_dim // CACHE_BLOCK
+        return self.num_kv_heads * self.planes * PAGE_SIZE * row_bits // 8
 
 
 @dataclass(frozen=True)
 class DeltaHeads:
-    """A gated delta net. Value head v uses key head v % keys, and keeps a [size, size] state."""
+    """The heads of a gated delta net, a linear attention with a state in place of a KV cache.
 
-    num_k_heads: int
+    Value head v uses query and key head v % num_k_heads, and has a state [head_dim, head_dim].
+    """
+
+    num_k_heads: int  # key heads, and as many query heads
     num_v_heads: int
-    head_dim: int
+    head_dim: int  # features of a query, a key or a value
 
     @property
     def conv_dim(self) -> int:
-        """A token's input is queries, keys, then values."""
+        """The channels of the convolution: a token's queries, keys, then values."""
         return (2 * self.num_k_heads + self.num_v_heads) * self.head_dim

@@ -1,4 +1,4 @@
-"""A quantized matrix as a JAX value, and its plain-XLA decoding from the lanes layout."""
+"""A quantized matrix as a JAX value, and how plain XLA dequantizes it from the lanes layout."""
 
 from __future__ import annotations
 
@@ -13,19 +13,21 @@ from jax import lax
 from numpy.typing import ArrayLike
 
 from pallas_kernels.formats import Format, Number, minifloat_bits
-from pallas_kernels.lanes import TILE_ROWS, WORD_BYTES, Lanes
+from pallas_kernels.lanes import SPAN_SECTIONS, TILE_ROWS, WORD_BYTES, Lanes, Section
 from pallas_kernels.layout import Layout, pack_rows, packed_shape
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Matrix:
-    """Weights [rows, columns], or [experts, rows, columns], that stay quantized in memory."""
+    """Weights that stay quantized in memory, repacked for one family of kernels."""
 
-    words: jax.Array  # int32, of `packed_shape(layout, shape)`
+    words: jax.Array  # int32, shaped as `packed_shape(layout, shape)` says
     layout: Layout = field(metadata={"static": True})
+    # [rows, columns] or [experts, rows, columns]. Rows are output features, and columns are input.
     shape: tuple[int, ...] = field(metadata={"static": True})
-    pinned: bool = field(default=False, metadata={"static": True})  # in the host's memory
+    # If true, the words are in pinned host memory, and a GPU reads them over its link to the host.
+    pinned: bool = field(default=False, metadata={"static": True})
 
     @property
     def format(self) -> Format:
@@ -40,45 +42,56 @@ class Matrix:
         return self.shape[-1]
 
     def fetch(self, first: jax.Array | int, count: int) -> jax.Array:
-        """Experts, or tiles of a plain matrix, in the device's memory. No more crosses the link."""
+        """Returns the words of `count` experts, or tiles of a dense matrix, in device memory.
+
+        Of a pinned matrix, only this slice is copied from the host.
+        """
         words = lax.dynamic_slice_in_dim(self.words, first, count, allow_negative_indices=False)
         return jax.device_put(words, jax.memory.Space.Device) if self.pinned else words
 
     @classmethod
     def from_gguf(cls, layout: Layout, raw: np.ndarray, shape: tuple[int, ...]) -> Matrix:
-        """Repacks a GGUF tensor's bytes in one piece."""
-        count = math.prod(shape[:-2])
-        words = np.empty(packed_shape(layout, (count, *shape[-2:])), np.int32)
-        for rows, out in zip(raw.view(np.uint8).reshape(count, shape[-2], -1), words, strict=True):
+        """Repacks the bytes of a whole GGUF tensor at once."""
+        num_matrices = math.prod(shape[:-2])
+        matrices = raw.view(np.uint8).reshape(num_matrices, shape[-2], -1)
+        words = np.empty(packed_shape(layout, (num_matrices, *shape[-2:])), np.int32)
+        for rows, out in zip(matrices, words, strict=True):
             pack_rows(layout, rows, out)
         return cls(jnp.asarray(words.reshape(packed_shape(layout, shape))), layout, shape)
 
 
 def decode_number(number: Number, bits: jax.Array) -> jax.Array:
-    """float32 from a number's bits, held at the bottom of an int32 under any others."""
+    """A scale or minimum as float32, from the low bits of int32 `bits`. Higher bits are ignored."""
     if number.encoding == "float16":
         return _from_float16(bits) * number.factor
     if number.encoding == "one":
         return jnp.full_like(bits, number.factor, jnp.float32)
-    bits = (bits & 255) << 23 if number.encoding == "e8m0" else bits << 32 - 8 * number.nbytes
-    return lax.bitcast_convert_type(bits, jnp.float32) * number.factor
+    if number.encoding == "e8m0":
+        float32_bits = (bits & 0xFF) << 23  # into the exponent
+    else:
+        float32_bits = bits << (32 - 8 * number.nbytes)
+    return lax.bitcast_convert_type(float32_bits, jnp.float32) * number.factor
 
 
 def _from_float16(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
 
 
-def decode_levels(fmt: Format, codes: jax.Array, indices: jax.Array) -> jax.Array:
-    """The weights before their scales: float32 [..., groups, values of a group, rows]."""
+def _decode_levels(fmt: Format, codes: jax.Array, indices: jax.Array) -> jax.Array:
+    """The weights before their scales: float32 [..., groups, weights of a group, rows]."""
     assert fmt.codes
+    *leading, _, rows = codes.shape
     if fmt.grid:
-        # An index may come once for its run, or once for each weight.
-        indices = indices.reshape(*codes.shape[:-2], fmt.block // fmt.run, -1, codes.shape[-1])
-        places = indices * fmt.run + np.arange(fmt.run)[:, None]
-        levels = _look_up(fmt.grid.entries.ravel(), places).reshape(codes.shape) * (1 - 2 * codes)
+        # A grid index may be given once for its entry, or once for each weight.
+        indices = indices.reshape(*leading, fmt.block // fmt.run, -1, rows)
+        flat_indices = indices * fmt.run + np.arange(fmt.run)[:, None]
+        unsigned = _look_up(fmt.grid.entries.ravel(), flat_indices).reshape(codes.shape)
+        levels = unsigned * (1 - 2 * codes)
+    elif fmt.table:
+        levels = _look_up(fmt.table, codes)
     else:
-        levels = _look_up(fmt.table, codes) if fmt.table else codes - fmt.codes.zero
-    return levels.reshape(*codes.shape[:-2], -1, fmt.group, codes.shape[-1]).astype(jnp.float32)
+        levels = codes - fmt.codes.zero
+    return levels.reshape(*leading, -1, fmt.group, rows).astype(jnp.float32)
 
 
 def _look_up(table: ArrayLike, index: jax.Array) -> jax.Array:
@@ -86,17 +99,23 @@ def _look_up(table: ArrayLike, index: jax.Array) -> jax.Array:
     return entries.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def decode_factors(
+def _decode_factors(
     fmt: Format, groups: list[jax.Array], numbers: list[jax.Array]
 ) -> list[jax.Array]:
-    """Each group's scale, and its minimum if the type has one: float32 [..., groups, rows]."""
+    """Each group's effective scale, then its minimum if any: float32 [..., groups, rows]."""
     factors = list(numbers)
-    for i, (values, spec) in enumerate(zip(groups, fmt.group_fields, strict=True)):
-        if spec.minifloat:
-            factors[i] = factors[i] * (_from_float16(minifloat_bits(values)) * 256)
+    for i, (stored, group_field) in enumerate(zip(groups, fmt.group_fields, strict=True)):
+        if group_field.minifloat:
+            multiples = _from_float16(minifloat_bits(stored)) * 256
         else:
-            factors[i] = factors[i] * (values * spec.step - spec.zero).astype(jnp.float32)
+            multiples = (stored * group_field.step - group_field.zero).astype(jnp.float32)
+        factors[i] = factors[i] * multiples
     return factors
+
+
+def _apply_factors(levels: jax.Array, factors: list[jax.Array]) -> jax.Array:
+    weights = factors[0][..., None, :] * levels
+    return weights + factors[1][..., None, :] if len(factors) > 1 else weights
 
 
 def dequantize(
@@ -106,87 +125,103 @@ def dequantize(
     groups: list[jax.Array],
     numbers: list[jax.Array],
 ) -> jax.Array:
-    """The formats' formula. Arguments and the result are [..., values of a block, rows]."""
-    levels = decode_levels(fmt, codes, indices)
-    return _scaled(levels, decode_factors(fmt, groups, numbers)).reshape(codes.shape)
+    """Applies the formula of `formats.py` to blocks that have been unpacked from any layout.
 
-
-def _scaled(levels: jax.Array, factors: list[jax.Array]) -> jax.Array:
-    weights = factors[0][..., None, :] * levels
-    return weights + factors[1][..., None, :] if len(factors) > 1 else weights
+    `indices` are those of the grid. `groups` follows `fmt.group_fields`, and `numbers` follows
+    `fmt.numbers`. Every array, and the result, is [..., values of a block, rows].
+    """
+    levels = _decode_levels(fmt, codes, indices)
+    return _apply_factors(levels, _decode_factors(fmt, groups, numbers)).reshape(codes.shape)
 
 
 def decode_tiles(layout: Lanes, words: jax.Array, rows: jax.Array | None = None) -> jax.Array:
-    """Records [..., blocks, words] to float32 [..., columns, 32 rows], as one fusable formula.
+    """Dequantizes tiles [..., blocks, words] to float32 [..., columns, 32 rows], in one fusion.
 
-    With `rows`, it reads only those rows of a matrix, and gives [len(rows), columns, 1].
+    With `rows`, it reads only those rows of a matrix, and returns [len(rows), columns, 1].
     """
 
-    def read(start: int, stop: int, size: int, uses: int) -> jax.Array:
+    def read(start: int, stop: int, value_bytes: int, uses: int) -> jax.Array:
         if rows is None:
-            return read_records(words[..., None, :], start, stop, size)
-        each, lane = 4 // size, (rows % TILE_ROWS)[:, None, None]
-        index = np.arange(start // 4, stop // 4, TILE_ROWS // each) + lane // each
-        part = words[(rows // TILE_ROWS)[:, None, None], np.arange(words.shape[1])[:, None], index]
-        return (part >> 8 * size * (lane % each))[:, :, None, :, None]
+            return read_records(words[..., None, :], start, stop, value_bytes)
+        per_word = 4 // value_bytes
+        lane = (rows % TILE_ROWS)[:, None, None]
+        word = np.arange(start // 4, stop // 4, TILE_ROWS // per_word) + lane // per_word
+        tile = (rows // TILE_ROWS)[:, None, None]
+        block = np.arange(words.shape[1])[:, None]
+        values = words[tile, block, word] >> (8 * value_bytes * (lane % per_word))
+        return values[:, :, None, :, None]
 
     levels, factors = unpack_blocks(layout, read)
-    weights = factors[0] if levels is None else _scaled(levels, factors)
-    lead = words.shape[:-2] if rows is None else rows.shape
-    return weights.reshape(*lead, -1, weights.shape[-1])
+    weights = factors[0] if levels is None else _apply_factors(levels, factors)
+    leading = words.shape[:-2] if rows is None else rows.shape
+    return weights.reshape(*leading, -1, weights.shape[-1])
 
 
 def read_records(words: jax.Array, start: int, stop: int, size: int) -> jax.Array:
-    """The bytes from `start` to `stop` of records [..., words], as values [..., count, 32 rows]."""
-    part = words[..., start // 4 : stop // 4]
+    """Reads bytes `start` to `stop` of records [..., words] as values of `size` bytes.
+
+    Returns int32 [..., count, 32 rows]. A value lies in the low bits, and others may lie above it.
+    """
+    values = words[..., start // 4 : stop // 4]
     if size < 4:
-        part = part[..., None] >> np.arange(0, 32, 8 * size)
-    return part.reshape(*words.shape[:-1], -1, TILE_ROWS)
+        values = values[..., None] >> np.arange(0, 32, 8 * size)
+    return values.reshape(*words.shape[:-1], -1, TILE_ROWS)
 
 
 def unpack_blocks(
     layout: Lanes, read: Callable[[int, int, int, int], jax.Array]
 ) -> tuple[jax.Array | None, list[jax.Array]]:
-    """The levels and the factors of each block. Float types have no levels, and one factor.
+    """Returns each block's levels, and its groups' factors: their scales, and minimums if any.
 
-    read(start, stop, size, uses) gives the values of `size` bytes in a range of each record, as
-    [..., blocks, copies, count, rows]. There may be one copy, or one for each of so many uses.
+    A float type has no levels, and its one factor is the weights.
+
+    `read(start, stop, size, uses)` reads a range of each record as `read_records` does, and returns
+    [..., blocks, copies, count, rows]. Each value will be used `uses` times, and `read` may return
+    either one copy or one for each use.
     """
     fmt = layout.format
-    *lead, _, _, width = jax.eval_shape(lambda: read(0, WORD_BYTES // 2, 2, 1)).shape
+    *leading, _, _, rows = jax.eval_shape(lambda: read(0, WORD_BYTES // 2, 2, 1)).shape
 
-    def number(spec: Number) -> jax.Array:
-        if not spec.nbytes:
-            return jnp.full((*lead, 1, width), spec.factor)
-        start = layout.number_offset(spec)
-        bits = read(start, start + TILE_ROWS * spec.nbytes, spec.nbytes, fmt.block // fmt.group)
-        return decode_number(spec, bits[..., 0, :])
+    def read_number(number: Number) -> jax.Array:
+        if not number.nbytes:
+            return jnp.full((*leading, 1, rows), number.factor)
+        start = layout.number_offset(number)
+        bits = read(start, start + TILE_ROWS * number.nbytes, number.nbytes, fmt.block // fmt.group)
+        return decode_number(number, bits[..., 0, :])
 
-    def values(name: str, uses: int = 1) -> jax.Array:
-        packing, start = layout.packing(name)
+    def read_section(section: Section, uses: int = 1) -> jax.Array:
+        packing = layout.packing(section)
         if not packing.words:
-            return jnp.zeros((*lead, fmt.block if name == "codes" else 1, width), jnp.int32)
-        if name in ("groups", "highs"):  # once in a record
-            first, stop, spans = start, start + WORD_BYTES * packing.words, 1
+            return jnp.zeros((*leading, fmt.block if section == "codes" else 1, rows), jnp.int32)
+        offset = layout.section_offset(section)
+        if section in SPAN_SECTIONS:  # all the spans are read, and this section is cut from each
+            start = layout.section_offset("codes")
+            stop = layout.record_bytes
+            spans = layout.spans
         else:
-            first, stop, spans = layout.packing("codes")[1], layout.record_bytes, layout.spans
-        total = jnp.int32(0)
+            start = offset
+            stop = offset + WORD_BYTES * packing.words
+            spans = 1
+        values = jnp.int32(0)
         for plane in packing.planes:
+            # The shift of each value within a word: bundle by bundle, and in each slot by slot.
             shifts = np.add.outer(np.arange(0, 8, plane.width), np.arange(0, 32, 8)).ravel()
-            words = read(first, stop, 4, len(shifts) * uses)
+            words = read(start, stop, 4, len(shifts) * uses)
             copies = (len(shifts), uses) if words.shape[-3] > 1 else (1, 1)
-            words = words.reshape(*lead, *copies, spans, -1, width)
-            own = words[..., (start - first) // WORD_BYTES + plane.first_word :, :]
-            own = jnp.moveaxis(own[..., : plane.words, :], (-5, -4), (-3, -2))
-            part = own >> shifts[:, None, None] & (1 << plane.width) - 1
-            part = part.reshape(*lead, spans, -1, copies[1], width)
-            total = total | part[..., : 4 * packing.bundles, :, :] << plane.position
-        return total.reshape(*lead, -1, width)
+            words = words.reshape(*leading, *copies, spans, -1, rows)
+            words = words[..., (offset - start) // WORD_BYTES + plane.first_word :, :]
+            words = jnp.moveaxis(words[..., : plane.words, :], (-5, -4), (-3, -2))
+            bits = (words >> shifts[:, None, None]) & ((1 << plane.width) - 1)
+            bits = bits.reshape(*leading, spans, -1, copies[1], rows)
+            values = values | (bits[..., : packing.slots * packing.bundles, :, :] << plane.position)
+        return values.reshape(*leading, -1, rows)
 
-    numbers = list(map(number, fmt.numbers))
+    numbers = [read_number(number) for number in fmt.numbers]
     if not fmt.codes:
         return None, numbers
-    groups = jnp.split(values("groups"), len(fmt.group_fields), -2) if fmt.group_fields else []
-    indices = values("lows", fmt.run) | values("highs", fmt.run) << 8
-    levels = decode_levels(fmt, values("codes"), indices)
-    return levels, decode_factors(fmt, groups, numbers)
+    groups = []
+    if fmt.group_fields:
+        groups = jnp.split(read_section("groups"), len(fmt.group_fields), -2)
+    indices = read_section("lows", fmt.run) | (read_section("highs", fmt.run) << 8)
+    levels = _decode_levels(fmt, read_section("codes"), indices)
+    return levels, _decode_factors(fmt, groups, numbers)

@@ -1,4 +1,10 @@
-"""What every version of the matmul and attention kernels is given."""
+"""What every version of the kernels is given: weights, the KV cache, and the layout of a step.
+
+A step is one forward pass over the new tokens of several sequences. Their tokens lie one sequence
+after another on a single axis, which is padded to the size that the step was compiled for. The
+`live` arrays say how much is not padding. Padding may hold anything, NaN included, and so may the
+results for it.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import CacheType
 from pallas_kernels.matrix import Matrix
 
@@ -15,84 +22,115 @@ from pallas_kernels.matrix import Matrix
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Linear:
-    matrix: Matrix
+    """A linear layer, or one for each expert: y = (x @ matrix.T) * scale + bias."""
+
+    matrix: Matrix  # [rows, columns] or [experts, rows, columns]; rows are the output features
     bias: jax.Array | None = None  # float32 [rows] or [experts, rows]
-    scale: jax.Array | None = None  # float32 [1] or [experts]; applied before the bias
+    scale: jax.Array | None = None  # float32 [1] or [experts]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RMSNorm:
-    """RMS normalization."""
+    """RMS normalization over the last axis. It is an operand so that kernels can fuse it."""
 
-    weight: jax.Array
+    weight: jax.Array  # float32 [features]
     epsilon: float = field(metadata={"static": True})
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.weight
 
 
-HeadNorms = tuple[RMSNorm, RMSNorm]  # of each query head, and of each key head
+# The norms of each query head and of each key head (QK norm), with weights [head_dim].
+HeadNorms = tuple[RMSNorm, RMSNorm]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's pages, shaped as `Heads.page_shapes` says."""
+    """One layer's paged KV cache.
+
+    Each array is [pages, ...], with the rest of its shape from `Heads.page_shapes`. A family of
+    kernels may order the values within a page in its own way, so only the family that wrote a
+    cache can read it.
+    """
 
     kind: CacheType = field(metadata={"static": True})
-    data: jax.Array
-    scales: jax.Array | None = None
+    data: jax.Array  # the keys and values, or their quantized codes
+    scales: jax.Array | None = None  # only in a quantized cache
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where the tokens of a step stand. They are cut into tiles, each within one sequence."""
+    """Tells attention where each token of a step lies in its sequence and in the KV cache.
 
-    live: jax.Array  # int32 [2]: how many tokens, and how many tiles, are not padding
-    tiles: jax.Array  # int32 [tiles, 4]: first token, count, first position, sequence
-    pages: jax.Array  # int32 [sequences, pages]
-    slots: jax.Array  # int32 [tokens]: page * PAGE + offset, where each token is cached
-    cos: jax.Array  # float32 [tokens, head size]; RoPE is x * cos + x[partners] * sin
+    The tokens are cut into query tiles. A tile holds consecutive tokens of one sequence, which
+    share one pass over that sequence's keys. A position counts tokens from a sequence's start.
+    """
+
+    # int32 [2]: the number of tokens, and the number of tiles, that are not padding.
+    live: jax.Array
+    # int32 [tiles, 4]: the index of a tile's first token in the step, its number of tokens, the
+    # position of its first token, and its sequence.
+    tiles: jax.Array
+    # int32 [sequences, max pages]: each sequence's pages in order, which vLLM calls a block table.
+    pages: jax.Array
+    # int32 [tokens]: where each token's key and value are written, as page * PAGE_SIZE + offset.
+    slots: jax.Array
+    # float32 [tokens, head_dim] each. RoPE turns a head x into x * cos + x[partners] * sin, so
+    # `sin` carries the sign, and features that are not rotated have 1 and 0.
+    cos: jax.Array
     sin: jax.Array
+    # The most tokens that a tile holds, as `Ops.tile_tokens` asked.
     tile_tokens: int = field(metadata={"static": True})
-    horizons: jax.Array | None = None  # int32 [sequences]: any token sees this far ahead
-    starts: jax.Array | None = None  # int32 [sequences]: the position of each one's first token
+    # int32 [sequences]: every token of a sequence attends up to this position, even if that lies
+    # after its own. An image's tokens see each other in this way. 0 leaves attention causal.
+    horizons: jax.Array | None = None
+    # int32 [sequences]: the position of each sequence's first token in this step.
+    starts: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SequenceTable:
-    """Where the tokens of a step stand, for layers that keep a state and no cache."""
+    """Tells a recurrent layer, which has a state and no KV cache, which tokens form a sequence."""
 
-    live: jax.Array  # int32 [2]: how many tokens, and how many sequences, are not padding
-    table: jax.Array  # int32 [sequences, 4]: first token, count, first position, slot
-    owner: jax.Array  # int32 [tokens]: each token's sequence
-    kept: jax.Array | None = None  # int32 [sequences]: later tokens do not change the state
+    # int32 [2]: the number of tokens, and the number of sequences, that are not padding.
+    live: jax.Array
+    # int32 [sequences, 4]: the index of a sequence's first token in the step, its number of
+    # tokens, the position of that first token, and the slot that holds its state.
+    table: jax.Array
+    # int32 [tokens]: each token's sequence, as a row of `table`.
+    owner: jax.Array
+    # int32 [sequences]: how many of a sequence's tokens change its stored state; None means all.
+    # The rest are draft tokens, which get an output but may yet be rejected.
+    kept: jax.Array | None = None
 
 
 def most_tiles(runs: int, size: int, total: int) -> int:
-    """That so many runs can fill, if they hold `total` items in all."""
+    """The most tiles of `size` that `cut_into_tiles` can make of `total` items in `runs` runs."""
     runs = min(runs, total)
     return runs + (total - runs) // size
 
 
 def cut_into_tiles(counts: jax.Array, size: int, total: int) -> tuple[jax.Array, ...]:
-    """Cuts runs of `counts` items, at most `total` in all, into tiles of up to `size`.
+    """Cuts runs of items into tiles of up to `size` items, so that no tile spans two runs.
 
-    Returns each tile's run, its offset within that run and its count. Empty tiles come last.
+    A run is, for example, one sequence's tokens. `counts` is int32 [runs], and adds up to at most
+    `total`. Returns three int32 [tiles]: each tile's run, its offset within that run, and its
+    number of items. Empty tiles come last.
     """
-    index = jnp.arange(most_tiles(len(counts), size, total))
-    each = -(-counts // size)
-    ends = running_total(each)
-    run = jnp.minimum((index[:, None] >= ends).sum(1), len(counts) - 1)
-    offset = (index - (ends - each)[run]) * size
+    tile = jnp.arange(most_tiles(len(counts), size, total))
+    tiles_per_run = ceil_div(counts, size)
+    end_tiles = running_total(tiles_per_run)
+    run = jnp.minimum((tile[:, None] >= end_tiles).sum(1), len(counts) - 1)
+    offset = (tile - (end_tiles - tiles_per_run)[run]) * size
     return run, offset, jnp.clip(counts[run] - offset, 0, size)
 
 
 def running_total(values: jax.Array) -> jax.Array:
-    """A cumulative sum over the last axis, for short axes: it fuses, which `cumsum` does not."""
+    """A cumulative sum over the last axis, for short axes. XLA fuses it, unlike `cumsum`."""
     index = jnp.arange(values.shape[-1])
     return jnp.where(index[:, None] >= index, values[..., None, :], 0).sum(-1)
 
@@ -100,14 +138,18 @@ def running_total(values: jax.Array) -> jax.Array:
 def group_by_expert(
     routes: jax.Array, experts: int, live: jax.Array, size: int
 ) -> tuple[jax.Array, ...]:
-    """Sorts the (token, choice) pairs of the first `live` tokens into tiles of one expert each.
+    """Sorts (token, chosen expert) pairs into tiles of up to `size` pairs that share an expert.
 
-    A route of `experts` or more joins none. Returns each tile's expert, its count, and its pairs
-    [tiles, size], padded with `routes.size`.
+    `routes` is int32 [tokens, top_k], and a pair is an index into the flattened `routes`. Pairs
+    are left out if their token is not among the first `live`, or their route is `experts` or more.
+    Returns each tile's expert [tiles], its number of pairs [tiles], and those pairs [tiles, size],
+    padded with `routes.size`.
     """
-    chosen = jnp.where(jnp.arange(len(routes))[:, None] < live, routes, experts).reshape(-1)
-    counts = (chosen == jnp.arange(experts)[:, None]).sum(1)
-    expert, offset, count = cut_into_tiles(counts, size, routes.size)
-    places = ((running_total(counts) - counts)[expert] + offset)[:, None] + jnp.arange(size)
-    pairs = jnp.argsort(chosen).at[places].get(mode="clip")
+    is_live = jnp.arange(len(routes))[:, None] < live
+    expert_of_pair = jnp.where(is_live, routes, experts).reshape(-1)
+    pairs_per_expert = (expert_of_pair == jnp.arange(experts)[:, None]).sum(1)
+    expert, offset, count = cut_into_tiles(pairs_per_expert, size, routes.size)
+    expert_starts = running_total(pairs_per_expert) - pairs_per_expert
+    sorted_indices = (expert_starts[expert] + offset)[:, None] + jnp.arange(size)
+    pairs = jnp.argsort(expert_of_pair).at[sorted_indices].get(mode="clip")
     return expert, count, jnp.where(jnp.arange(size) < count[:, None], pairs, routes.size)

@@ -1,4 +1,4 @@
-"""The delta net in plain XLA: its convolution, and its rule a chunk of tokens at a time."""
+"""The gated delta net in plain XLA: its convolution, and its recurrence a chunk at a time."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import DeltaHeads
 from pallas_kernels.operands import SequenceTable, cut_into_tiles, running_total
 from pallas_kernels.reference_sizes import TILE_TOKENS
@@ -18,28 +19,32 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 def convolve(
     x: jax.Array,
-    taps: jax.Array,
-    recent: jax.Array,
+    weight: jax.Array,
+    history: jax.Array,
     heads: DeltaHeads,
     runs: SequenceTable,
     epsilon: float,
 ) -> jax.Array:
-    """SiLU of a causal convolution of x [tokens, channels] with taps [channels, lags + 1].
+    """SiLU of a causal convolution of x [tokens, conv_dim] with `weight` [conv_dim, kernel size].
 
-    A sequence's first tokens reach back into `recent` [sequences, lags, channels]. In the result
-    [tokens, heads, size], keys have unit length, and queries that over the root of their size.
+    A sequence's first tokens reach back into `history` [sequences, kernel size - 1, conv_dim]. In
+    the result [tokens, heads, head_dim], keys have length 1, and queries 1 / sqrt(head_dim).
     """
-    lags, token = taps.shape[1] - 1, jnp.arange(len(x))
-    offset = token - runs.table[runs.owner, 0]
-    rows, mixed = jnp.concatenate([x, recent.reshape(-1, x.shape[1])]), x * taps[:, lags]
-    for lag in range(1, lags + 1):
-        own = jnp.where(offset >= lag, token, len(x) + (runs.owner + 1) * lags + offset)
-        mixed += rows.at[own - lag].get(mode="clip") * taps[:, lags - lag]
-    qkv = jax.nn.silu(mixed).reshape(len(x), -1, heads.head_dim)
-    head, squares = jnp.arange(qkv.shape[1])[:, None], (qkv * qkv).sum(-1, keepdims=True)
-    scales = jnp.where(head < heads.num_k_heads, heads.head_dim**-0.5, 1) * lax.rsqrt(
-        squares + epsilon
-    )
+    num_tokens = len(x)
+    max_lag = weight.shape[1] - 1
+    token = jnp.arange(num_tokens)
+    offset = token - runs.table[runs.owner, 0]  # from its sequence's first token
+    rows = jnp.concatenate([x, history.reshape(-1, x.shape[1])])
+    convolved = x * weight[:, max_lag]
+    for lag in range(1, max_lag + 1):
+        # The input from `lag` tokens ago is that many rows before this one, in x or in `history`.
+        row = jnp.where(offset >= lag, token, num_tokens + (runs.owner + 1) * max_lag + offset)
+        convolved += rows.at[row - lag].get(mode="clip") * weight[:, max_lag - lag]
+    qkv = jax.nn.silu(convolved).reshape(num_tokens, -1, heads.head_dim)
+    head = jnp.arange(qkv.shape[1])[:, None]
+    sum_of_squares = (qkv * qkv).sum(-1, keepdims=True)
+    lengths = jnp.where(head < heads.num_k_heads, heads.head_dim**-0.5, 1)
+    scales = lengths * lax.rsqrt(sum_of_squares + epsilon)
     return qkv * jnp.where(head < 2 * heads.num_k_heads, scales, 1)
 
 
@@ -53,66 +58,77 @@ def delta_rule(
 ) -> tuple[jax.Array, jax.Array]:
     """For each token and value head: S *= decay; S += beta * k (v - S'k)'; the output is S'q.
 
-    qkv is [tokens, heads, size], and the output [tokens, value heads, size]. A sequence's state
-    starts as zero at position 0.
+    qkv is [tokens, heads, head_dim], and `log_decay` and `beta` are [tokens, num_v_heads]. Returns
+    the output [tokens, num_v_heads, head_dim] and the new states. At position 0, S starts as zero.
     """
-    if runs.kept is not None:
-        whole, kept = (
-            replace(runs, table=t, kept=None)
-            for t in (runs.table, runs.table.at[:, 1].set(runs.kept))
-        )
-        given = qkv, log_decay, beta, states, heads
-        return delta_rule(*given, whole)[0], delta_rule(*given, kept)[1]
-    first, counts, position, slot = runs.table.T
-    size = min(TILE_TOKENS, -(-len(qkv) // len(counts)))
-    sequence, offset, count = cut_into_tiles(counts, size, len(qkv))
+    if runs.kept is not None:  # the output comes from all tokens, the states from the kept
+        all_tokens = replace(runs, kept=None)
+        kept_tokens = replace(all_tokens, table=runs.table.at[:, 1].set(runs.kept))
+        out, _ = delta_rule(qkv, log_decay, beta, states, heads, all_tokens)
+        _, states = delta_rule(qkv, log_decay, beta, states, heads, kept_tokens)
+        return out, states
+    num_tokens = len(qkv)
+    first_tokens, token_counts, positions, slots = runs.table.T
+    chunk_size = min(TILE_TOKENS, ceil_div(num_tokens, len(token_counts)))
+    chunk_sequences, offsets, counts = cut_into_tiles(token_counts, chunk_size, num_tokens)
 
-    def advance(i: jax.Array, carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (out, states), own = carried, sequence[i]
-        tokens = jnp.where(
-            jnp.arange(size) < count[i], first[own] + offset[i] + jnp.arange(size), len(qkv)
-        )
-        chunk = (x.at[tokens].get(mode="fill", fill_value=0) for x in (qkv, log_decay, beta))
-        state = jnp.where(position[own] + offset[i] > 0, states[slot[own]], 0)
-        result, state = _causal_chunk(heads, state, *chunk)
-        target = jnp.where(count[i] > 0, slot[own], len(states))
-        return out.at[tokens].set(result, mode="drop"), states.at[target].set(state, mode="drop")
+    def run_chunk(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        out, states = carry
+        sequence = chunk_sequences[i]
+        is_live = jnp.arange(chunk_size) < counts[i]
+        first_token = first_tokens[sequence] + offsets[i]
+        tokens = jnp.where(is_live, first_token + jnp.arange(chunk_size), num_tokens)
+        state = jnp.where(positions[sequence] + offsets[i] > 0, states[slots[sequence]], 0)
+        inputs = [x.at[tokens].get(mode="fill", fill_value=0) for x in (qkv, log_decay, beta)]
+        result, state = _solve_chunk_causally(heads, state, *inputs)
+        slot = jnp.where(counts[i] > 0, slots[sequence], len(states))
+        return out.at[tokens].set(result, mode="drop"), states.at[slot].set(state, mode="drop")
 
-    start = qkv[:, -heads.num_v_heads :], states
-    if len(count) == 1:  # on ROCm, the host waits for the GPU at every turn of a loop
-        return advance(jnp.int32(0), start)
-    return lax.fori_loop(0, (count > 0).sum(), advance, start)
+    initial = (qkv[:, -heads.num_v_heads :], states)
+    if len(counts) == 1:  # on ROCm, the host waits for the GPU at every turn of a loop
+        return run_chunk(jnp.int32(0), initial)
+    return lax.fori_loop(0, (counts > 0).sum(), run_chunk, initial)
 
 
-def _causal_chunk(
+def _solve_chunk_causally(
     heads: DeltaHeads, state: jax.Array, qkv: jax.Array, log_decay: jax.Array, beta: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Keeps a NaN from the tokens before it, which `_chunk` would multiply it into by zero."""
+    """Keeps a NaN from spoiling earlier tokens. `_solve_chunk` masks by multiplying with zero."""
     if len(qkv) == 1:
-        return _chunk(heads, state, qkv, log_decay, beta)
+        return _solve_chunk(heads, state, qkv, log_decay, beta)
     is_nan = jnp.isnan(qkv).any((1, 2)) | jnp.isnan(log_decay + beta).any(1)
-    spoiled = running_total(is_nan)[:, None] > 0
-    log_decay, beta = (jnp.where(spoiled, 0, x) for x in (log_decay, beta))
-    out, state = _chunk(heads, state, jnp.where(spoiled[..., None], 0, qkv), log_decay, beta)
-    return jnp.where(spoiled[..., None], jnp.nan, out), jnp.where(spoiled[-1], jnp.nan, state)
+    is_spoiled = running_total(is_nan)[:, None] > 0
+    log_decay = jnp.where(is_spoiled, 0, log_decay)
+    beta = jnp.where(is_spoiled, 0, beta)
+    qkv = jnp.where(is_spoiled[..., None], 0, qkv)
+    out, state = _solve_chunk(heads, state, qkv, log_decay, beta)
+    return jnp.where(is_spoiled[..., None], jnp.nan, out), jnp.where(is_spoiled[-1], jnp.nan, state)
 
 
-def _chunk(heads: DeltaHeads, state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each token's correction depends on the earlier ones linearly, so one solve finds them all."""
-    qkv, log_decay, beta = (x.swapaxes(0, 1) for x in inputs)
+def _solve_chunk(
+    heads: DeltaHeads, state: jax.Array, qkv: jax.Array, log_decay: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns a chunk's outputs and the state after it, without a loop over its tokens.
+
+    A token's correction, beta * (v - S'k), depends linearly on the earlier tokens' corrections, so
+    one triangular solve finds them all. In the einsums, h is a head, and t and s are tokens.
+    """
+    num_tokens = len(qkv)
+    qkv, log_decay, beta = (x.swapaxes(0, 1) for x in (qkv, log_decay, beta))
     q, k, v = jnp.split(qkv, [heads.num_k_heads, 2 * heads.num_k_heads])
     q, k = (jnp.tile(x, (heads.num_v_heads // heads.num_k_heads, 1, 1)) for x in (q, k))
-    total, beta = jnp.cumsum(log_decay, 1)[..., None], beta[..., None]
-    between = jnp.exp(
-        jnp.where(jnp.tri(q.shape[1], dtype=bool), total - total.swapaxes(1, 2), -jnp.inf)
-    )
-    corrections = beta * (v - jnp.exp(total) * _einsum("htk,hkv->htv", k, state))
-    if q.shape[1] > 1:
-        overlaps = beta * between * _einsum("htk,hsk->hts", k, k)
+    total_log_decay = jnp.cumsum(log_decay, 1)[..., None]  # since the start of the chunk
+    beta = beta[..., None]
+    is_causal = jnp.tri(num_tokens, dtype=bool)
+    log_decay_between = total_log_decay - total_log_decay.swapaxes(1, 2)
+    decay_between = jnp.exp(jnp.where(is_causal, log_decay_between, -jnp.inf))
+    corrections = beta * (v - jnp.exp(total_log_decay) * _einsum("htk,hkv->htv", k, state))
+    if num_tokens > 1:
+        overlaps = beta * decay_between * _einsum("htk,hsk->hts", k, k)
         corrections = lax.linalg.triangular_solve(
             overlaps, corrections, left_side=True, lower=True, unit_diagonal=True
         )
-    out = jnp.exp(total) * _einsum("htk,hkv->htv", q, state)
-    out += _einsum("hts,hsv->htv", between * _einsum("htk,hsk->hts", q, k), corrections)
-    added = _einsum("htk,htv->hkv", between[:, -1, :, None] * k, corrections)
-    return out.swapaxes(0, 1), jnp.exp(total[:, -1:]) * state + added
+    out = jnp.exp(total_log_decay) * _einsum("htk,hkv->htv", q, state)
+    out += _einsum("hts,hsv->htv", decay_between * _einsum("htk,hsk->hts", q, k), corrections)
+    update = _einsum("htk,htv->hkv", decay_between[:, -1, :, None] * k, corrections)
+    return out.swapaxes(0, 1), jnp.exp(total_log_decay[:, -1:]) * state + update

@@ -1,4 +1,4 @@
-"""How a mixture of experts chooses each token's experts, in plain XLA."""
+"""How a mixture of experts chooses each token's experts and weighs them, in plain XLA."""
 
 from __future__ import annotations
 
@@ -8,77 +8,107 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-LEAST_TOTAL = 2**-14  # of the chosen experts' weights, before it divides them
+# The sum of the chosen experts' weights is raised to this before it divides them.
+LEAST_TOTAL = 2**-14
 
 
 @dataclass(frozen=True)
 class Router:
+    """The rule that turns a router's logits into a choice of experts and their weights."""
+
     top_k: int  # experts for each token
-    sigmoid: bool = False  # turns scores into weights; otherwise a softmax does
-    normalized: bool = True  # the chosen experts' weights add up to `scale`
-    scale: float = 1.0
-    num_groups: int = 1  # experts come only from the groups whose two best are best
+    sigmoid: bool = False  # if true a sigmoid turns logits into weights, and otherwise a softmax
+    normalized: bool = True  # if true, the chosen experts' weights are divided by their sum
+    scale: float = 1.0  # multiplies the weights last
+    # In DeepSeek-V3's grouped top-k, the experts form `num_groups` equal groups. A group ranks by
+    # the sum of its two best experts, and only the best `top_k_groups` groups can be chosen from.
+    num_groups: int = 1
     top_k_groups: int = 1
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Routing:
+    """All that is needed to route one step's tokens in one layer."""
+
     router: Router = field(metadata={"static": True})
-    scores: jax.Array  # float32 [tokens, experts]
-    bias: jax.Array | None = None  # float32 [experts]; it affects only the choice
-    first_expert: jax.Array | None = None  # int32 [1], if this device holds only some experts
+    # float32 [tokens, experts]: the router's logits, for the experts of all devices.
+    scores: jax.Array
+    # float32 [experts]: is added after the sigmoid or softmax. It changes which experts are
+    # chosen, but not their weights.
+    bias: jax.Array | None = None
+    # int32 [1]: the first expert that this device holds, if it holds only some.
+    first_expert: jax.Array | None = None
 
     @property
     def chooses_by_score(self) -> bool:
-        """Whether the raw scores rank the experts as their weights would."""
+        """Whether the top-k can be taken of the raw logits, since the softmax keeps their order."""
         return not self.router.sigmoid and self.bias is None and self.router.num_groups == 1
 
 
-def route(routing: Routing, held: int) -> tuple[jax.Array, jax.Array]:
-    """Each token's experts and their weights. An expert on another device is numbered `held`."""
-    router, scores = routing.router, routing.scores
-    odds = jax.nn.sigmoid(scores) if router.sigmoid else jax.nn.softmax(scores)
-    merit = scores if routing.chooses_by_score else odds
+def route(routing: Routing, num_local_experts: int) -> tuple[jax.Array, jax.Array]:
+    """Returns each token's experts, int32 [tokens, top_k], and their float32 weights.
+
+    Experts are numbered from this device's first. One that another device holds gets the number
+    `num_local_experts`.
+    """
+    router = routing.router
+    logits = routing.scores
+    probabilities = jax.nn.sigmoid(logits) if router.sigmoid else jax.nn.softmax(logits)
+    choice_scores = logits if routing.chooses_by_score else probabilities
     if routing.bias is not None:
-        merit += routing.bias
+        choice_scores += routing.bias
     if router.num_groups > 1:
-        grouped = merit.reshape(len(merit), router.num_groups, -1)
-        two_best = jnp.take_along_axis(grouped, _top_k(grouped, 2), -1).sum(-1)
-        groups = _top_k(two_best, router.top_k_groups)
-        chosen = (groups[..., None] == jnp.arange(router.num_groups)).any(1)
-        merit = jnp.where(chosen[..., None], grouped, -jnp.inf).reshape(merit.shape)
-    routes = _top_k(merit, router.top_k)
+        choice_scores = _mask_all_but_best_groups(choice_scores, router)
+    routes = _top_k(choice_scores, router.top_k)
     if routing.chooses_by_score and router.normalized:  # saves the softmax over all experts
-        weights = jax.nn.softmax(jnp.take_along_axis(scores, routes, 1))
+        weights = jax.nn.softmax(jnp.take_along_axis(logits, routes, 1))
     else:
-        weights = jnp.take_along_axis(odds, routes, 1)
+        weights = jnp.take_along_axis(probabilities, routes, 1)
         if router.normalized:
             weights /= jnp.maximum(weights.sum(1, keepdims=True), LEAST_TOTAL)
     if routing.first_expert is not None:
         routes -= routing.first_expert
-        routes = jnp.where((routes >= 0) & (routes < held), routes, held)
+        is_local = (routes >= 0) & (routes < num_local_experts)
+        routes = jnp.where(is_local, routes, num_local_experts)
     return routes, weights * router.scale
 
 
 def weighted_sum(
-    outputs: jax.Array, routes: jax.Array, weights: jax.Array, held: int, residual: jax.Array | None
+    outputs: jax.Array,
+    routes: jax.Array,
+    weights: jax.Array,
+    num_local_experts: int,
+    residual: jax.Array | None,
 ) -> jax.Array:
-    """Of outputs [tokens, used, features]. Those of experts on another device hold anything."""
-    outputs = jnp.where(routes[..., None] < held, outputs, 0)
+    """Sums the experts' outputs [tokens, top_k, features] by the weights that `route` gave.
+
+    The outputs for experts on another device may hold anything, and are left out.
+    """
+    outputs = jnp.where(routes[..., None] < num_local_experts, outputs, 0)
     terms = [outputs[:, i] * weights[:, i, None] for i in range(routes.shape[1])]
     total = sum(terms[1:], terms[0])
     return total if residual is None else residual + total
 
 
-def _top_k(values: jax.Array, count: int) -> jax.Array:
-    """The indices of the largest values on the last axis; in range even where those are NaN."""
+def _mask_all_but_best_groups(scores: jax.Array, router: Router) -> jax.Array:
+    grouped = scores.reshape(len(scores), router.num_groups, -1)
+    group_scores = jnp.take_along_axis(grouped, _top_k(grouped, 2), -1).sum(-1)
+    best_groups = _top_k(group_scores, router.top_k_groups)
+    is_best = (best_groups[..., None] == jnp.arange(router.num_groups)).any(1)
+    return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores.shape)
+
+
+def _top_k(values: jax.Array, k: int) -> jax.Array:
+    """The indices of the k largest values on the last axis. They are in range even with NaNs."""
 
     def by_ranking() -> jax.Array:
         index = jnp.arange(values.shape[-1])
-        mine, other = values[..., None], values[..., None, :]
-        rank = ((other > mine) | (other == mine) & (index < index[:, None])).sum(-1)
-        return jnp.where(rank[..., None, :] == jnp.arange(count)[:, None], index, 0).max(-1)
+        value = values[..., None]
+        other = values[..., None, :]
+        is_outranked = (other > value) | ((other == value) & (index < index[:, None]))
+        rank = is_outranked.sum(-1)
+        return jnp.where(rank[..., None, :] == jnp.arange(k)[:, None], index, 0).max(-1)
 
-    # On a GPU, comparing every pair fuses, which a sort does not.
-    return lax.platform_dependent(cpu=lambda: lax.top_k(values, count)[1], default=by_ranking)
+    # On a GPU, XLA fuses a comparison of every pair, but not a sort.
+    return lax.platform_dependent(cpu=lambda: lax.top_k(values, k)[1], default=by_ranking)

@@ -1,4 +1,4 @@
-"""The operations for ROCm and for NVIDIA cards before sm_80."""
+"""The `gemm` kernels as operations, for ROCm and for NVIDIA cards before sm_80."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache, Linea
 
 @dataclass(frozen=True)
 class GemmOps(XlaOps):
-    operand_type: str = "float16"
+    """Has a matmul and attention built on the vendor's GEMM, and the reference for the rest."""
+
+    operand_type: str = "float16"  # the dtype that a GEMM is given; it sums in float32
 
     compiler_options: ClassVar[dict[str, Any]] = {
         **XlaOps.compiler_options,

@@ -1,4 +1,8 @@
-"""The operations that blocks are written in."""
+"""The operations that a model's layers are written in, and their plain-XLA version.
+
+`Ops` inherits the matmuls from `pallas_kernels/composed.py`: `project`, `feed_forward`, `fused_moe`
+and `project_heads`. `pallas_kernels/operands.py` describes the operands and a step's padding.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ from typing import Any, ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import reference, reference_delta
+from pallas_kernels import reference, reference_attention, reference_delta
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.composed import ComposedOps
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
@@ -17,14 +22,19 @@ from pallas_kernels.reference_sizes import TILE_TOKENS
 
 
 class Ops(ComposedOps, Protocol):
-    """The reference kernels of `pallas_kernels` define what each operation means."""
+    """A family of kernels. `XlaOps` is the reference that defines what each operation computes."""
 
+    # The options that XLA needs to compile a step that uses these kernels.
     compiler_options: ClassVar[dict[str, Any]]
 
     def allocate(self, spec: jax.ShapeDtypeStruct) -> jax.Array:
-        """Memory for a cache, as these kernels need it before the first step."""
+        """Returns an array for a KV cache or a recurrent state, ready for the first step.
 
-    def take_rows(self, matrix: Matrix, rows: jax.Array) -> jax.Array: ...
+        Only these kernels can rely on what it holds. It need not be zeros.
+        """
+
+    def take_rows(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
+        """The embedding look-up: dequantizes the rows int32 [n], to float32 [n, columns]."""
 
     def attend(
         self,
@@ -34,17 +44,49 @@ class Ops(ComposedOps, Protocol):
         at: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
-    ) -> tuple[jax.Array, KVCache]: ...
+    ) -> tuple[jax.Array, KVCache]:
+        """Applies the head norms and RoPE, writes keys and values to the cache, and attends.
+
+        A key or value too large for the cache makes the output NaN for the tokens that see it.
+
+        Args:
+            qkv: float32 [tokens, (num_heads + 2 * num_kv_heads) * head_dim]: each token's queries,
+                keys and values. Latent attention leaves out the values.
+            cache: This layer's KV cache.
+            heads: The sizes of the heads, and the kind of attention.
+            at: Where each token lies in its sequence and in the cache.
+            sinks: float32 [num_heads]: for each head, a further logit in the softmax that has no
+                value.
+            norms: The RMS norms of the query heads and of the key heads, applied before RoPE.
+
+        Returns:
+            float32 [tokens, num_heads * v_head_dim], and the updated cache.
+        """
 
     def convolve(
         self,
         x: jax.Array,
-        taps: jax.Array,
-        recent: jax.Array,
+        weight: jax.Array,
+        history: jax.Array,
         heads: DeltaHeads,
         runs: SequenceTable,
         epsilon: float,
-    ) -> jax.Array: ...
+    ) -> jax.Array:
+        """The delta net's causal depthwise convolution, SiLU, and L2 norm of queries and keys.
+
+        Args:
+            x: float32 [tokens, conv_dim].
+            weight: float32 [conv_dim, kernel size]. The last column multiplies the current token.
+            history: float32 [sequences, kernel size - 1, conv_dim]: the inputs before each
+                sequence's first token in this step, oldest first.
+            heads: How the channels divide into queries, keys and values.
+            runs: Which tokens form a sequence.
+            epsilon: Is added to the sum of squares in the L2 norms.
+
+        Returns:
+            float32 [tokens, 2 * num_k_heads + num_v_heads, head_dim]. Keys have length 1, and
+            queries 1 / sqrt(head_dim).
+        """
 
     def delta_rule(
         self,
@@ -54,24 +96,45 @@ class Ops(ComposedOps, Protocol):
         states: jax.Array,
         heads: DeltaHeads,
         runs: SequenceTable,
-    ) -> tuple[jax.Array, jax.Array]: ...
+    ) -> tuple[jax.Array, jax.Array]:
+        """The gated delta net's recurrence. For each token and value head, with its state S:
+
+            S *= exp(log_decay)
+            S += beta * outer(k, v - k @ S)
+            output = q @ S
+
+        Args:
+            qkv: What `convolve` returned.
+            log_decay: float32 [tokens, num_v_heads].
+            beta: float32 [tokens, num_v_heads].
+            states: float32 [slots, num_v_heads, head_dim, head_dim]. Each family orders a slot's
+                values in its own way. A sequence at position 0 starts from zeros.
+            heads: The numbers and the size of the heads.
+            runs: Which tokens form a sequence, and the slot of its state.
+
+        Returns:
+            float32 [tokens, num_v_heads, head_dim], and the updated states.
+        """
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
-        """How many tokens of one sequence `attend` wants in a tile."""
+        """How many tokens `attend` wants in a query tile, in a step of these padded sizes."""
 
 
 @dataclass(frozen=True)
 class XlaOps(ComposedOps):
-    # By default, the CPU starts a step with whatever any layer can already compute, and keeps it.
+    """The `xla` kernels: the float32 reference. They run on any device and take any size."""
+
+    # By default, XLA on a CPU starts a step with whatever any layer can already compute, and keeps
+    # all of that in memory.
     compiler_options: ClassVar[dict[str, Any]] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     }
     allocate = staticmethod(jnp.zeros_like)
     take_rows = staticmethod(reference.take_rows)
     project = staticmethod(reference.project)
-    attend = staticmethod(reference.attend)
+    attend = staticmethod(reference_attention.attend)
     convolve = staticmethod(reference_delta.convolve)
     delta_rule = staticmethod(reference_delta.delta_rule)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
-        return min(TILE_TOKENS, -(-tokens // sequences))
+        return min(TILE_TOKENS, ceil_div(tokens, sequences))

@@ -1,14 +1,18 @@
-"""Sequences fed to an `attend` kernel in steps, beside their float64 answer."""
+"""Feeds random sequences to an `attend` kernel in steps, and compares it with float64."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.arithmetic import ceil_div, round_up
 from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE
 from pallas_kernels.operands import AttentionMetadata, KVCache, RMSNorm
+from tests.kit.matmul_case import worst_relative_error
 from tests.kit.reference import attend
 
+# The relative error that each cache type may cause.
 TOLERANCE = {"f32": 2e-5, "f16": 3e-3, "bf16": 2e-2, "q8_0": 3e-2, "q4_0": 0.3}
+_EPSILON = 1e-6
 
 
 def attention_error(
@@ -23,79 +27,127 @@ def attention_error(
     stale=0.0,
     ahead=False,
 ):
-    """The relative error. `steps` lists, for each step, the new tokens of each sequence.
+    """Returns the worst token's relative error.
 
-    With `ahead`, the first sequence's tokens see all of their own step, as those of an image do.
+    `steps` lists, for each step, the number of new tokens of each sequence. `tile_tokens` is a
+    number, or a function of a step's padded size. The cache starts full of `stale`. With `ahead`,
+    the first sequence's tokens attend to all of their own step, as those of an image do.
     """
-    rng, kind, lengths = np.random.default_rng(0), CACHE_TYPES[cache_type], np.sum(steps, 0)
-    count, most = heads.num_heads + heads.planes * heads.num_kv_heads, -(-max(lengths) // PAGE_SIZE)
-    qkv = [rng.standard_normal((n, count, heads.head_dim)).astype(np.float32) for n in lengths]
-    angles = rng.uniform(0, 6.3, (max(lengths), heads.head_dim))
-    angles = angles[:, np.minimum(np.arange(heads.head_dim), heads.partners)]
-    turned = np.sign(np.arange(heads.head_dim) - heads.partners)
-    cos, sin = np.where(turned, np.cos(angles), 1), np.sin(angles) * turned
-    sink = rng.normal(2, 1, heads.num_heads).astype(np.float32) if sinks else None
-    weights = rng.uniform(0.5, 1.5, (2, heads.head_dim)).astype(np.float32)
-    head_norms = tuple(RMSNorm(weight, 1e-6) for weight in weights) if norms else None
-    table = rng.permutation(len(lengths) * most).reshape(-1, most).astype(np.int32)
-    arrays = {
-        name: jnp.full((table.size, *shape), 0 if dtype == "int8" else stale, dtype)
-        for name, (shape, dtype) in heads.page_shapes(kind).items()
-    }
-    cache, done, got = KVCache(kind, **arrays), np.zeros_like(lengths), [[] for _ in lengths]
-    run = jax.jit(kernel, static_argnums=2)
+    rng = np.random.default_rng(0)
+    lengths = np.sum(steps, 0)
+    token_shape = (heads.num_heads + heads.planes * heads.num_kv_heads, heads.head_dim)
+    inputs = [rng.standard_normal((n, *token_shape)).astype(np.float32) for n in lengths]
+    cos, sin = _random_rotations(heads, max(lengths), rng)
+    sink_logits = rng.normal(2, 1, heads.num_heads).astype(np.float32) if sinks else None
+    norm_weights = rng.uniform(0.5, 1.5, (2, heads.head_dim)).astype(np.float32)
+    head_norms = tuple(RMSNorm(weight, _EPSILON) for weight in norm_weights) if norms else None
+    max_pages = ceil_div(max(lengths), PAGE_SIZE)
+    page_table = rng.permutation(len(lengths) * max_pages).reshape(-1, max_pages).astype(np.int32)
+    cache = _stale_cache(heads, CACHE_TYPES[cache_type], page_table.size, stale)
+
+    compiled = jax.jit(kernel, static_argnums=2)
+    starts = np.zeros_like(lengths)
+    outputs = [[] for _ in lengths]
     for counts in steps:
-        # Where the tiles follow the size of a step, each step has its own size.
-        longest = sum(counts) if callable(tile_tokens) else max(map(sum, steps))
-        tokens = longest // 8 * 8 + 8
-        size = tile_tokens(tokens) if callable(tile_tokens) else tile_tokens
-        where = [(s, p) for s, n in enumerate(counts) for p in range(done[s], done[s] + n)]
-        tiles = [
-            (i, min(size, done[s] + counts[s] - p), p, s)
-            for i, (s, p) in enumerate(where)
-            if (p - done[s]) % size == 0
-        ]
-        live = np.int32([len(where), len(tiles)])
-        tiles += [(0, 0, 0, 0)] * (len(lengths) + tokens // size - len(tiles))
-        s, p = np.array(where + [(0, 0)] * (tokens - len(where))).T
-        slots = table[s, p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE
-        rotation = np.float32(cos[p]), np.float32(sin[p])
-        horizons = np.int32([done[0] + counts[0] - 1] + [0] * len(done[1:])) if ahead else None
-        at = AttentionMetadata(
-            live,
-            np.int32(tiles),
-            table,
-            np.int32(slots),
-            *rotation,
-            size,
-            horizons,
-            np.int32(done),
+        num_tokens = sum(counts)
+        if callable(tile_tokens):  # then each step has a size of its own
+            padded_tokens = round_up(num_tokens + 1, 8)
+            tile_size = tile_tokens(padded_tokens)
+        else:
+            padded_tokens = round_up(max(map(sum, steps)) + 1, 8)
+            tile_size = tile_tokens
+        sequences, positions = _place_tokens(starts, counts, padded_tokens)
+        tiles = _query_tiles(starts, counts, tile_size)
+        padding_tiles = [(0, 0, 0, 0)] * (len(lengths) + padded_tokens // tile_size - len(tiles))
+        pages = page_table[sequences, positions // PAGE_SIZE]
+        horizons = None
+        if ahead:
+            horizons = np.zeros(len(lengths), np.int32)
+            horizons[0] = starts[0] + counts[0] - 1
+        metadata = AttentionMetadata(
+            live=np.int32([num_tokens, len(tiles)]),
+            tiles=np.int32(tiles + padding_tiles),
+            pages=page_table,
+            slots=np.int32(pages * PAGE_SIZE + positions % PAGE_SIZE),
+            cos=np.float32(cos[positions]),
+            sin=np.float32(sin[positions]),
+            tile_tokens=tile_size,
+            horizons=horizons,
+            starts=np.int32(starts),
         )
-        x = np.stack([qkv[a][b].reshape(-1) for a, b in zip(s, p, strict=True)])
-        x[len(where) :] = np.nan
-        out, cache = run(x, cache, heads, at, sink, head_norms)
-        for row, (sequence, _) in zip(np.float64(out[: len(where)]), where, strict=True):
-            got[sequence].append(row)
-        done += counts
+        places = zip(sequences, positions, strict=True)
+        qkv = np.stack([inputs[sequence][position].ravel() for sequence, position in places])
+        qkv[num_tokens:] = np.nan
+        out, cache = compiled(qkv, cache, heads, metadata, sink_logits, head_norms)
+        for row, sequence in zip(np.asarray(out)[:num_tokens], sequences, strict=False):
+            outputs[sequence].append(row)
+        starts += counts
 
     expected = []
-    later = np.concatenate([np.arange(counts[0])[::-1] for counts in steps]) * ahead
-    for x in qkv:
-        n = len(x)
+    for sequence, x in enumerate(inputs):
         if norms:
-            normed, x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6), x.copy()
-            scales = np.repeat(
-                [*weights, np.ones(heads.head_dim)],
-                [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads],
-                0,
-            )
-            end = None if heads.normed_values else -heads.num_kv_heads
-            x[:, :end] = (normed * scales)[:, :end]
-        rotated = x * cos[:n, None] + x[..., heads.partners] * sin[:n, None]
-        q, k = rotated[:, : heads.num_heads], rotated[:, heads.num_heads :][:, : heads.num_kv_heads]
-        v = k[..., -heads.latent_dim :] if heads.latent_dim else x[:, -heads.num_kv_heads :]
-        expected.append(
-            attend(q, k, v, heads.scale, heads.sliding_window, sink, 0 if expected else later)
-        )
-    got, expected = np.concatenate(got), np.concatenate(expected)
-    return (np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+            x = _apply_head_norms(heads, x, norm_weights)
+        later_tokens_seen = 0
+        if ahead and sequence == 0:
+            later_tokens_seen = np.concatenate([np.arange(counts[0])[::-1] for counts in steps])
+        q, k, v = _rotate_and_split(heads, x, cos[: len(x)], sin[: len(x)])
+        window = heads.sliding_window
+        expected.append(attend(q, k, v, heads.scale, window, sink_logits, later_tokens_seen))
+    return worst_relative_error(np.concatenate(outputs), np.concatenate(expected))
+
+
+def _random_rotations(heads, length, rng):
+    """RoPE's cos and signed sin [length, head_dim], with a random angle for each pair."""
+    features = np.arange(heads.head_dim)
+    angles = rng.uniform(0, 6.3, (length, heads.head_dim))[:, np.minimum(features, heads.partners)]
+    signs = np.sign(features - heads.partners)  # 0 for a feature that is not rotated
+    return np.where(signs, np.cos(angles), 1), np.sin(angles) * signs
+
+
+def _stale_cache(heads, cache_type, num_pages, stale):
+    arrays = {
+        name: jnp.full((num_pages, *shape), 0 if dtype == "int8" else stale, dtype)
+        for name, (shape, dtype) in heads.page_shapes(cache_type).items()
+    }
+    return KVCache(cache_type, **arrays)
+
+
+def _place_tokens(starts, counts, padded_tokens):
+    """The sequence and the position of each token of a step. Padding gets zeros."""
+    places = [
+        (sequence, position)
+        for sequence, (start, count) in enumerate(zip(starts, counts, strict=True))
+        for position in range(start, start + count)
+    ]
+    return np.array(places + [(0, 0)] * (padded_tokens - len(places))).T
+
+
+def _query_tiles(starts, counts, tile_size):
+    """The rows of `AttentionMetadata.tiles`, without padding."""
+    tiles = []
+    first_token = 0
+    for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        for offset in range(0, count, tile_size):
+            tile_count = min(tile_size, count - offset)
+            tiles.append((first_token + offset, tile_count, start + offset, sequence))
+        first_token += count
+    return tiles
+
+
+def _apply_head_norms(heads, x, norm_weights):
+    normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + _EPSILON)
+    head_counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+    weights = np.repeat([*norm_weights, np.ones(heads.head_dim)], head_counts, 0)
+    end = None if heads.normed_values else -heads.num_kv_heads
+    result = x.copy()
+    result[:, :end] = (normed * weights)[:, :end]
+    return result
+
+
+def _rotate_and_split(heads, x, cos, sin):
+    """A sequence's queries, keys and values, from its input [tokens, heads, head_dim]."""
+    rotated = x * cos[:, None] + x[..., heads.partners] * sin[:, None]
+    q = rotated[:, : heads.num_heads]
+    k = rotated[:, heads.num_heads : heads.num_heads + heads.num_kv_heads]
+    v = k[..., -heads.latent_dim :] if heads.latent_dim else x[:, -heads.num_kv_heads :]
+    return q, k, v

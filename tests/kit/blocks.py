@@ -1,3 +1,5 @@
+"""Random quantized matrices, with the weights that they stand for."""
+
 import math
 
 import gguf
@@ -7,7 +9,7 @@ from pallas_kernels.random_blocks import random_blocks
 
 
 def random_matrix(type_name, shape, rng):
-    """GGUF bytes [..., rows, row bytes], and the values that the gguf package reads in them."""
+    """Returns GGUF bytes [..., rows, row bytes], and the gguf package's dequantization of them."""
     fmt = FORMATS[type_name]
     blocks = random_blocks(fmt, math.prod(shape) // fmt.block, shape[-1] ** -0.5, rng)
     raw = blocks.reshape(*shape[:-1], -1)

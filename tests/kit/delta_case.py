@@ -1,50 +1,69 @@
-"""Sequences fed to a `delta_rule` kernel in steps, beside a float64 token-by-token answer."""
+"""Feeds random sequences to a `delta_rule` kernel in steps, and compares it with float64."""
 
 import jax
 import numpy as np
 
 from pallas_kernels.operands import SequenceTable
+from tests.kit.matmul_case import worst_relative_error
 
 
 def delta_error(kernel, heads, steps, drafts=False):
-    """The worst token's relative error. `steps` is as for `attention_error`.
+    """Returns the worst token's relative error.
 
-    With `drafts`, all but the first of a run's tokens leave its state as it was.
+    `steps` lists, for each step, the number of new tokens of each sequence. With `drafts`, only a
+    sequence's first token in each step changes its stored state.
     """
-    rng, slots = np.random.default_rng(0), len(steps[0])
-    states = np.full((slots, heads.num_v_heads, heads.head_dim, heads.head_dim), np.nan, np.float32)
-    exact, done, errors = np.zeros(states.shape), [0] * slots, []
-    run, tokens = jax.jit(kernel, static_argnums=4), max(map(sum, steps)) + 1
+    rng = np.random.default_rng(0)
+    num_slots = len(steps[0])
+    padded_tokens = max(map(sum, steps)) + 1
+    state_shape = (num_slots, heads.num_v_heads, heads.head_dim, heads.head_dim)
+    qkv_shape = (padded_tokens, 2 * heads.num_k_heads + heads.num_v_heads, heads.head_dim)
+    states = np.full(state_shape, np.nan, np.float32)  # the kernel must clear a new sequence's
+    exact_states = np.zeros(state_shape)
+    positions = [0] * num_slots
+    compiled = jax.jit(kernel, static_argnums=4)
+    errors = []
     for counts in steps:
-        qkv = rng.normal(
-            0,
-            heads.head_dim**-0.5,
-            (tokens, 2 * heads.num_k_heads + heads.num_v_heads, heads.head_dim),
-        )
-        log_decay = -rng.random((tokens, heads.num_v_heads)) / 2
-        beta = rng.random((tokens, heads.num_v_heads))
+        qkv = rng.normal(0, heads.head_dim**-0.5, qkv_shape)
+        log_decay = -rng.random((padded_tokens, heads.num_v_heads)) / 2
+        beta = rng.random((padded_tokens, heads.num_v_heads))
         qkv[sum(counts) :] = np.nan
-        active = [s for s in reversed(range(slots)) if counts[s]]
-        starts = np.cumsum([0] + [counts[s] for s in active])
-        table = [(first, counts[s], done[s], s) for first, s in zip(starts, active, strict=False)]
-        padded = np.int32(table + [(starts[-1], 0, 0, 0)] * (slots - len(active)))
-        kept = np.minimum(padded[:, 1], 1) if drafts else None
-        runs = SequenceTable(
-            np.int32([starts[-1], len(active)]), padded, np.zeros(tokens, np.int32), kept
+
+        rows = []
+        num_tokens = 0
+        for slot in reversed(range(num_slots)):  # so that a sequence's row is not its slot
+            if counts[slot]:
+                rows.append((num_tokens, counts[slot], positions[slot], slot))
+                num_tokens += counts[slot]
+        table = np.int32(rows + [(num_tokens, 0, 0, 0)] * (num_slots - len(rows)))
+        sequences = SequenceTable(
+            live=np.int32([num_tokens, len(rows)]),
+            table=table,
+            owner=np.zeros(padded_tokens, np.int32),
+            kept=np.minimum(table[:, 1], 1) if drafts else None,
         )
-        out, states = run(*map(np.float32, (qkv, log_decay, beta)), states, heads, runs)
+        out, states = compiled(*map(np.float32, (qkv, log_decay, beta)), states, heads, sequences)
         out = np.asarray(out)
-        for first, count, _, s in table:
-            for t in range(first, first + count):
-                q, k, v = np.split(qkv[t], [heads.num_k_heads, 2 * heads.num_k_heads])
-                q, k = (np.tile(x, (heads.num_v_heads // heads.num_k_heads, 1)) for x in (q, k))
-                exact[s] *= np.exp(log_decay[t])[:, None, None]
-                error = v - np.einsum("hk,hkv->hv", k, exact[s])
-                exact[s] += np.einsum("h,hk,hv->hkv", beta[t], k, error)
-                expected = np.einsum("hk,hkv->hv", q, exact[s])
-                errors.append(np.linalg.norm(out[t] - expected) / np.linalg.norm(expected))
-                if t == first:
-                    after_one = exact[s].copy()
-            exact[s] = after_one if drafts else exact[s]
-            done[s] += 1 if drafts else count
+
+        for first, count, _, slot in rows:
+            num_kept = 1 if drafts else count
+            state = exact_states[slot]
+            for token in range(first, first + count):
+                expected, state = _exact_step(
+                    heads, state, qkv[token], log_decay[token], beta[token]
+                )
+                errors.append(worst_relative_error(out[token].ravel(), expected.ravel()))
+                if token < first + num_kept:
+                    exact_states[slot] = state
+            positions[slot] += num_kept
     return np.max(errors)
+
+
+def _exact_step(heads, state, qkv, log_decay, beta):
+    """Returns one token's output and the state after it."""
+    q, k, v = np.split(qkv, [heads.num_k_heads, 2 * heads.num_k_heads])
+    q, k = (np.tile(x, (heads.num_v_heads // heads.num_k_heads, 1)) for x in (q, k))
+    state = state * np.exp(log_decay)[:, None, None]
+    correction = v - np.einsum("hk,hkv->hv", k, state)
+    state = state + np.einsum("h,hk,hv->hkv", beta, k, correction)
+    return np.einsum("hk,hkv->hv", q, state), state

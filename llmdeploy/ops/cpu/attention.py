@@ -1,179 +1,252 @@
-"""The attention handler: RoPE, the cache write, then online softmax a page at a time."""
+"""The attention kernel: head norms, RoPE, the KV cache write, and flash attention over pages.
+
+It runs up to three parallel loops, with a barrier after each:
+
+1. A task for each query tile and KV head writes the new keys and values to the cache.
+2. A task for each query tile and KV head takes its queries through that sequence's pages. Latent
+   attention has one KV head with many query heads, so its queries are cut into *slices*, each a
+   task. If the tasks are too few for the threads, as in decode, the pages are also cut into
+   *splits*, each a task (split-KV, or flash decoding).
+3. If there are splits, a task for each slice merges their partial results.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F32, I32, Function, Operand, Value, vector
+from llmdeploy.ops.cpu.code import F32, F32_BYTES, I32, I32_BYTES, Function, Operand, Value, vector
 from llmdeploy.ops.cpu.handler import Buffers, Handler
-from llmdeploy.ops.cpu.pages import Page
-from llmdeploy.ops.cpu.softmax import NEVER, Absorb, Query
+from llmdeploy.ops.cpu.kv_page import KVPage, is_read_in_place
+from llmdeploy.ops.cpu.online_softmax import INITIAL_MAX, AttendPage, QueryState
+from llmdeploy.ops.cpu.query_tiles import (
+    QuerySlice,
+    QueryTile,
+    load_first_tile_position,
+    load_num_tiles,
+)
+from llmdeploy.ops.cpu.sizes import (
+    SPLIT_KV_TASKS_PER_THREAD,
+    TILE_QUERIES,
+    query_state_bytes,
+    split_kv_scratch_bytes,
+)
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE, CacheType, Heads
 
-TILE_QUERIES = 64  # query vectors that share one pass over the cache
-_SHARE = 32
-_PAGES_WORTH_A_PART = 4
+_LATENT_HEADS_PER_SLICE = 32
+_MIN_PAGES_PER_SPLIT = 4
+_NO_WINDOW = 1 << 40  # longer than any sequence
 
 
 @dataclass(frozen=True)
 class Attention(Handler):
+    """The kernel behind `Ops.attend`. It updates the cache's data and scales in place."""
+
     heads: Heads
-    kind: CacheType
-    pages_per_sequence: int
+    cache_type: CacheType
+    pages_per_sequence: int  # the length of a row of the page table
     epsilon: float  # of the head norms, if there are any
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return ("y", "parts", "data", *["scales"] * self.kind.quantized)
+        names = ("y", "split_states", "data")
+        return (*names, "scales") if self.cache_type.quantized else names
 
     @property
-    def _absorb(self) -> Absorb:
-        encoding = "float32" if self.kind.quantized or self.heads.latent_dim else self.kind.dtype
-        heads, stored = self.heads, (self.kind.bits, self.heads.planes)
-        return Absorb(
-            self.isa, heads.head_dim, heads.v_head_dim, heads.sliding_window, encoding, *stored
+    def split_states_bytes(self) -> int:
+        return split_kv_scratch_bytes(self.threads, self.heads.head_dim, self._task_queries)
+
+    @property
+    def _num_slices(self) -> int:
+        if not self.heads.latent_dim:
+            return 1
+        return ceil_div(self.heads.queries_per_kv, _LATENT_HEADS_PER_SLICE)
+
+    @property
+    def _task_queries(self) -> int:
+        """The most queries that a task can have."""
+        return ceil_div(max(TILE_QUERIES, self.heads.queries_per_kv), self._num_slices)
+
+    @property
+    def _task_state_bytes(self) -> int:
+        return self._task_queries * query_state_bytes(self.heads.head_dim)
+
+    @property
+    def _attend_page(self) -> AttendPage:
+        heads = self.heads
+        in_place = is_read_in_place(heads, self.cache_type)
+        return AttendPage(
+            self.isa,
+            head_dim=heads.head_dim,
+            v_head_dim=heads.v_head_dim,
+            sliding_window=heads.sliding_window,
+            encoding=self.cache_type.dtype if in_place else "float32",
+            cache_bits=self.cache_type.bits,
+            planes=heads.planes,
         )
-
-    @property
-    def _shares(self) -> int:
-        """Tasks for a tile's key head. Latent attention has one such head, with many queries."""
-        return -(-self.heads.queries_per_kv // _SHARE) if self.heads.latent_dim else 1
-
-    @property
-    def _state_bytes(self) -> int:
-        rows = -(-max(TILE_QUERIES, self.heads.queries_per_kv) // self._shares)
-        return rows * Query.nbytes(self.heads.head_dim)
-
-    @property
-    def parts_bytes(self) -> int:
-        return 4 * self.threads * self._state_bytes
 
     def requires(self) -> Iterable[jit.Unit]:
-        return (*super().requires(), self._absorb)
+        return (*super().requires(), self._attend_page)
 
-    def run(self, f: Function, buffers: Buffers) -> None:
-        tasks = f.index(buffers["live"], 1) * self.heads.num_kv_heads
-        self.parallel(buffers, self._write_tile, tasks, None)
-        parts = self._parts(f, buffers)
-        self.parallel(buffers, self._attend_tile, tasks * self._shares * parts, None)
-        with f.when(parts > 1):
-            self.parallel(buffers, self._merge_tile, tasks * self._shares, None)
+    def emit_body(self, fn: Function, buffers: Buffers) -> None:
+        num_tasks = load_num_tiles(buffers) * self.heads.num_kv_heads
+        self.parallel_for(buffers, self._write_cache, num_tasks)
+        num_splits = self._num_splits(buffers)
+        self.parallel_for(buffers, self._attend, num_tasks * self._num_slices * num_splits)
+        with fn.when(num_splits > 1):
+            self.parallel_for(buffers, self._merge_splits, num_tasks * self._num_slices)
 
-    def _parts(self, f: Function, buffers: Buffers) -> Value:
-        """Into how many the keys are cut, so that a few long tiles keep every thread busy."""
-        tasks = (f.index(buffers["live"], 1) * (self.heads.num_kv_heads * self._shares)).at_least(1)
-        seen = f.index(buffers["tiles"], 2).at_most(self.heads.sliding_window or 1 << 40)
-        wanted = (
-            (tasks % self.threads).differs(0).choose((tasks + (2 * self.threads - 1)) // tasks, 1)
-        )
-        return wanted.at_most(seen // (PAGE_SIZE * _PAGES_WORTH_A_PART)).at_least(1)
+    def _num_splits(self, buffers: Buffers) -> Value:
+        """Into how many parts the keys are cut, so that a few long tiles keep every thread busy.
 
-    def _tile(self, buffers: Buffers, task: Value) -> tuple[Value, ...]:
-        """A task's key head, first token, count of tokens, first position and sequence."""
-        f = task.f
-        tiles = f.index(buffers["live"], 1)
-        return task // tiles, *(f.index(buffers["tiles"], task % tiles * 4 + i) for i in range(4))
+        The first tile's length stands for that of all.
+        """
+        tasks_per_tile = self.heads.num_kv_heads * self._num_slices
+        num_tasks = (load_num_tiles(buffers) * tasks_per_tile).at_least(1)
+        position = load_first_tile_position(buffers)
+        num_keys = position.at_most(self.heads.sliding_window or _NO_WINDOW)
+        is_uneven = (num_tasks % self.threads).not_equals(0)
+        target_tasks = SPLIT_KV_TASKS_PER_THREAD * self.threads
+        num_splits = is_uneven.choose((num_tasks + (target_tasks - 1)) // num_tasks, 1)
+        return num_splits.at_most(num_keys // (PAGE_SIZE * _MIN_PAGES_PER_SPLIT)).at_least(1)
 
-    def _head(self, buffers: Buffers, token: Value, head: Value, kind: str) -> Value:
-        """A query, key or value, normed and turned."""
-        f, heads, floats = token.f, self.heads, vector(F32, self.heads.head_dim)
-        first = {"query": 0, "key": heads.num_heads, "value": heads.num_heads + heads.num_kv_heads}[
-            kind
-        ]
-        index = token * (heads.num_heads + heads.planes * heads.num_kv_heads) + head + first
-        x = f.load(buffers["qkv"] + index * (4 * heads.head_dim), floats)
-        if "key_norm" in buffers and (kind != "value" or heads.normed_values):
+    def _load_head(
+        self, buffers: Buffers, token: Value, head: Value, role: Literal["query", "key", "value"]
+    ) -> Value:
+        """Loads one head of a token from qkv, and applies its norm and RoPE."""
+        fn = token.fn
+        heads = self.heads
+        floats = vector(F32, heads.head_dim)
+        head_bytes = F32_BYTES * heads.head_dim
+        first_heads = {
+            "query": 0,
+            "key": heads.num_heads,
+            "value": heads.num_heads + heads.num_kv_heads,
+        }
+        heads_per_token = heads.num_heads + heads.planes * heads.num_kv_heads
+        index = token * heads_per_token + head + first_heads[role]
+        x = fn.load(buffers["qkv"] + index * head_bytes, floats)
+        if "key_norm" in buffers and (role != "value" or heads.normed_values):
             x *= 1.0 / ((x * x).sum() / heads.head_dim + self.epsilon).apply("sqrt")
-            x = x if kind == "value" else x * f.load(buffers[f"{kind}_norm"], floats)
-        if kind == "value":
+            if role != "value":
+                x *= fn.load(buffers[f"{role}_norm"], floats)
+        if role == "value":
             return x
-        cos, sin = (
-            f.load(buffers[n] + token * (4 * heads.head_dim), floats) for n in ("cos", "sin")
-        )
+        cos = fn.load(buffers["cos"] + token * head_bytes, floats)
+        sin = fn.load(buffers["sin"] + token * head_bytes, floats)
         return x * cos + x.shuffle(heads.partners) * sin
 
-    def _write_tile(self, f: Function, buffers: Buffers, task: Value) -> None:
-        (head, first, count, _, _), heads = self._tile(buffers, task), self.heads
-        with f.loop(first + count, start=first) as token:
-            slot = f.index(buffers["slots"], token)
-            rows = [self._head(buffers, token, head, k) for k in ("key", "value")[: heads.planes]]
-            Page(buffers, heads, self.kind, slot // PAGE_SIZE, head).write(slot % PAGE_SIZE, rows)
+    def _write_cache(self, fn: Function, buffers: Buffers, task: Value) -> None:
+        tile = QueryTile.load(buffers, task)
+        with fn.loop(tile.first_token + tile.num_tokens, start=tile.first_token) as token:
+            slot = fn.load_int32(buffers["slots"], token)
+            rows = [self._load_head(buffers, token, tile.kv_head, "key")]
+            if not self.heads.latent_dim:
+                rows.append(self._load_head(buffers, token, tile.kv_head, "value"))
+            self._page(buffers, slot // PAGE_SIZE, tile.kv_head).write(slot % PAGE_SIZE, rows)
 
-    def _rows(
-        self, buffers: Buffers, task: Value
-    ) -> tuple[Value, Callable[[Value], tuple[Value, Value]]]:
-        """How many queries a task has, and each one's offset in the tile and its query head."""
-        group, shares = self.heads.queries_per_kv, self._shares
-        head, _, count, _, _ = self._tile(buffers, task // shares)
-        first, end = (count * group * (task % shares + n) // shares for n in (0, 1))
-        return end - first, lambda row: (
-            (first + row) // group,
-            head * group + (first + row) % group,
+    def _page(self, buffers: Buffers, page: Value, kv_head: Value) -> KVPage:
+        return KVPage(buffers, self.heads, self.cache_type, page=page, kv_head=kv_head)
+
+    def _attend(self, fn: Function, buffers: Buffers, task: Value) -> None:
+        heads = self.heads
+        num_splits = self._num_splits(buffers)
+        slice_index = task // num_splits
+        split = task % num_splits
+        tile = QueryTile.load(buffers, slice_index // self._num_slices)
+        queries = QuerySlice(buffers, heads, slice_index, self._num_slices)
+        split_states = buffers["split_states"] + task * self._task_state_bytes
+        states = (num_splits > 1).choose(split_states, fn.stack(self._task_state_bytes))
+        horizon: Operand = 0
+        if "horizons" in buffers:
+            horizon = fn.load_int32(buffers["horizons"], tile.sequence)
+        self._initialize_states(buffers, states, tile, queries, horizon=horizon, split=split)
+
+        page_table = buffers["pages"] + tile.sequence * (I32_BYTES * self.pages_per_sequence)
+        first_page: Operand = 0
+        if heads.sliding_window:
+            first_page = (tile.position - (heads.sliding_window - 1)).at_least(0) // PAGE_SIZE
+        last_page = (tile.position + tile.num_tokens - 1).at_least(horizon) // PAGE_SIZE
+        split_start, split_end = (
+            (last_page + 1 - first_page) * (split + i) // num_splits + first_page for i in (0, 1)
         )
+        with fn.loop(split_end, start=split_start) as index:
+            next_index = (index + 1).at_most(last_page)
+            page = self._page(buffers, fn.load_int32(page_table, index), tile.kv_head)
+            next_page = self._page(buffers, fn.load_int32(page_table, next_index), tile.kv_head)
+            floats = page.as_floats()
+            page_arguments = (floats.keys, floats.values, index * PAGE_SIZE, next_page.address)
+            fn.call(self._attend_page.symbol, states, queries.num_queries, *page_arguments)
+        with fn.when(num_splits.equals(1)):
+            self._write_output(buffers, slice_index, states, num_splits=1)
 
-    def _attend_tile(self, f: Function, buffers: Buffers, job: Value) -> None:
-        heads, parts = self.heads, self._parts(f, buffers)
-        task, part = job // parts, job % parts
-        head, first, count, position, sequence = self._tile(buffers, task // self._shares)
-        (rows, locate), totals = self._rows(buffers, task), vector(F32, self.isa.lanes)
-        kept = buffers["parts"] + job * self._state_bytes
-        state = (parts > 1).choose(kept, f.stack(self._state_bytes))
-        horizon = f.index(buffers["horizons"], sequence) if "horizons" in buffers else 0
-        with f.loop(rows) as row:
-            query, (offset, own) = Query.at(state, row, heads.head_dim), locate(row)
-            turned = self._head(buffers, first + offset, own, "query")
-            f.store(query.field("q"), turned * heads.scale)
-            f.store(query.field("out"), f.constant(vector(F32, heads.v_head_dim), 0))
-            f.store(query.field("total"), f.constant(totals, 0))
-            f.store(query.field("top"), f.constant(F32, NEVER))
-            f.store(query.field("at"), (position + offset).to(I32))
-            f.store(query.field("last"), (position + offset).at_least(horizon).to(I32))
-            if "sinks" in buffers:  # a key that is always seen, and has no value
-                with f.when(part.equals(0)):
-                    f.store(query.field("total"), f.constant(totals, 1 / totals.count))
-                    f.store(query.field("top"), f.load(buffers["sinks"] + 4 * own, F32))
-        table = buffers["pages"] + sequence * (4 * self.pages_per_sequence)
-        oldest = (
-            (position - (heads.sliding_window - 1)).at_least(0) // PAGE_SIZE
-            if heads.sliding_window
-            else 0
-        )
-        last = (position + count - 1).at_least(horizon) // PAGE_SIZE
-        start, end = ((last + 1 - oldest) * (part + n) // parts + oldest for n in (0, 1))
-        with f.loop(end, start=start) as i:
-            page, following = (
-                Page(buffers, heads, self.kind, f.index(table, n), head)
-                for n in (i, (i + 1).at_most(last))
-            )
-            held = page.floats()
-            operands = state, rows, held.keys, held.values, i * PAGE_SIZE, following.data[0]
-            f.call(self._absorb.symbol, *operands)
-        with f.when(parts.equals(1)):
-            self._store(buffers, task, state, 1)
+    def _initialize_states(
+        self,
+        buffers: Buffers,
+        states: Value,
+        tile: QueryTile,
+        queries: QuerySlice,
+        *,
+        horizon: Operand,
+        split: Value,
+    ) -> None:
+        fn = states.fn
+        heads = self.heads
+        sums = vector(F32, self.isa.lanes)
+        with fn.loop(queries.num_queries) as i:
+            state = QueryState.in_array(states, i, heads.head_dim)
+            offset = queries.token_offset(i)
+            head = queries.query_head(i)
+            query = self._load_head(buffers, tile.first_token + offset, head, "query")
+            fn.store(state.query, query * heads.scale)
+            fn.store(state.output, fn.constant(vector(F32, heads.v_head_dim), 0))
+            fn.store(state.weight_sums, fn.constant(sums, 0))
+            fn.store(state.max_score, fn.constant(F32, INITIAL_MAX))
+            fn.store(state.position, (tile.position + offset).to(I32))
+            fn.store(state.last_visible, (tile.position + offset).at_least(horizon).to(I32))
+            if "sinks" in buffers:
+                # A sink is the score of a key without a value. Only the first split counts it.
+                with fn.when(split.equals(0)):
+                    fn.store(state.weight_sums, fn.constant(sums, 1 / self.isa.lanes))
+                    fn.store(state.max_score, fn.load(buffers["sinks"] + F32_BYTES * head, F32))
 
-    def _merge_tile(self, f: Function, buffers: Buffers, task: Value) -> None:
-        parts = self._parts(f, buffers)
-        self._store(buffers, task, buffers["parts"] + task * parts * self._state_bytes, parts)
+    def _merge_splits(self, fn: Function, buffers: Buffers, slice_index: Value) -> None:
+        num_splits = self._num_splits(buffers)
+        states = buffers["split_states"] + slice_index * num_splits * self._task_state_bytes
+        self._write_output(buffers, slice_index, states, num_splits)
 
-    def _store(self, buffers: Buffers, task: Value, states: Value, parts: Operand) -> None:
-        f, heads = task.f, self.heads
-        first, (rows, locate) = (
-            self._tile(buffers, task // self._shares)[1],
-            self._rows(buffers, task),
-        )
-        floats, totals = vector(F32, heads.v_head_dim), vector(F32, self.isa.lanes)
-        with f.loop(rows) as row:
-            top, total, out = f.variable(F32, NEVER), f.variable(totals), f.variable(floats)
-            with f.loop(parts) as part:
-                query = Query.at(states + part * self._state_bytes, row, heads.head_dim)
-                top.set(top.get().at_least(f.load(query.field("top"), F32)))
-            with f.loop(parts) as part:
-                query = Query.at(states + part * self._state_bytes, row, heads.head_dim)
-                fade = (f.load(query.field("top"), F32) - top.get()).exp()
-                total.add(f.load(query.field("total"), totals) * fade)
-                out.add(f.load(query.field("out"), floats) * fade)
-            offset, own = locate(row)
-            place = ((first + offset) * heads.num_heads + own) * (4 * heads.v_head_dim)
-            f.store(buffers["y"] + place, out.get() * (1.0 / total.get().sum()))
+    def _write_output(
+        self, buffers: Buffers, slice_index: Value, states: Value, num_splits: Operand
+    ) -> None:
+        """Brings a slice's splits to a common maximum, adds and normalizes them, and stores y."""
+        fn = states.fn
+        heads = self.heads
+        tile = QueryTile.load(buffers, slice_index // self._num_slices)
+        queries = QuerySlice(buffers, heads, slice_index, self._num_slices)
+        floats = vector(F32, heads.v_head_dim)
+        sums = vector(F32, self.isa.lanes)
+
+        def state_of(split: Value, query: Value) -> QueryState:
+            split_states = states + split * self._task_state_bytes
+            return QueryState.in_array(split_states, query, heads.head_dim)
+
+        with fn.loop(queries.num_queries) as i:
+            max_score = fn.variable(F32, INITIAL_MAX)
+            weight_sums = fn.variable(sums)
+            output = fn.variable(floats)
+            with fn.loop(num_splits) as split:
+                state = state_of(split, i)
+                max_score.set(max_score.get().at_least(fn.load(state.max_score, F32)))
+            with fn.loop(num_splits) as split:
+                state = state_of(split, i)
+                rescale = (fn.load(state.max_score, F32) - max_score.get()).exp()
+                weight_sums.add(fn.load(state.weight_sums, sums) * rescale)
+                output.add(fn.load(state.output, floats) * rescale)
+            offset = queries.token_offset(i)
+            head = queries.query_head(i)
+            y_head = (tile.first_token + offset) * heads.num_heads + head
+            y_offset = y_head * (F32_BYTES * heads.v_head_dim)
+            fn.store(buffers["y"] + y_offset, output.get() * (1.0 / weight_sums.get().sum()))

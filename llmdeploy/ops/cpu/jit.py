@@ -16,17 +16,21 @@ from llvmlite import ir
 from llmdeploy.ops.cpu.isa import InstructionSet
 from llmdeploy.storage import cache_dir, replacing, source_digest
 
-_linking = threading.RLock()
+_link_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Unit(ABC):
-    """One object file. Its fields are all that its code depends on, so they name it."""
+    """A compilation unit: generated code that becomes one object file.
+
+    Its fields are all that the code depends on, so they are the key of the cache on disk.
+    """
 
     isa: InstructionSet
 
     @cached_property
     def symbol(self) -> str:
+        """The name of the unit's main function. It changes with the fields and with our source."""
         key = f"{self!r} {source_digest()} {llvmlite.__version__}"
         digest = hashlib.sha256(key.encode()).hexdigest()
         return f"{type(self).__name__.lower()}_{digest[:20]}"
@@ -37,18 +41,20 @@ class Unit(ABC):
 
     @abstractmethod
     def emit(self, module: ir.Module) -> None:
-        """Defines the function `self.symbol`, and any others with names that start so."""
+        """Defines the function `self.symbol`, and any others, whose names must start with that."""
 
 
 def address(unit: Unit, suffix: str = "") -> int:
-    with _linking:
+    """The address of the function named `unit.symbol + suffix`, compiled and linked if need be."""
+    with _link_lock:
         _link(unit)
-        found = _engine().lookup(unit.symbol, unit.symbol + suffix)
-        _keep(found)
-        return found[unit.symbol + suffix]
+        symbols = _engine().lookup(unit.symbol, unit.symbol + suffix)
+        _keep_forever(symbols)
+        return symbols[unit.symbol + suffix]
 
 
 def compile_unit(unit: Unit, machine: llvm.TargetMachine) -> bytes:
+    """Returns the object file for `machine`, which may be another architecture than this one."""
     source = ir.Module()
     source.triple = machine.triple
     unit.emit(source)
@@ -67,15 +73,15 @@ def _link(unit: Unit) -> None:
     library = llvm.JITLibraryBuilder().add_current_process()
     for required in set(unit.requires()):
         library.import_symbol(required.symbol, address(required))
-    target = hashlib.sha256(repr(unit.isa.target()).encode()).hexdigest()[:8]
-    path = cache_dir("kernels") / f"{unit.symbol}.{target}.o"
+    target_digest = hashlib.sha256(repr(unit.isa.target()).encode()).hexdigest()[:8]
+    path = cache_dir("kernels") / f"{unit.symbol}.{target_digest}.o"
     if not path.exists():
         with replacing(path) as partial:
-            partial.write_bytes(compile_unit(unit, _machine(*unit.isa.target())))
-    _keep(library.add_object_img(path.read_bytes()).link(_engine(), unit.symbol))
+            partial.write_bytes(compile_unit(unit, _target_machine(*unit.isa.target())))
+    _keep_forever(library.add_object_img(path.read_bytes()).link(_engine(), unit.symbol))
 
 
-def _machine(cpu: str, features: str) -> llvm.TargetMachine:
+def _target_machine(cpu: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple()
@@ -84,11 +90,11 @@ def _machine(cpu: str, features: str) -> llvm.TargetMachine:
 
 @cache
 def _engine() -> llvm.LLJIT:
-    engine = llvm.create_lljit_compiler(_machine("", ""), use_jit_link=True)
-    _keep(engine)
+    engine = llvm.create_lljit_compiler(_target_machine("", ""), use_jit_link=True)
+    _keep_forever(engine)
     return engine
 
 
-def _keep(handle: llvm.ffi.ObjectRef) -> None:
-    """Never frees the code: workers still run it while Python exits."""
+def _keep_forever(handle: llvm.ffi.ObjectRef) -> None:
+    """Stops llvmlite from freeing the code, which worker threads still run while Python exits."""
     handle._dispose = lambda: None

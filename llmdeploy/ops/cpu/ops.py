@@ -1,26 +1,31 @@
-"""The CPU kernels as JAX operations."""
+"""The CPU kernels as JAX operations. `llmdeploy/ops/interface.py` says what each one computes.
+
+These methods run while a step is traced. Each describes a kernel for the shapes and types that it
+is given, and adds a call of that kernel to the step.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.ops.cpu.attention import TILE_QUERIES, Attention
+from llmdeploy.ops.cpu.allocate import Allocate
+from llmdeploy.ops.cpu.attention import Attention
 from llmdeploy.ops.cpu.convolution import Convolution
 from llmdeploy.ops.cpu.delta_rule import DeltaRule
+from llmdeploy.ops.cpu.expert_groups import ExpertGroups
 from llmdeploy.ops.cpu.handler import scratch
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS, InstructionSet
-from llmdeploy.ops.cpu.project import Project
-from llmdeploy.ops.cpu.unpacking import is_worth_unpacking
-from llmdeploy.ops.cpu.untouched import Untouched
+from llmdeploy.ops.cpu.matmul import Matmul
+from llmdeploy.ops.cpu.sizes import TILE_QUERIES, is_worth_unpacking
 from llmdeploy.ops.interface import XlaOps
 from pallas_kernels import reference
 from pallas_kernels.activation import GatedActivation
+from pallas_kernels.arithmetic import ceil_div, round_up
 from pallas_kernels.composed import ComposedOps
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.lanes import TILE_ROWS
@@ -34,36 +39,29 @@ from pallas_kernels.operands import (
     SequenceTable,
 )
 
-_DECODE_TOKENS = 4
+_MAX_DECODE_TOKENS = 4  # a step of up to so many tokens is limited by memory bandwidth
 
 
 @dataclass(frozen=True)
 class CpuOps(ComposedOps):
+    """The `cpu` kernels."""
+
     instruction_set: str
     threads: int
-    decode_threads: int = 0  # where memory is the limit, more threads only add waiting
+    # The threads for decode, where more than fill the memory bus only add waiting. 0 means all.
+    decode_threads: int = 0
 
-    def _threads_for(self, tokens: int) -> int:
-        return (
-            self.decode_threads
-            if self.decode_threads and tokens <= _DECODE_TOKENS
-            else self.threads
-        )
-
-    @property
-    def _isa(self) -> InstructionSet:
-        return INSTRUCTION_SETS[self.instruction_set]
-
-    take_rows = staticmethod(reference.take_rows)
     # The few XLA operations stay on the calling thread: XLA's pool would fight ours for the cores.
     compiler_options: ClassVar[dict[str, Any]] = XlaOps.compiler_options | {
         "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
         "xla_cpu_experimental_ynn_fusion_type": "",
         "xla_cpu_prefer_vector_width": 512,
     }
+    take_rows = staticmethod(reference.take_rows)
 
     def allocate(self, spec: jax.ShapeDtypeStruct) -> jax.Array:
-        return Untouched(self._isa, 1, (), spec.size * spec.dtype.itemsize)({}, array=spec)["array"]
+        kernel = Allocate(self._isa, threads=1, inputs=(), nbytes=spec.size * spec.dtype.itemsize)
+        return kernel({}, array=spec)["array"]
 
     def project(
         self,
@@ -76,45 +74,47 @@ class CpuOps(ComposedOps):
         residual: jax.Array | None = None,
         routes: jax.Array | None = None,
     ) -> jax.Array:
-        if residual is not None and residual.shape[-1] % TILE_ROWS:
+        if residual is not None and residual.shape[-1] % TILE_ROWS:  # the kernel reads whole tiles
             return residual + self.project(x, linears, live, norm=norm, gate=gate, routes=routes)
-        matrices: list[Matrix] = [linear.matrix for linear in linears]
-        arrays = _present(
+        num_tokens = len(x)
+        matrices = [linear.matrix for linear in linears]
+        arrays = _without_none(
             live=live, x=x, norm=norm.weight if norm else None, residual=residual, routes=routes
         )
         for i, linear in enumerate(linears):
-            bias = linear.bias
-            if bias is not None and (missing := -linear.matrix.rows % TILE_ROWS):
-                bias = jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, missing)])
-            own = _present(matrix=linear.matrix.words, scale=linear.scale, bias=bias)
-            arrays |= {f"{name}{i}": array for name, array in own.items()}
-        each = len(x) if routes is None else routes.size / matrices[0].shape[0]
-        handler = Project(
+            arrays |= {f"{name}{i}": array for name, array in _linear_arrays(linear).items()}
+        tokens_per_matrix = num_tokens if routes is None else routes.size / matrices[0].shape[0]
+        kernel = Matmul(
             self._isa,
-            self._threads_for(len(x)),
-            tuple(arrays),
+            threads=self._num_threads(num_tokens),
+            inputs=tuple(arrays),
             columns=x.shape[-1],
             formats=tuple(matrix.format for matrix in matrices),
-            tiles=tuple(-(-matrix.rows // TILE_ROWS) for matrix in matrices),
-            unpacked=tuple(is_worth_unpacking(m.format, self._isa, each) for m in matrices),
+            tile_counts=tuple(ceil_div(matrix.rows, TILE_ROWS) for matrix in matrices),
+            unpacked=tuple(
+                is_worth_unpacking(matrix.format, self.instruction_set, tokens_per_matrix)
+                for matrix in matrices
+            ),
             epsilon=norm.epsilon if norm else 0.0,
             gate=gate,
         )
         if routes is not None:
-            experts, used = matrices[0].shape[0], routes.shape[1]
-            handler = replace(handler, experts=experts, used=used, x_per_pair=x.ndim == 3)
-        lead = (len(x),) if routes is None else routes.shape
-        y = handler(
+            kernel = replace(
+                kernel,
+                num_experts=matrices[0].shape[0],
+                top_k=routes.shape[1],
+                x_per_pair=x.ndim == 3,
+            )
+        leading = (num_tokens,) if routes is None else routes.shape
+        num_input_rows = x.size // x.shape[-1]
+        num_pairs = num_tokens * kernel.top_k
+        outputs = kernel(
             arrays,
-            y=jax.ShapeDtypeStruct((*lead, handler.out_tiles * TILE_ROWS), jnp.float32),
-            rounded=scratch(x.size // x.shape[-1] * handler.rounded_row_bytes),
-            lists=scratch(handler.list_bytes(len(x) * handler.used)),
-        )["y"]
-        rows = [matrix.rows for matrix in matrices[: 1 if gate else None]]
-        if sum(rows) == y.shape[-1]:
-            return y
-        starts = accumulate((TILE_ROWS * tiles for tiles in handler.tiles), initial=0)
-        return jnp.concatenate([y[..., s : s + n] for s, n in zip(starts, rows, strict=False)], -1)
+            y=jax.ShapeDtypeStruct((*leading, kernel.output_tiles * TILE_ROWS), jnp.float32),
+            quantized_x=scratch(num_input_rows * kernel.quantized_row_bytes),
+            expert_groups=scratch(ExpertGroups.nbytes(kernel.num_experts, num_pairs)),
+        )
+        return _remove_tile_padding(outputs["y"], matrices[:1] if gate else matrices)
 
     def attend(
         self,
@@ -125,40 +125,69 @@ class CpuOps(ComposedOps):
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
-        arrays = _present(
-            qkv=qkv, old_data=cache.data, old_scales=cache.scales, sinks=sinks, horizons=at.horizons
+        arrays = _without_none(
+            qkv=qkv,
+            old_data=cache.data,
+            old_scales=cache.scales,
+            sinks=sinks,
+            horizons=at.horizons,
+            live=at.live,
+            tiles=at.tiles,
+            pages=at.pages,
+            slots=at.slots,
+            cos=at.cos,
+            sin=at.sin,
         )
-        arrays |= _present(
-            live=at.live, tiles=at.tiles, pages=at.pages, slots=at.slots, cos=at.cos, sin=at.sin
-        )
+        epsilon = 0.0
         if norms:
-            arrays |= {"query_norm": norms[0].weight, "key_norm": norms[1].weight}
-        shape = (heads, cache.kind, at.pages.shape[1], norms[0].epsilon if norms else 0.0)
-        handler = Attention(self._isa, self._threads_for(len(qkv)), tuple(arrays), *shape)
-        out = handler(
+            query_norm, key_norm = norms
+            arrays |= {"query_norm": query_norm.weight, "key_norm": key_norm.weight}
+            epsilon = query_norm.epsilon
+        kernel = Attention(
+            self._isa,
+            threads=self._num_threads(len(qkv)),
+            inputs=tuple(arrays),
+            heads=heads,
+            cache_type=cache.kind,
+            pages_per_sequence=at.pages.shape[1],
+            epsilon=epsilon,
+        )
+        outputs = kernel(
             arrays,
-            parts=scratch(handler.parts_bytes),
             y=jax.ShapeDtypeStruct((len(qkv), heads.num_heads * heads.v_head_dim), jnp.float32),
+            split_states=scratch(kernel.split_states_bytes),
             data="old_data",
             scales="old_scales",
         )
-        return out["y"], KVCache(cache.kind, out["data"], out.get("scales"))
+        return outputs["y"], KVCache(cache.kind, outputs["data"], outputs.get("scales"))
 
     def convolve(
         self,
         x: jax.Array,
-        taps: jax.Array,
-        recent: jax.Array,
+        weight: jax.Array,
+        history: jax.Array,
         heads: DeltaHeads,
         runs: SequenceTable,
         epsilon: float,
     ) -> jax.Array:
-        arrays = _present(
-            x=x, taps=taps, recent=recent, live=runs.live, runs=runs.table, owner=runs.owner
+        arrays = {
+            "x": x,
+            "weight": weight,
+            "history": history,
+            "live": runs.live,
+            "sequences": runs.table,
+            "token_sequences": runs.owner,
+        }
+        kernel = Convolution(
+            self._isa,
+            threads=self._num_threads(len(x)),
+            inputs=tuple(arrays),
+            heads=heads,
+            kernel_size=weight.shape[1],
+            epsilon=epsilon,
         )
-        threads, y = self._threads_for(len(x)), jax.ShapeDtypeStruct(x.shape, jnp.float32)
-        handler = Convolution(self._isa, threads, tuple(arrays), heads, taps.shape[1], epsilon)
-        return handler(arrays, y=y)["y"].reshape(len(x), -1, heads.head_dim)
+        outputs = kernel(arrays, y=jax.ShapeDtypeStruct(x.shape, jnp.float32))
+        return outputs["y"].reshape(len(x), -1, heads.head_dim)
 
     def delta_rule(
         self,
@@ -169,24 +198,58 @@ class CpuOps(ComposedOps):
         heads: DeltaHeads,
         runs: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
-        arrays = _present(
+        arrays = _without_none(
             qkv=qkv,
             log_decay=log_decay,
             beta=beta,
             old_states=states,
             live=runs.live,
-            runs=runs.table,
+            sequences=runs.table,
             kept=runs.kept,
         )
-        y = jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, heads.head_dim), jnp.float32)
-        out = DeltaRule(self._isa, self._threads_for(len(qkv)), tuple(arrays), heads)(
-            arrays, y=y, states="old_states"
+        kernel = DeltaRule(
+            self._isa, threads=self._num_threads(len(qkv)), inputs=tuple(arrays), heads=heads
         )
-        return out["y"], out["states"]
+        outputs = kernel(
+            arrays,
+            y=jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, heads.head_dim), jnp.float32),
+            states="old_states",
+        )
+        return outputs["y"], outputs["states"]
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         return max(1, TILE_QUERIES // heads.queries_per_kv)
 
+    @property
+    def _isa(self) -> InstructionSet:
+        return INSTRUCTION_SETS[self.instruction_set]
 
-def _present(**arrays: jax.Array | None) -> dict[str, jax.Array]:
+    def _num_threads(self, num_tokens: int) -> int:
+        if self.decode_threads and num_tokens <= _MAX_DECODE_TOKENS:
+            return self.decode_threads
+        return self.threads
+
+
+def _without_none(**arrays: jax.Array | None) -> dict[str, jax.Array]:
     return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _linear_arrays(linear: Linear) -> dict[str, jax.Array]:
+    """A layer's arrays by name, with its bias padded to whole tiles."""
+    bias = linear.bias
+    missing_rows = -linear.matrix.rows % TILE_ROWS
+    if bias is not None and missing_rows:
+        bias = jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, missing_rows)])
+    return _without_none(matrix=linear.matrix.words, scale=linear.scale, bias=bias)
+
+
+def _remove_tile_padding(y: jax.Array, matrices: Sequence[Matrix]) -> jax.Array:
+    """The kernel pads each matrix's output features to whole tiles. This cuts the padding out."""
+    if sum(matrix.rows for matrix in matrices) == y.shape[-1]:
+        return y
+    parts = []
+    start = 0
+    for matrix in matrices:
+        parts.append(y[..., start : start + matrix.rows])
+        start += round_up(matrix.rows, TILE_ROWS)
+    return jnp.concatenate(parts, -1)

@@ -1,4 +1,7 @@
-"""Allocates an array without writing to it, so that it costs nothing until it is used."""
+"""Allocates an array without writing to it, so that it takes no physical memory until it is used.
+
+XLA allocates the output. The kernel, on one thread, only asks the system for huge pages for it.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,14 @@ from llmdeploy.ops.cpu.handler import Buffers, Handler
 
 
 @dataclass(frozen=True)
-class Untouched(Handler):
+class Allocate(Handler):
     nbytes: int
 
     outputs = ("array",)
 
-    def run(self, f: Function, buffers: Buffers) -> None:
+    def emit_body(self, fn: Function, buffers: Buffers) -> None:
         if hasattr(mmap, "MADV_HUGEPAGE") and self.nbytes > mmap.PAGESIZE:
+            # madvise takes only whole pages.
             start = (buffers["array"] + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
             length = (self.nbytes - mmap.PAGESIZE) & -mmap.PAGESIZE
-            f.call("madvise", start, length, mmap.MADV_HUGEPAGE, returns=I32)
+            fn.call("madvise", start, length, mmap.MADV_HUGEPAGE, returns=I32)
