@@ -53,10 +53,10 @@ def compare(args, folder):
     decode_tps = offloaded["timings"]["predicted_per_second"]
 
     plan = llmdeploy.plan(recipe | OFFLOAD)
-    experts = plan.model.layers[-1].experts
+    experts = plan.model.layers[-1].work(plan.model.hidden_size)[-1].experts
     pinned_tensors = [tensor for tensor in plan.tensors.values() if tensor.pinned]
     pinned_bytes = sum(sum(tensor.bytes.values()) for tensor in pinned_tensors)
-    bytes_per_second = pinned_bytes * experts.used / experts.count * decode_tps
+    bytes_per_second = pinned_bytes * experts.top_k / experts.num_experts * decode_tps
     link_share = bytes_per_second / plan.profile.link.bandwidth.value
     print(f"Same tokens: {on_gpu['tokens'] == offloaded['tokens']}. {decode_tps:.1f} tokens/s.")
     print(f"{bytes_per_second / 1e9:.1f} GB/s, {link_share:.0%} of the link.")

@@ -30,7 +30,6 @@ def load(recipe: RecipeLike | Plan, settings: Sequence[str] = ()) -> LLM:
     from llmdeploy.planner.occupancy import plan_here
     from llmdeploy.plans.plan import Plan
     from llmdeploy.plans.saved import check_pins, read_plan
-    from llmdeploy.runner.cluster_access import check_cluster_access
     from llmdeploy.spec.loading import load_recipe
 
     if saved := read_plan(recipe):
@@ -39,5 +38,4 @@ def load(recipe: RecipeLike | Plan, settings: Sequence[str] = ()) -> LLM:
         recipe = plan_here(load_recipe(recipe, settings))
     elif settings:
         raise InputError("settings apply to a recipe, not to a finished plan")
-    check_cluster_access(recipe)
     return LLM(recipe)

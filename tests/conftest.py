@@ -11,7 +11,7 @@ from hypothesis import settings
 from packaging.version import Version
 
 import llmdeploy
-from tests.kit import make_gguf, processes
+from tests.kit import make_gguf, processes, projectors
 
 SERVING = ["serving.context=2k", "serving.cache_tokens=4k"]
 
@@ -51,6 +51,18 @@ def model_file(tmp_path_factory):
         path = tmp_path_factory.mktemp("models") / f"{name}.gguf"
         make_gguf.write(name, path, layers=layers)
         return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def projector_file(tmp_path_factory):
+    """Makes the tiny projector of a kind, once."""
+
+    @functools.cache
+    def make(kind):
+        path = tmp_path_factory.mktemp("projectors") / f"{kind}.gguf"
+        return projectors.write(path, projectors.TINY[kind], output_size=256)
 
     return make
 

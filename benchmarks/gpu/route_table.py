@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.call_summary import summarize
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.workers import JobFailed, OutOfTime

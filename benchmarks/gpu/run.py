@@ -139,7 +139,7 @@ class BenchmarkRun:
             )
 
     def _time_experts_in_host(self, model):
-        if not any(layer.experts for layer in model.plan().model.layers):
+        if not model.plan().model.has_experts:
             return
         first_case = model.cases[0]
         cases = [replace(first_case, gen=min(first_case.gen, _EXPERTS_IN_HOST_MAX_GEN))]

@@ -1,136 +1,95 @@
-"""A model as data: what the planner counts and the blocks run. Imports no JAX."""
+"""A model as data: what the planner counts and the runner runs."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
-import numpy as np
-
-from llmdeploy.checkpoint.tensor_names import EMBEDDING as EMBEDDING
-from llmdeploy.checkpoint.tensor_names import LM_HEAD as LM_HEAD
-from llmdeploy.checkpoint.tensor_names import ROPE_DIVISORS as ROPE_DIVISORS
-from llmdeploy.checkpoint.tensor_names import layer_of as layer_of
-from pallas_kernels.activation import GatedActivation
-from pallas_kernels.heads import PAGE_SIZE, DeltaHeads, Heads
-
-SHARED_ENDS = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  # copies, unused
-Block = Literal["mixer", "dense", "experts"]
+from llmdeploy.arch.block import Block, Layer
+from llmdeploy.arch.blocks.lm_head import LmHead
+from llmdeploy.arch.tensor_list import TensorList
+from llmdeploy.arch.tensors import Role, TensorSpec
+from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE, Heads
 
 
-@dataclass(frozen=True)
-class Rope:
-    base: float
-    stretch: float = 1.0  # positions are divided by this
-    # YaRN stretches only the slow pairs: those that turn less than `slow_turns` times within the
-    # original context fully, those that turn more than `fast_turns` times not at all.
-    yarn_context: int = 0
-    fast_turns: float = 32.0
-    slow_turns: float = 1.0
-    whole_bounds: bool = True  # that range starts and ends on whole pairs
-    magnitude: float = 1.0
-    divided: bool = True  # by the file's `rope_freqs`, if it has them
+@dataclass(frozen=True, kw_only=True)
+class BlockModel:
+    """An embedding, layers and a head. Language models and vision encoders are both built so."""
 
-    sections: tuple[int, ...] = ()  # how many pairs turn with an image's time, row and column
+    layer_name: ClassVar[str]  # with which the names of a layer's tensors begin
 
-    def axes(self, rotary: int) -> np.ndarray:
-        """Which of those three each pair follows. They take turns until their share is used."""
-        turn, axis = np.divmod(np.arange(rotary // 2) % max(1, sum(self.sections)), 3)
-        return np.where(turn < np.array(self.sections or (0, 0, 0))[axis], axis, 0)
-
-    def frequencies(self, rotary: int) -> np.ndarray:
-        pair = np.arange(rotary // 2)
-        stretched = np.ones(len(pair))
-        if self.yarn_context:
-            fast, slow = (
-                rotary / 2 * math.log(self.yarn_context / (turns * math.tau), self.base)
-                for turns in (self.fast_turns, self.slow_turns)
-            )
-            if self.whole_bounds:
-                fast, slow = math.floor(fast), math.ceil(slow)
-            low, high = max(fast, 0), min(slow, rotary - 1)
-            stretched = np.clip((pair - low) / max(high - low, 1e-3), 0, 1)
-        return self.base ** (-2 * pair / rotary) * (1 - stretched + stretched / self.stretch)
-
-
-@dataclass(frozen=True)
-class Attention:
-    heads: Heads
-    rope: Rope
-    head_norms: bool = False  # of queries and keys
-    gated: bool = False  # each head's query is followed by a gate for its output
-
-
-@dataclass(frozen=True)
-class LatentAttention:
-    """MLA with the key projection absorbed into the queries, so only the latent is cached."""
-
-    heads: Heads
-    rope: Rope
-    query_rank: int  # 0: queries are projected directly
-    plain_size: int  # of a query head, without its rotary part
-    output_size: int  # of a head
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    delta: DeltaHeads
-    taps: int  # of its causal convolution
-
-
-Mixer = Attention | LatentAttention | DeltaNet
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    used: int
-    hidden: int
-    sigmoid: bool = False  # scores; otherwise a softmax
-    normalized: bool = True  # the chosen experts' shares add up to `scale`
-    scale: float = 1.0
-    groups: int = 1
-    top_k_groups: int = 1
-    shared_hidden: int = 0  # of an expert that every token uses
-    held: int = 0  # by each device, if whole experts are dealt out
-
-
-@dataclass(frozen=True)
-class Layer:
-    mixer: Mixer
-    hidden: int = 0  # of the dense feed-forward network
-    experts: Experts | None = None
-    gate: GatedActivation = GatedActivation()
-    feed_forward_norm: str = "ffn_norm"
-    sandwich: bool = False  # each branch is normed again before it joins the residual
-    divided: tuple[Block, ...] = ()  # the blocks of which each device computes a share
-    drafts_from: int = 0  # the width of the hidden state, if this layer only drafts tokens
-
-    @property
-    def heads(self) -> Heads | None:
-        return None if isinstance(self.mixer, DeltaNet) else self.mixer.heads
-
-
-@dataclass(frozen=True)
-class ModelConfig:
     architecture: str
     hidden_size: int
-    vocab_size: int
-    trained_context_length: int
     norm_eps: float
+    embedding: Block
     layers: tuple[Layer, ...]
-    tied: bool = False  # the embedding is the head too
-    embedding_scale: float = 1.0
-    logit_cap: float = 0.0
-    suppressed_tokens: tuple[int, ...] = ()  # tokens that are never drawn
-    tp_size: int = 1  # that divide its blocks. The layers' sizes are then those of one share
-    divided_head: bool = False
+    head: Block
+    tp_size: int = 1  # the devices that share it. A block that cannot be split runs on each
+    names_in_file: frozenset[str] = field(repr=False)
+    # The GGUF metadata that this was read from. A saved plan holds that, and not the blocks.
+    metadata: Mapping[str, Any] = field(compare=False, repr=False)
+
+    def layer_prefix(self, layer: int) -> str:
+        return f"{self.layer_name}.{layer}."
+
+    def layer_anchor(self, layer: int) -> str:
+        """The matrix at whose site a layer keeps its state."""
+        return self.layer_prefix(layer) + self.layers[layer].anchor
+
+    @cached_property
+    def declared_tensors(self) -> list[TensorSpec]:
+        """All that its blocks declare. A tensor that several blocks read comes up several times."""
+        specs: list[TensorSpec] = []
+
+        def tensors_of(block: Block, layer: int | None = None) -> TensorList:
+            return TensorList(
+                hidden_size=self.hidden_size,
+                names_in_file=self.names_in_file,
+                role=block.role,
+                anchor=block.anchor,
+                model_wide_anchor=self.layer_anchor(0),
+                tp_size=block.tp_size,
+                layer=layer,
+                prefix="" if layer is None else self.layer_prefix(layer),
+                specs=specs,
+            )
+
+        for block in (self.embedding, self.head):
+            block.declare_tensors(tensors_of(block))
+        for i, layer in enumerate(self.layers):
+            layer.declare_tensors(partial(tensors_of, layer=i))
+        return specs
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """The file's tensors that are loaded, by name."""
+        return {spec.name: spec for spec in self.declared_tensors if spec.weights}
 
     @property
-    def head(self) -> str:
-        return EMBEDDING if self.tied else LM_HEAD
+    def attention_heads(self) -> list[Heads]:
+        """One device's heads, for each different attention block."""
+        layers = dict.fromkeys(self.layers)
+        works = (work for layer in layers for work in layer.work(self.hidden_size))
+        return [work.attention for work in works if work.attention]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(BlockModel):
+    """A language model."""
+
+    layer_name = "blk"
+
+    head: LmHead
+    vocab_size: int
+    trained_context_length: int
+    suppressed_tokens: tuple[int, ...] = ()  # never sampled
+    has_mtp_layer: bool = False  # its last layer only predicts draft tokens
+
+    @property
+    def has_experts(self) -> bool:
+        return any(spec.role == Role.EXPERTS for spec in self.tensors.values())
 
     @property
     def rollback_limit(self) -> int | None:
@@ -138,25 +97,12 @@ class ModelConfig:
 
         None if the paged KV cache is all the state, so that no checkpoint is needed.
         """
-        if not all(layer.heads for layer in self.layers):
+        specs = [
+            spec
+            for layer in set(self.layers)
+            for block in layer.blocks
+            for spec in block.state(CACHE_TYPES["f16"], draft_tokens=0).values()
+        ]
+        if not all(spec.paged for spec in specs):
             return 0
-        return PAGE_SIZE if any(heads.sliding_window for heads in self.attention_heads) else None
-
-    @property
-    def attention_heads(self) -> list[Heads]:
-        return [layer.heads for layer in self.layers if layer.heads]
-
-
-@cache
-def block_of(tensor: str) -> Block:
-    """Of a layer's tensor. The norms and the router count as the dense block's."""
-    stem = tensor.split(".")[2]
-    if stem.startswith(("attn_", "ssm_")):
-        return "mixer"
-    return "experts" if stem.endswith("_exps") else "dense"
-
-
-@cache
-def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Matrices stay in their format; every other tensor is held as float32."""
-    return math.prod(shape[:-1]) > 1 and name.endswith(".weight") and "conv1d" not in name
+        return PAGE_SIZE if any(spec.sliding_window for spec in specs) else None

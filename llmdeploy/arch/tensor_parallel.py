@@ -1,83 +1,62 @@
-"""One device's share of a model under a tensor or an expert split.
+"""Splits a model's blocks among devices, for tensor parallelism and expert parallelism.
 
-A block whose sizes do not divide into whole heads and whole quantization blocks stays whole, and
-every device computes it.
+A block is split only if every device gets whole heads and whole quantization blocks. Otherwise
+every device computes all of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from llmdeploy.arch.config import Block, DeltaNet, Layer, ModelConfig, block_of, layer_of
-from llmdeploy.arch.parts import parts_of
+from llmdeploy.arch.block import SHARD_MULTIPLE, TensorParallel
+from llmdeploy.arch.config import ModelConfig
+from llmdeploy.arch.tensors import Weight
 from llmdeploy.checkpoint.header import TensorInfo, block_size
-from llmdeploy.spec.recipe import Split
-
-_MULTIPLE = 32  # of rows and of columns, for every kind of kernel
-_BLOCKS: tuple[Block, ...] = ("mixer", "dense", "experts")
 
 
-def divide(
-    model: ModelConfig, tensors: Mapping[str, TensorInfo], split: Split, devices: int
+def shard_model(
+    model: ModelConfig, tp_size: int, expert_parallel: bool, allowed: Collection[str]
 ) -> ModelConfig:
-    def with_blocks(refused: set[tuple[int | None, Block]]) -> ModelConfig:
-        layers = list(model.layers)
-        for i, block in ((i, b) for i in range(len(layers)) for b in _BLOCKS):
-            if (i, block) not in refused:
-                layers[i] = _share(layers[i], block, split, devices) or layers[i]
-        head = not model.tied and model.vocab_size % (devices * _MULTIPLE) == 0
-        return replace(model, layers=tuple(layers), tp_size=devices, divided_head=head)
+    """Splits each block whose output matrix is among `allowed`, if its sizes divide."""
 
-    tried = with_blocks(set())
-    return with_blocks(
-        {(layer_of(n), block_of(n)) for n, info in tensors.items() if _cuts_a_block(tried, n, info)}
-    )
+    def split_within(prefix: str) -> TensorParallel:
+        return TensorParallel(tp_size, expert_parallel, lambda name: prefix + name in allowed)
 
-
-def _cuts_a_block(model: ModelConfig, name: str, info: TensorInfo) -> bool:
-    multiple = max(_MULTIPLE, block_size(info.type)[0])
-    return any(
-        piece % multiple
-        for part in parts_of(model, name, info.shape).values()
-        if part.cut and 0 < part.cut.axis == len(part.shape) - 1 and name.endswith(".weight")
-        for piece in part.cut.pieces(part.shape[-1])
-    )
+    layers = []
+    for i, layer in enumerate(model.layers):
+        split = split_within(model.layer_prefix(i))
+        layers.append(replace(layer, blocks=tuple(block.sharded(split) for block in layer.blocks)))
+    head = model.head.sharded(split_within(""))
+    return replace(model, layers=tuple(layers), head=head, tp_size=tp_size)
 
 
-def _share(layer: Layer, block: Block, split: Split, devices: int) -> Layer | None:
-    mixer, experts, done = (
-        layer.mixer,
-        layer.experts,
-        replace(layer, divided=(*layer.divided, block)),
-    )
-    if block == "dense":
-        shared = experts.shared_hidden if experts else 0
-        if not layer.hidden + shared or layer.hidden % devices or shared % devices:
-            return None
-        experts = replace(experts, shared_hidden=shared // devices) if experts else None
-        return replace(done, hidden=layer.hidden // devices, experts=experts)
-    if block == "experts":
-        if not experts or (experts.count if split == "expert" else experts.hidden) % devices:
-            return None
-        if split == "expert":
-            return replace(done, experts=replace(experts, held=experts.count // devices))
-        return replace(done, experts=replace(experts, hidden=experts.hidden // devices))
-    if isinstance(mixer, DeltaNet):
-        delta = mixer.delta
-        share = replace(
-            delta,
-            num_k_heads=delta.num_k_heads // devices,
-            num_v_heads=delta.num_v_heads // devices,
-        )
-        return (
-            None
-            if delta.num_k_heads % devices
-            else replace(done, mixer=replace(mixer, delta=share))
-        )
-    heads = mixer.heads
-    if (heads.num_heads if heads.latent_dim else heads.num_kv_heads) % devices:
-        return None
-    keys = heads.num_kv_heads if heads.latent_dim else heads.num_kv_heads // devices
-    heads = replace(heads, num_heads=heads.num_heads // devices, num_kv_heads=keys)
-    return replace(done, mixer=replace(mixer, heads=heads))
+def shard_where_possible(
+    model: ModelConfig, tp_size: int, expert_parallel: bool, in_file: Mapping[str, TensorInfo]
+) -> ModelConfig:
+    ignoring_types = shard_model(model, tp_size, expert_parallel, allowed=model.tensors)
+    forbidden = {
+        name
+        for name, spec in ignoring_types.tensors.items()
+        if spec.is_matrix and any(_cuts_a_block(w, in_file[name].type) for w in spec.weights)
+    }
+    if not forbidden:
+        return ignoring_types
+    return shard_model(model, tp_size, expert_parallel, allowed=model.tensors.keys() - forbidden)
+
+
+def sharded_outputs(model: ModelConfig) -> list[str]:
+    """The output matrix of each block that is split. `shard_model` makes the same model of them."""
+    return [
+        name
+        for name, spec in model.tensors.items()
+        if spec.weights[0].shard and (spec.is_output or name == model.head.anchor)
+    ]
+
+
+def _cuts_a_block(matrix: Weight, type_name: str) -> bool:
+    """Quantization blocks run along the inputs, so only a row-parallel matrix can cut one."""
+    if not matrix.shard or matrix.shard.axis != len(matrix.shape) - 1:
+        return False
+    multiple = max(SHARD_MULTIPLE, block_size(type_name)[0])
+    return any(length % multiple for length in matrix.shard.segment_lengths(matrix.shape[-1]))

@@ -1,157 +1,97 @@
-"""Checks that a header holds exactly the tensors that its Description will use."""
+"""What is known of each tensor of a model: its role, and the arrays that it is loaded into."""
 
 from __future__ import annotations
 
-from llmdeploy.arch.config import (
-    EMBEDDING,
-    LM_HEAD,
-    ROPE_DIVISORS,
-    SHARED_ENDS,
-    Attention,
-    DeltaNet,
-    Experts,
-    LatentAttention,
-    Layer,
-    ModelConfig,
-)
-from llmdeploy.arch.reading import Reading
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from pallas_kernels.arithmetic import round_up
+from pallas_kernels.formats import FORMATS
+
+Shape = tuple[int, ...]
 
 
-def check_tensors(reading: Reading, model: ModelConfig) -> None:
-    claims, width = _Claims(reading, model.hidden_size), model.hidden_size
-    claims.tensor(EMBEDDING, model.vocab_size, width)
-    if claims.has(LM_HEAD):
-        claims.linear("output", model.vocab_size, width)
-    claims.tensor("output_norm.weight", width)
-    for i, layer in enumerate(model.layers):
-        if not isinstance(layer.mixer, DeltaNet) and layer.mixer.rope.divided:
-            claims.prefix = ""
-            claims.tensor(ROPE_DIVISORS, layer.mixer.heads.rotary_dim // 2, optional=True)
-        claims.prefix = f"blk.{i}."
-        claims.layer(layer)
-    drafting = tuple(f"blk.{i}." for i in range(len(model.layers), reading.stored_layers))
-    if extra := sorted(name for name in claims.unclaimed if not name.startswith(drafting)):
-        raise reading.refusal(f"the tensor {extra[0]} is not supported")
+class Role(IntEnum):
+    """The groups in which the planner places and reports tensors, in the order that they run."""
+
+    EMBEDDING = 0
+    ATTENTION = 1  # any block that mixes tokens, including recurrent ones
+    FEED_FORWARD = 2  # what every token uses, including routers and shared experts
+    EXPERTS = 3
+    HEAD = 4
 
 
-class _Claims:
-    def __init__(self, reading: Reading, width: int) -> None:
-        self._reading, self._tensors, self._width = reading, reading.header.tensors, width
-        self.unclaimed, self.prefix = set(self._tensors), ""
+@dataclass(frozen=True)
+class Shard:
+    """How tensor parallelism splits a weight among devices."""
 
-    def has(self, name: str) -> bool:
-        return self.prefix + name in self._tensors
+    axis: int
+    # An axis may consist of several segments, such as the queries, keys and values of a fused
+    # matrix. These are their relative lengths. Each device takes an equal part of each segment.
+    segments: tuple[int, ...] = (1,)
 
-    def tensor(self, name: str, *shape: int, optional: bool = False) -> None:
-        name = self.prefix + name
-        self.unclaimed.discard(name)
-        if (found := self._tensors.get(name)) is None:
-            if not optional:
-                raise self._reading.refusal(f"the tensor {name} is missing")
-        elif found.shape != shape:
-            raise self._reading.refusal(
-                f"{name} has the shape {found.shape}, but its settings imply {shape}"
-            )
+    def segment_lengths(self, length: int) -> list[int]:
+        return [length * segment // sum(self.segments) for segment in self.segments]
 
-    def linear(self, name: str, *shape: int, bias: bool = True) -> None:
-        self.tensor(f"{name}.weight", *shape)
-        if bias:
-            self.tensor(f"{name}.bias", *shape[:-1], optional=True)
-        for kind in ("scale", "input_scale"):
-            self.tensor(f"{name}.{kind}", *shape[:-2] or (1,), optional=True)
+    def indices(self, length: int, rank: int, tp_size: int) -> np.ndarray:
+        """The indices that device `rank` holds, of an axis whose whole length is `length`."""
+        ends = np.cumsum(self.segment_lengths(length))
+        segments = np.split(np.arange(length), ends[:-1])
+        return np.hstack([segment.reshape(tp_size, -1)[rank] for segment in segments])
 
-    def norms(self, *names: str, size: int = 0) -> None:
-        for name in names:
-            self.tensor(f"{name}.weight", size or self._width)
 
-    def layer(self, layer: Layer) -> None:
-        self.norms("attn_norm", layer.feed_forward_norm)
-        if isinstance(layer.mixer, Attention):
-            self._attention(layer.mixer)
-        elif isinstance(layer.mixer, LatentAttention):
-            self._latent_attention(layer.mixer)
-        else:
-            self._delta_net(layer.mixer)
-        if layer.hidden:
-            self._network("", layer.hidden)
-        if layer.experts:
-            self._experts(layer.experts, layer.sandwich)
-        if layer.drafts_from:
-            self.linear("nextn.eh_proj", self._width, 2 * self._width)
-            self.norms("nextn.enorm", "nextn.hnorm")
-            self.tensor("nextn.shared_head_norm.weight", self._width, optional=True)
-            self.unclaimed -= {self.prefix + name for name in SHARED_ENDS}
-        if layer.sandwich:
-            self.norms("post_attention_norm", "post_ffw_norm")
-            self.tensor("layer_output_scale.weight", 1, optional=True)
+@dataclass(frozen=True)
+class FusedRows:
+    """The rows of a fused tensor that make up one of its projections."""
 
-    def _fusable(self, fused: str, **rows: int) -> None:
-        """Projections of the hidden state, either apart or stacked in one matrix."""
-        if self.has(f"{fused}.weight"):
-            self.linear(fused, sum(rows.values()), self._width, bias=False)
-        else:
-            for name, count in rows.items():
-                self.linear(name, count, self._width)
+    start: int
+    count: int
+    # Two projections may alternate within those rows, `run_length` rows at a time.
+    run_length: int = 0
+    is_second: bool = False
 
-    def _attention(self, mixer: Attention) -> None:
-        heads, width = mixer.heads, self._width
-        queries, keys = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
-        query_rows = 2 * queries if mixer.gated else queries
-        if self.has("attn_qkv.weight"):
-            self.linear("attn_qkv", query_rows + 2 * keys, width, bias=not mixer.gated)
-        else:
-            self.linear("attn_q", query_rows, width, bias=not mixer.gated)
-            self.linear("attn_k", keys, width)
-            if self.has("attn_v.weight") or not heads.normed_values:
-                self.linear("attn_v", keys, width)
-        self.linear("attn_output", width, queries)
-        self.tensor("attn_sinks.weight", heads.num_heads, optional=True)
-        if mixer.head_norms:
-            self.norms("attn_q_norm", "attn_k_norm", size=heads.head_dim)
+    def indices(self) -> np.ndarray:
+        rows = np.arange(self.start, self.start + self.count)
+        if not self.run_length:
+            return rows
+        return rows.reshape(-1, 2, self.run_length)[:, int(self.is_second)].reshape(-1)
 
-    def _latent_attention(self, mixer: LatentAttention) -> None:
-        heads, width = mixer.heads, self._width
-        queries = heads.num_heads * (mixer.plain_size + heads.rotary_dim)
-        if mixer.query_rank:
-            self.linear("attn_q_a", mixer.query_rank, width)
-            self.norms("attn_q_a_norm", size=mixer.query_rank)
-        self.linear(
-            "attn_q_b" if mixer.query_rank else "attn_q", queries, mixer.query_rank or width
-        )
-        self.linear("attn_kv_a_mqa", heads.head_dim, width)
-        self.norms("attn_kv_a_norm", size=heads.latent_dim)
-        self.tensor("attn_k_b.weight", heads.num_heads, heads.latent_dim, mixer.plain_size)
-        self.tensor("attn_v_b.weight", heads.num_heads, mixer.output_size, heads.latent_dim)
-        self.linear("attn_output", width, heads.num_heads * mixer.output_size)
+    @property
+    def size(self) -> int:
+        return self.count // 2 if self.run_length else self.count
 
-    def _delta_net(self, mixer: DeltaNet) -> None:
-        delta, width = mixer.delta, self._width
-        self._fusable(
-            "attn_qkv_gate", attn_qkv=delta.conv_dim, attn_gate=delta.num_v_heads * delta.head_dim
-        )
-        self._fusable("ssm_beta_alpha", ssm_beta=delta.num_v_heads, ssm_alpha=delta.num_v_heads)
-        self.tensor("ssm_conv1d.weight", delta.conv_dim, mixer.taps)
-        for name in ("ssm_dt.bias", "ssm_a"):
-            self.tensor(name, delta.num_v_heads)
-        self.norms("ssm_norm", size=delta.head_dim)
-        self.linear("ssm_out", width, delta.num_v_heads * delta.head_dim)
 
-    def _network(self, suffix: str, hidden: int, *stack: int) -> None:
-        if stack and self.has("ffn_gate_up_exps.weight"):
-            self.linear("ffn_gate_up_exps", *stack, 2 * hidden, self._width, bias=False)
-        else:
-            for name in ("gate", "up"):
-                self.linear(f"ffn_{name}{suffix}", *stack, hidden, self._width)
-        self.linear(f"ffn_down{suffix}", *stack, self._width, hidden)
+@dataclass(frozen=True)
+class Weight:
+    """An array that a forward pass reads."""
 
-    def _experts(self, experts: Experts, sandwich: bool) -> None:
-        self.tensor("ffn_gate_inp.weight", experts.count, self._width)
-        for name in ("ffn_gate_inp.bias", "exp_probs_b.bias"):
-            self.tensor(name, experts.count, optional=True)
-        self._network("_exps", experts.hidden, experts.count)
-        if experts.shared_hidden:
-            self._network("_shexp", experts.shared_hidden)
-            self.tensor("ffn_gate_inp_shexp.weight", self._width, optional=True)
-        if sandwich:
-            self.tensor("ffn_gate_inp.scale", self._width)
-            self.norms("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
+    name: str
+    shape: Shape  # on one device
+    rows: FusedRows | None = None  # set if it is part of a fused tensor
+    shard: Shard | None = None  # None if every device holds all of it
+    tp_size: int = 1
+    # A bias that is added before an all-reduce must count once, so other devices hold zeros.
+    on_first_device_only: bool = False
+
+    def matrix_shape(self, type_name: str) -> Shape:
+        """Its shape with whole quantization blocks. Only quantizing on loading adds padding."""
+        return *self.shape[:-1], round_up(self.shape[-1], FORMATS[type_name].block)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorSpec:
+    """A tensor of the model's file."""
+
+    name: str
+    shape: Shape  # in the file
+    role: Role
+    layer: int | None
+    weights: tuple[Weight, ...]  # one, several if it is fused, or none if it is never loaded
+    anchor: str  # the matrix whose site it follows, unless a placement rule names it
+    is_matrix: bool = False  # a matrix stays quantized; any other tensor is held as float32
+    is_output: bool = False  # the last matrix of its block
+    keeps_type: bool = False  # a matrix that is never quantized on loading
+    can_pad: bool = False  # its block pads its input, if quantizing on loading adds columns
+    placeholder: float = 1.0  # fills a tensor that is not a matrix, if the weights are random

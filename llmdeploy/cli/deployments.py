@@ -21,12 +21,14 @@ from llmdeploy.cli.arguments import (
     resolve_rank,
 )
 from llmdeploy.cli.process_setup import prepare_process
+from llmdeploy.cli.render_plan import show_plan
+from llmdeploy.deploy.changes import changes, name_clash
 from llmdeploy.deploy.foreground import claim_memory
-from llmdeploy.deploy.planning import Wanted, changes, memory_of, name_clash, wanted_from
+from llmdeploy.deploy.planning import Wanted, memory_of, wanted_from
 from llmdeploy.deploy.records import every_record, find_record, log_file, require_record
 from llmdeploy.errors import InputError, MachineError
 from llmdeploy.plans.plan import Plan
-from llmdeploy.plans.saved import save_plan
+from llmdeploy.plans.saved import plan_as_json, save_plan
 from llmdeploy.progress import log
 
 commands = typer.Typer()
@@ -48,9 +50,9 @@ def plan_command(
     if out and plan.fits:  # It is saved first, since whoever reads the output may stop early.
         save_plan(plan, out)
     if as_json:
-        print(plan.model_dump_json(indent=1))
+        print(plan_as_json(plan))
     else:
-        render.show_plan(plan)
+        show_plan(plan)
     _print_pending_changes(desired, file=sys.stderr if as_json else sys.stdout)
     for notice in plan.notices:
         log.warning(notice)

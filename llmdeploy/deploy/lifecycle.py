@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from llmdeploy.deploy.planning import Wanted, changes, memory_of, name_clash
+from llmdeploy.deploy.changes import changes, name_clash
+from llmdeploy.deploy.planning import Wanted, memory_of
 from llmdeploy.deploy.processes import ERROR_PREFIX, start_process, stop_process
 from llmdeploy.deploy.records import (
     Record,
@@ -26,10 +27,11 @@ from llmdeploy.deploy.records import (
 )
 from llmdeploy.deploy.switching import switch_to
 from llmdeploy.errors import InputError
-from llmdeploy.plans.plan import ModelPlan, Plan
+from llmdeploy.plans.model_plan import ModelPlan
+from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.saved import plan_as_json
 from llmdeploy.progress import log
 from llmdeploy.quantize.convert import runnable
-from llmdeploy.runner.cluster_access import check_cluster_access
 from llmdeploy.runner.machine_check import check_machine
 from llmdeploy.serve.listening import api_keys, bind
 from llmdeploy.storage import replacing
@@ -107,7 +109,6 @@ def _refuse_name_clash(old: Record, desired: Wanted) -> None:
 
 def _prepare(plan: Plan, rank: int, running: Record | None) -> None:
     """Does all that can fail or take long, while the old version still serves."""
-    check_cluster_access(plan)
     check_machine(plan, rank)
     old_version_has_port = running and urlsplit(running.url or "").port == plan.serving.port
     if rank == 0 and not old_version_has_port:
@@ -133,7 +134,7 @@ def _fetch_and_check_model(model_plan: ModelPlan) -> None:
 def _write_plan_file(record: Record, plan: Plan) -> None:
     folder_of(record.name).mkdir(exist_ok=True)
     with replacing(record.plan_file) as temporary_path:
-        temporary_path.write_text(plan.model_dump_json(), encoding="utf-8")
+        temporary_path.write_text(plan_as_json(plan), encoding="utf-8")
 
 
 def _is_healthy(record: Record, keys: list[str]) -> bool:

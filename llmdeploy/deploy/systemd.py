@@ -14,7 +14,8 @@ from pathlib import Path
 from llmdeploy.credentials import redact_credentials
 from llmdeploy.deploy.labels import dns_label
 from llmdeploy.errors import InputError
-from llmdeploy.plans.plan import Plan, host_pool
+from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.sites import host_pool
 from llmdeploy.serve.listening import DRAIN
 
 # These decide which GPUs the plan means, and where its files are. None of them is a secret.

@@ -64,10 +64,6 @@ class Engine:
         self._thread = threading.Thread(target=self._loop, name="llmdeploy-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def runners(self) -> list[Any]:
-        return self.loaded.runners
-
     def submit(self, request: Request) -> None:
         sequence = SequenceState(request)
         with self._state_changed:
@@ -229,7 +225,7 @@ class Engine:
 
     def _run_prompt_logits_step(self, sequence: SequenceState) -> None:
         """Runs the next chunk of a prompt alone, in a step that gives the logits of every token."""
-        shape = self.runner.logit_shape
+        shape = self.runner.plan.all_logits_shape
         chunk = self.scheduler.schedule_chunk(sequence, shape.logit_rows)
         logits = self.runner.forward(shape, [replace(chunk, logit_rows=chunk.num_tokens)])
         self._output_processor.process_prompt_logits(

@@ -15,7 +15,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from llmdeploy.plans.plan import Capacity
+from llmdeploy.plans.capacity import Capacity
 from llmdeploy.runner.batch import StateCopy
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE

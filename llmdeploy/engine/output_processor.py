@@ -11,7 +11,7 @@ import numpy as np
 from llmdeploy.engine.scheduler import ScheduledChunk, Scheduler
 from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.progress import log
 from llmdeploy.runner.sampling_metadata import NAN_TOKEN
 from pallas_kernels.heads import CACHE_TYPES

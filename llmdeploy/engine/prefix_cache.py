@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from llmdeploy.engine.kv_cache_manager import KVCacheManager, PrefixHit, round_down_to_page
 from llmdeploy.engine.sequence import SequenceState
-from llmdeploy.plans.plan import Capacity
+from llmdeploy.plans.capacity import Capacity
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE
 

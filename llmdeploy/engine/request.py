@@ -73,11 +73,3 @@ class Request:
     def cancel(self) -> None:
         """Stops the callbacks, and frees the request's slot and pages. Any thread may call it."""
         self.output.cancelled = True
-
-    @property
-    def slot(self) -> int:
-        return self.output.slot
-
-    @property
-    def cached(self) -> int:
-        return self.output.num_cached_tokens

@@ -1,6 +1,6 @@
 """Fills the sampler's input from the requests in a step: settings, penalties and grammar masks.
 
-`runner/sampling_metadata.py` defines the arrays. To add a sampler, see `runner/sampling.py`.
+`runner/sampling_metadata.py` defines the arrays. To add a sampler, see docs/extending.md.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from llmdeploy.engine.kv_cache_manager import KVCacheManager, PrefixHit
 from llmdeploy.engine.prefix_cache import PrefixCachePolicy
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.sequence import EncodedImage, SequenceState
-from llmdeploy.plans.plan import Capacity
+from llmdeploy.plans.capacity import Capacity
 from llmdeploy.runner.batch import SequenceChunk, StateCopy
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE

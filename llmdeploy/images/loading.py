@@ -1,4 +1,4 @@
-"""From an image's address to its pixels, within limits. Imports no JAX."""
+"""Fetches, decodes and resizes a request's images, within limits."""
 
 from __future__ import annotations
 
@@ -22,9 +22,11 @@ from llmdeploy.errors import InputError
 from llmdeploy.images import image_memory
 from llmdeploy.images.image_memory import MAX_PIXELS
 
-MAX_IMAGE_BYTES, MAX_IMAGES = 12 << 20, 64
+MAX_IMAGE_BYTES = 12 << 20
+MAX_IMAGES = 64  # in one request
 _FETCH_SECONDS = 20
-_FIRST_ID = -(1 << 32)  # far from any id that stands for something else
+# Placeholder token ids count down from here, far from any id that stands for something else.
+_FIRST_PLACEHOLDER_ID = -(1 << 32)
 
 # In one block, a large image is mapped on its own and goes back to the system when it is freed.
 Image.core.set_block_size(512 << 20)
@@ -33,14 +35,14 @@ Image.core.set_block_size(512 << 20)
 @dataclass(frozen=True, eq=False)
 class PromptImage:
     load_pixels: Callable[[], np.ndarray]
-    columns: int
+    columns: int  # of tokens
     rows: int
     digest: bytes = b""  # of its pixels
-    start: int = 0  # in its prompt
+    start: int = 0  # the position of its first token in the prompt
 
     @property
     def pixels(self) -> np.ndarray:
-        """uint8 [height, width, 3], in whole tokens."""
+        """uint8 [height, width, 3], resized to whole tokens."""
         return self.load_pixels()
 
     @property
@@ -48,16 +50,20 @@ class PromptImage:
         return self.start + self.columns * self.rows
 
     def ids(self) -> list[int]:
-        """Stand-ins for its tokens, by which the prefix cache tells it from any other picture."""
-        words = [_FIRST_ID - int.from_bytes(self.digest[at : at + 7]) for at in range(0, 28, 7)]
-        return [words[i % 4] for i in range(self.columns * self.rows)]
+        """Placeholder token ids, by which the prefix cache tells it from any other image."""
+        pieces = [self.digest[start : start + 7] for start in range(0, 28, 7)]
+        ids = [_FIRST_PLACEHOLDER_ID - int.from_bytes(piece) for piece in pieces]
+        return [ids[i % len(ids)] for i in range(self.columns * self.rows)]
 
 
 def read_image(address: str, vision: VisionConfig, allowed: Sequence[str]) -> PromptImage:
-    if len(data := _bytes_at(address, allowed)) > MAX_IMAGE_BYTES:
+    """`address` is a data URL, or a URL under one of the `allowed` prefixes."""
+    data = _bytes_at(address, allowed)
+    if len(data) > MAX_IMAGE_BYTES:
         raise InputError(f"an image is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
     pixels = _resized(data, vision)
-    rows, columns = (size // vision.side for size in pixels.shape[:2])
+    rows = pixels.shape[0] // vision.token_side
+    columns = pixels.shape[1] // vision.token_side
     digest = hashlib.sha256(b"%d " % columns + pixels.tobytes()).digest()
     if image_memory.kept.admits(pixels):
         return PromptImage(lambda: pixels, columns, rows, digest)
@@ -77,7 +83,7 @@ def _decode_and_resize(data: bytes, vision: VisionConfig) -> np.ndarray:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             with closing(image):
-                return _in_whole_tokens(_upright_rgb(image), vision)
+                return _resize_to_whole_tokens(_upright_rgb(image), vision)
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception:  # Pillow's decoders raise many kinds
@@ -85,7 +91,7 @@ def _decode_and_resize(data: bytes, vision: VisionConfig) -> np.ndarray:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    """On white where it is transparent."""
+    """Applies the EXIF orientation, and makes transparent parts white."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -97,9 +103,9 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     return white
 
 
-def _in_whole_tokens(image: Image.Image, vision: VisionConfig) -> np.ndarray:
-    columns, rows = vision.grid_for(*image.size)
-    size = (columns * vision.side, rows * vision.side)
+def _resize_to_whole_tokens(image: Image.Image, vision: VisionConfig) -> np.ndarray:
+    columns, rows = vision.token_grid(*image.size)
+    size = (columns * vision.token_side, rows * vision.token_side)
     return np.asarray(image.resize(size, Image.Resampling.BICUBIC))
 
 
@@ -108,7 +114,7 @@ def _bytes_at(address: str, allowed: Sequence[str]) -> bytes:
         if address.startswith("data:"):
             return base64.b64decode(address.partition(",")[2] + "==")
         url = urlsplit(address)
-        if not any(_within(url, urlsplit(prefix)) for prefix in allowed):
+        if not any(_is_under(url, urlsplit(prefix)) for prefix in allowed):
             raise InputError(
                 "send an image as base64 data, or allow its address in serving.image_sources"
             )
@@ -124,19 +130,25 @@ def _bytes_at(address: str, allowed: Sequence[str]) -> bytes:
         raise InputError(f"cannot read an image: {str(error):.100}") from None
 
 
-def _within(url: SplitResult, prefix: SplitResult) -> bool:
+def _is_under(url: SplitResult, prefix: SplitResult) -> bool:
     if (url.scheme, url.netloc.lower()) != (prefix.scheme, prefix.netloc.lower()):
         return False
-    path, folder = (Path(unquote(each.path).replace("\\", "/") or "/") for each in (url, prefix))
+    path = _path_of(url)
+    folder = _path_of(prefix)
     if url.scheme == "file":
         return path.resolve().is_relative_to(folder.resolve())
     return path.is_relative_to(folder) and ".." not in path.parts
 
 
+def _path_of(url: SplitResult) -> Path:
+    return Path(unquote(url.path).replace("\\", "/") or "/")
+
+
 def _download(url: SplitResult) -> bytes:
     """A redirect could lead anywhere, so it is not followed."""
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
+    data = bytearray()
+    deadline = time.monotonic() + _FETCH_SECONDS
     with closing(kind(url.netloc, timeout=_FETCH_SECONDS)) as connection:
         connection.request(
             "GET",

@@ -1,115 +1,119 @@
 """The gated delta net: a causal convolution, then a state that each token decays and corrects.
 
-A state cannot be rolled back, so drafted tokens leave it as it was. What they would do to it is
-kept, and the next step first does that for those that stood.
+The recurrent state cannot be rolled back, so draft tokens leave it as it was. Their updates are
+kept as pending, and the next step first applies those of the accepted ones.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from llmdeploy.arch.config import DeltaNet
-from llmdeploy.layers.scope import Scope
-from pallas_kernels.operands import SequenceTable
+from llmdeploy.arch.blocks.delta_net import GatedDeltaNet
+from llmdeploy.layers.batch import ForwardBatch, SequenceMetadata, last_rows, store_by_slot
+from llmdeploy.layers.scope import BlockState, Scope
+from llmdeploy.layers.tensor_parallel import (
+    row_parallel_project,
+)
+from llmdeploy.ops.interface import Ops
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Recurrence:
-    history: jax.Array  # float32 [slots, taps - 1 + drafts, channels]: the last inputs
-    matrices: jax.Array  # float32 [slots, value heads, size, size], in the kernels' own order
-    pending: jax.Array | None = None  # float32 [slots, drafts, ...]: the last tokens' updates
+def metadata(block: GatedDeltaNet, batch: ForwardBatch, ops: Ops) -> SequenceMetadata:
+    return batch.sequence_metadata
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Sequences:
-    runs: SequenceTable
-    accepted: jax.Array  # int32 [sequences]: of the draft that each one's last step held
-    rejected: jax.Array
-
-    @property
-    def live(self) -> jax.Array:
-        return self.runs.live
-
-
-def delta_net(
-    s: Scope, net: DeltaNet, x: jax.Array, state: Recurrence, at: Sequences
-) -> tuple[jax.Array, Recurrence]:
-    delta, w, runs = net.delta, s.vector, at.runs
-    projected = s.project(x, "attn_qkv", norm="attn_norm")
-    recent, history = _shift_history(projected, net.taps - 1, state.history, at)
-    convolve = s.ops_for("ssm_conv1d").convolve
-    qkv = convolve(projected, w("ssm_conv1d.weight"), recent, delta, runs, s.epsilon)
-    rest = s.project(x, "attn_gate", "ssm_alpha", "ssm_beta", norm="attn_norm")
-    gate, alpha, beta = jnp.split(
-        rest, [delta.num_v_heads * n for n in (delta.head_dim, delta.head_dim + 1)], 1
-    )
-    log_decay, beta = w("ssm_a") * jax.nn.softplus(alpha + w("ssm_dt.bias")), jax.nn.sigmoid(beta)
-    matrices, pending = state.matrices, state.pending
-    if pending is not None:
-        matrices = _commit(s, net, pending, matrices, at)
-        updates = (
-            last_rows(y.reshape(len(x), -1), runs, pending.shape[1]) for y in (qkv, log_decay, beta)
-        )
-        pending = store_by_slot(pending, runs, jnp.concatenate(list(updates), 2))
-    out, matrices = s.ops.delta_rule(qkv, log_decay, beta, matrices, delta, runs)
-    gated = s.norm("ssm_norm")(out).reshape(gate.shape) * jax.nn.silu(gate)
-    state = Recurrence(history, matrices, pending)
-    return lax.platform_dependent(gated, cpu=partial(_after, state), default=lambda y: y), state
-
-
-def _after(state: Recurrence, x: jax.Array) -> jax.Array:
-    """x, once the state is written.
-
-    XLA for the CPU ignores barriers. It would write every layer's at the end of the step, and keep
-    their activations until then.
-    """
-    written = sum(array[(0,) * array.ndim] for array in jax.tree.leaves(state))
-    return jnp.minimum(x, jnp.where(written > 0, jnp.inf, jnp.finfo(x.dtype).max))
-
-
-def last_rows(x: jax.Array, runs: SequenceTable, count: int) -> jax.Array:
-    """[sequences, count, ...]. Rows from before a sequence's first token hold anything."""
-    ends = runs.table[:, 0] + runs.table[:, 1]
-    return x.at[jnp.maximum(ends[:, None] + jnp.arange(-count, 0), 0)].get(mode="clip")
-
-
-def store_by_slot(array: jax.Array, runs: SequenceTable, rows: jax.Array) -> jax.Array:
-    _, count, _, slot = runs.table.T
-    return array.at[jnp.where(count > 0, slot, len(array)), : rows.shape[1]].set(rows, mode="drop")
-
-
-def _commit(
-    s: Scope, net: DeltaNet, pending: jax.Array, matrices: jax.Array, at: Sequences
+def forward(
+    block: GatedDeltaNet, scope: Scope, x: jax.Array, residual: jax.Array | None
 ) -> jax.Array:
-    delta, drafts, slot = net.delta, pending.shape[1], at.runs.table[:, 3]
-    rows = pending[slot].reshape(-1, pending.shape[2])
-    qkv, log_decay, beta = jnp.split(rows, [delta.conv_dim, delta.conv_dim + delta.num_v_heads], 1)
-    first = (jnp.arange(len(slot)) + 1) * drafts - at.rejected - at.accepted
-    table = jnp.stack([first, at.accepted, jnp.ones_like(slot), slot], 1)
-    stood = replace(at.runs, table=table, kept=None)
-    return s.ops.delta_rule(
-        qkv.reshape(len(rows), -1, delta.head_dim), log_decay, beta, matrices, delta, stood
-    )[1]
+    heads = block.local_heads
+    weights = scope.weights
+    state = scope.state
+    sequences = scope.metadata.sequences
 
-
-def _shift_history(
-    x: jax.Array, lags: int, history: jax.Array, at: Sequences
-) -> tuple[jax.Array, jax.Array]:
-    """The inputs before each sequence's first token, zero at its start, and the next history."""
-    runs, held = at.runs, history.shape[1]
-    _, count, position, slot = runs.table.T
-    recent = history[slot[:, None], held - lags - at.rejected[:, None] + jnp.arange(lags)]
-    recent = jnp.where((position > 0)[:, None, None], recent, 0)
-    offsets = count[:, None] + jnp.arange(-held, 0)
-    before = jnp.take_along_axis(
-        recent, jnp.clip(offsets + lags, 0, lags - 1)[..., None], 1, mode="clip"
+    qkv = scope.project(x, "attn_qkv", norm="attn_norm")
+    earlier_inputs, state["conv"] = _advance_conv_state(block, qkv, state["conv"], scope.metadata)
+    qkv = scope.ops_for("ssm_conv1d").convolve(
+        qkv, weights["ssm_conv1d.weight"], earlier_inputs, heads, sequences, scope.norm_eps
     )
-    latest = jnp.where(offsets[..., None] >= 0, last_rows(x, runs, held), before)
-    return recent, store_by_slot(history, runs, latest)
+
+    gates = scope.project(x, "attn_gate", "ssm_alpha", "ssm_beta", norm="attn_norm")
+    value_size = heads.num_v_heads * heads.head_dim
+    gate, alpha, beta = jnp.split(gates, [value_size, value_size + heads.num_v_heads], 1)
+    log_decay = weights["ssm_a"] * jax.nn.softplus(alpha + weights["ssm_dt.bias"])
+    beta = jax.nn.sigmoid(beta)
+
+    if "pending" in state:
+        state["recurrent"] = _apply_accepted_drafts(block, scope)
+        max_drafts = state["pending"].shape[1]
+        updates = [
+            last_rows(part.reshape(len(x), -1), sequences, max_drafts)
+            for part in (qkv, log_decay, beta)
+        ]
+        state["pending"] = store_by_slot(state["pending"], sequences, jnp.concatenate(updates, 2))
+    y, state["recurrent"] = scope.ops.delta_rule(
+        qkv, log_decay, beta, state["recurrent"], heads, sequences
+    )
+
+    y = scope.rms_norm("ssm_norm")(y).reshape(gate.shape) * jax.nn.silu(gate)
+    y = lax.platform_dependent(y, cpu=partial(_after_writing, state), default=lambda y: y)
+    return row_parallel_project(scope, y, "ssm_out", residual, block.tp_size)
+
+
+def _advance_conv_state(
+    block: GatedDeltaNet, inputs: jax.Array, conv_state: jax.Array, metadata: SequenceMetadata
+) -> tuple[jax.Array, jax.Array]:
+    """The inputs just before each sequence's first token, and the state for the next step."""
+    sequences = metadata.sequences
+    _, num_tokens, start_position, slot = sequences.table.T
+    num_earlier = block.conv_kernel_size - 1
+    state_length = conv_state.shape[1]
+
+    # The inputs of rejected draft tokens are at the end of the state, and are passed over.
+    first_earlier = state_length - num_earlier - metadata.num_rejected
+    earlier = conv_state[slot[:, None], first_earlier[:, None] + jnp.arange(num_earlier)]
+    earlier = jnp.where((start_position > 0)[:, None, None], earlier, 0)
+
+    # The new state ends with this step's inputs. If those are too few, earlier ones precede them.
+    index_in_step = num_tokens[:, None] + jnp.arange(-state_length, 0)
+    index_in_earlier = jnp.clip(index_in_step + num_earlier, 0, num_earlier - 1)
+    from_earlier = jnp.take_along_axis(earlier, index_in_earlier[..., None], 1, mode="clip")
+    from_step = last_rows(inputs, sequences, state_length)
+    latest = jnp.where(index_in_step[..., None] >= 0, from_step, from_earlier)
+    return earlier, store_by_slot(conv_state, sequences, latest)
+
+
+def _apply_accepted_drafts(block: GatedDeltaNet, scope: Scope) -> jax.Array:
+    """The recurrent state after the draft tokens of the previous step that were accepted."""
+    heads = block.local_heads
+    metadata: SequenceMetadata = scope.metadata
+    _, max_drafts, update_size = scope.state["pending"].shape
+    slot = metadata.sequences.table[:, 3]
+    updates = scope.state["pending"][slot].reshape(-1, update_size)
+    qkv, log_decay, beta = jnp.split(
+        updates, [heads.conv_dim, heads.conv_dim + heads.num_v_heads], 1
+    )
+    # A sequence's draft fills the end of its entry: the accepted tokens, then the rejected ones.
+    entry_end = (jnp.arange(len(slot)) + 1) * max_drafts
+    first_accepted = entry_end - metadata.num_rejected - metadata.num_accepted
+    past_the_start = jnp.ones_like(slot)  # position 0 would clear the state
+    table = jnp.stack([first_accepted, metadata.num_accepted, past_the_start, slot], 1)
+    accepted = replace(metadata.sequences, table=table, kept=None)
+    qkv = qkv.reshape(len(updates), -1, heads.head_dim)
+    _, recurrent = scope.ops.delta_rule(
+        qkv, log_decay, beta, scope.state["recurrent"], heads, accepted
+    )
+    return recurrent
+
+
+def _after_writing(state: BlockState, x: jax.Array) -> jax.Array:
+    """Returns x unchanged, but makes it depend on the new state.
+
+    XLA for the CPU ignores barriers. It would write every layer's state at the end of the step,
+    and keep the layers' activations alive until then.
+    """
+    first_values = sum(array[(0,) * array.ndim] for array in state.values())
+    return jnp.minimum(x, jnp.where(first_values > 0, jnp.inf, jnp.finfo(x.dtype).max))

@@ -1,100 +1,127 @@
-"""One layer's weights by their GGUF names, and the operations that blocks apply them with."""
+"""All that a block's forward pass is given: its weights, kernels, state and metadata."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from llmdeploy.ops.interface import Ops
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.composed import ComposedOps
+from pallas_kernels.heads import CacheType
 from pallas_kernels.operands import Linear, RMSNorm
 
-Weights = Mapping[str, Any]
-AXIS = "gpus"  # of the mesh on which a divided model runs
+Weights = Mapping[str, Any]  # each a Matrix or a float32 array
+BlockState = dict[str, Any]  # the arrays that `Block.state` declares, by name
 
 
 @dataclass(frozen=True)
-class Tools:
-    """The kernels of one layer, which may be spread over several sites."""
+class LayerOps:
+    """The kernels of one layer, whose weights may be placed at several sites."""
 
-    ops: Ops
-    apart: tuple[tuple[str, Ops], ...] = ()  # matrices at other sites than the mixer's
+    default: Ops  # at the site of the layer's state
+    elsewhere: tuple[tuple[str, Ops], ...] = ()  # for each weight at another site
 
 
-@dataclass(frozen=True)
+def _static(**options: Any) -> Any:
+    return field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
 class Scope:
-    tools: Tools
+    """Weights go by their GGUF names, without `blk.N.`."""
+
+    layer_ops: LayerOps = _static()
+    norm_eps: float = _static()
+    cache_type: CacheType = _static()  # of the KV cache
     weights: Weights
-    epsilon: float
-    live: jax.Array
+    live: jax.Array  # int32 [1]: how many tokens are not padding
+    # A forward pass updates its block's state by storing new arrays in this dictionary.
+    state: BlockState = field(default_factory=dict)
+    metadata: Any = None  # what the block's `metadata` function made of this step's batch
 
     @property
     def ops(self) -> Ops:
-        return self.tools.ops
+        return self.layer_ops.default
 
     def ops_for(self, name: str) -> Ops:
-        return dict(self.tools.apart).get(f"{name}.weight", self.ops)
+        """The kernels at the site of `name.weight`."""
+        return dict(self.layer_ops.elsewhere).get(f"{name}.weight", self.ops)
 
-    def ops_across(self, *names: str) -> ComposedOps:
+    def ops_for_all(self, *names: str) -> ComposedOps:
+        """Kernels for several matrices, which are fused only if those share a site."""
         if len(set(map(self.ops_for, names))) > 1:
-            return _AcrossSites(self, names)
+            return _UnfusedOps(self, names)
         return self.ops_for(names[0])
 
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.weights
 
-    def vector(self, name: str) -> Any:
-        """None if the model lacks it."""
-        return self.weights.get(name)
-
-    def norm(self, name: str) -> RMSNorm:
-        return RMSNorm(self.vector(f"{name}.weight"), self.epsilon)
-
     def linear(self, name: str) -> Linear:
-        w = self.weights
-        return Linear(w[f"{name}.weight"], w.get(f"{name}.bias"), w.get(f"{name}.scale"))
+        return Linear(
+            self.weights[f"{name}.weight"],
+            bias=self.weights.get(f"{name}.bias"),
+            scale=self.weights.get(f"{name}.scale"),
+        )
+
+    def rms_norm(self, name: str) -> RMSNorm:
+        return RMSNorm(self.weights[f"{name}.weight"], self.norm_eps)
+
+    def layer_norm(self, name: str, x: jax.Array) -> jax.Array:
+        centered = x - x.mean(-1, keepdims=True)
+        return self.rms_norm(name)(centered) + self.weights[f"{name}.bias"]
 
     def project(
-        self, x: jax.Array, *names: str, norm: str | None = None, **options: Any
+        self,
+        x: jax.Array,
+        *names: str,
+        norm: str | None = None,
+        gate: GatedActivation | None = None,
+        residual: jax.Array | None = None,
     ) -> jax.Array:
-        linears, normed = list(map(self.linear, names)), self.norm(norm) if norm else None
-        return self.ops_across(*names).project(x, linears, self.live, norm=normed, **options)
+        """x times each named matrix, with the results side by side, in one kernel.
+
+        The kernel can also apply an RMS `norm` to x, combine two results by a `gate`, and add a
+        `residual`.
+        """
+        return self.ops_for_all(*names).project(
+            x,
+            [self.linear(name) for name in names],
+            self.live,
+            norm=self.rms_norm(norm) if norm else None,
+            gate=gate,
+            residual=residual,
+        )
 
 
-class _AcrossSites(ComposedOps):
-    """For matrices at different sites, which no kernel can fuse."""
+class _UnfusedOps(ComposedOps):
+    """Multiplies each matrix at its own site."""
 
     def __init__(self, scope: Scope, names: Sequence[str]) -> None:
-        self._ops = {id(scope.linear(name).matrix): scope.ops_for(name) for name in names}
+        self._ops_by_matrix = {id(scope.linear(name).matrix): scope.ops_for(name) for name in names}
 
     def project(
         self, x: jax.Array, linears: Sequence[Linear], live: jax.Array, **options: Any
     ) -> jax.Array:
-        each = [self._ops[id(linear.matrix)] for linear in linears]
-        if len(set(each)) == 1:
-            return each[0].project(x, linears, live, **options)
+        ops = [self._ops_by_matrix[id(linear.matrix)] for linear in linears]
+        if len(set(ops)) == 1:
+            return ops[0].project(x, linears, live, **options)
         gate: GatedActivation | None = options.pop("gate", None)
-        ys = [self.project(x, [linear], live, **options) for linear in linears]
+        results = [self.project(x, [linear], live, **options) for linear in linears]
         if gate:
-            return gate(ys[0], ys[1], jnp.exp, jnp.maximum, jnp.minimum)
-        return jnp.concatenate(ys, -1)
+            return activate(gate, *results)
+        return jnp.concatenate(results, -1)
 
 
-def within(named: Weights, prefix: str) -> Weights:
+def activate(activation: GatedActivation, gate: jax.Array, up: Any = 1) -> jax.Array:
+    return activation(gate, up, jnp.exp, jnp.maximum, jnp.minimum)
+
+
+def without_prefix(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries whose names begin with `prefix`, by the rest of their names."""
     return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}
-
-
-def summed(x: jax.Array, divided: bool) -> jax.Array:
-    """The whole of what each device has computed a share of."""
-    return lax.psum(x, AXIS) if divided else x
-
-
-def once(x: jax.Array, divided: bool) -> jax.Array:
-    """What every device holds whole, as a share that `summed` will count once."""
-    return jnp.where(lax.axis_index(AXIS) == 0, x, 0) if divided else x

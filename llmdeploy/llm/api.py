@@ -49,7 +49,7 @@ class LLM:
             opened.header(),
             plan.model.vocab_size,
             plan.capacity.context,
-            plan.projector.vision if plan.projector else None,
+            plan.projector.model if plan.projector else None,
             plan.serving.image_sources,
         )
         self.tokenizer = self.prompter.tokenizer

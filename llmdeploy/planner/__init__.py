@@ -1,1 +1,5 @@
-"""Recipe, profile and header in; Plan out. Never imports JAX."""
+"""Decides kernels, placement and capacity, and predicts memory and speed. Imports no JAX.
+
+`planner.py` is the entry. It asks `search.py` for the best capacity and split. That asks
+`placement.py` for placements, counts each with `memory.py`, and times it with `speed.py`.
+"""

@@ -1,36 +1,58 @@
-"""The smaller networks that run beside a model."""
+"""Plans the draft model of speculative decoding. It lies whole on the first device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import RecipeError
-from llmdeploy.planner.memory import Limits
-from llmdeploy.planner.placement import Placer, Tensors
-from llmdeploy.plans.plan import Capacity, ModelPlan
+from llmdeploy.planner.placement import Placer
+from llmdeploy.planner.unplaced import UnplacedModel, read_model
+from llmdeploy.plans.capacity import Capacity
+from llmdeploy.plans.model_plan import ModelPlan
+from llmdeploy.spec.profile import Profile
+from llmdeploy.spec.recipe import Model, Quantization, Recipe
 
-_PADDING_TOKENS = 1024  # by which two files of one tokenizer may differ
+_MAX_DIFFERING_TOKENS = 1024  # two files of one tokenizer may differ in their padding tokens
 
 
-def drafter_for(
-    blank: ModelPlan, header: Header, target: Header
-) -> Callable[[Capacity], ModelPlan]:
-    """The draft model for each capacity of its target: whole, on the first device."""
-    own, theirs = (h.metadata.get("tokenizer.ggml.tokens", []) for h in (header, target))
-    differing = abs(len(own) - len(theirs)) + sum(a != b for a, b in zip(own, theirs, strict=False))
-    if differing > min(_PADDING_TOKENS, len(theirs) // 100):
-        problem = f"its vocabulary differs from the model's in {differing:,} tokens"
-        raise RecipeError(("serving", "speculative", "source"), problem)
-    tensors = Tensors(blank, header.tensors, {})
+@dataclass(frozen=True)
+class DraftModel:
+    unplaced: UnplacedModel
 
-    def network(capacity: Capacity) -> ModelPlan:
+    def plan_for(self, target: Capacity) -> ModelPlan:
+        """It has the target's pages and steps, but sees no images and verifies no drafts."""
         steps = tuple(
             step.model_copy(update={"logit_rows": step.sequences, "image_embed_dim": 0})
-            for step in capacity.steps
+            for step in target.steps
         )
-        own = capacity.model_copy(update={"steps": steps, "prefix_cache": False})
-        placer = Placer(tensors, blank.model_copy(update={"capacity": own}), (), (), Limits())
-        return next(placer.candidates()).network
+        capacity = target.model_copy(update={"steps": steps, "prefix_cache": False})
+        return next(Placer(unplaced=self.unplaced, capacity=capacity).candidates()).plan
 
-    return network
+
+def draft_model_of(recipe: Recipe, profile: Profile, target: Header) -> DraftModel | None:
+    speculative = recipe.serving.speculative
+    if not speculative or not speculative.source:
+        return None
+    model = Model(
+        source=speculative.source, revision=speculative.revision, weights=recipe.model.weights
+    )
+    quantization = Quantization(weights=speculative.weights, kv_cache=recipe.quantization.kv_cache)
+    draft_recipe = recipe.model_copy(update={"model": model, "quantization": quantization})
+    try:
+        plan, header = read_model(draft_recipe, profile)
+    except RecipeError as error:
+        key = "weights" if error.key == ("quantization", "weights") else "source"
+        raise RecipeError(("serving", "speculative", key), str(error)) from None
+    _check_same_vocabulary(header, target)
+    return DraftModel(UnplacedModel(plan, header.tensors, ruled={}))
+
+
+def _check_same_vocabulary(draft: Header, target: Header) -> None:
+    draft_tokens = draft.metadata.get("tokenizer.ggml.tokens", [])
+    target_tokens = target.metadata.get("tokenizer.ggml.tokens", [])
+    differing = abs(len(draft_tokens) - len(target_tokens))
+    differing += sum(a != b for a, b in zip(draft_tokens, target_tokens, strict=False))
+    if differing > min(_MAX_DIFFERING_TOKENS, len(target_tokens) // 100):
+        problem = f"its vocabulary differs from the model's in {differing:,} tokens"
+        raise RecipeError(("serving", "speculative", "source"), problem)

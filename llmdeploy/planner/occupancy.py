@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from llmdeploy.errors import MachineError
-from llmdeploy.planner.memory import Limits, capacities, usable_bytes
+from llmdeploy.planner.memory import Limits, pool_capacities, usable_bytes
 from llmdeploy.planner.planner import make_plan
-from llmdeploy.plans.plan import Plan, format_bytes
+from llmdeploy.plans.plan import Plan
 from llmdeploy.spec import machine
 from llmdeploy.spec.loading import Loaded
+from llmdeploy.units import format_bytes
 
-# A desktop's use of its card wavers. A new plan leaves it one or two such steps to grow by, and
+# A desktop's use of its card wavers. A new plan leaves it one or two such margins to grow by, and
 # so mostly stays the same from one start to the next.
-_STEP = 128 << 20
-_SAME_CARD = 0.95  # a card with less of the profile's memory is another model
+_MARGIN = 128 << 20
+_SAME_CARD_FRACTION = 0.95  # a card with less of the profile's memory is another model
 
 
 @dataclass(frozen=True)
@@ -35,32 +36,37 @@ def plan_here(loaded: Loaded) -> Plan:
 
 
 def beside_others(alone: Plan, loaded: Loaded | None, neighbours: Sequence[Neighbour] = ()) -> Plan:
-    """`alone` is for an empty machine. Without its recipe, only whether it fits can change."""
+    """`alone` is the plan for an empty machine.
+
+    With its recipe as `loaded`, it is planned again. Without, only whether it fits can change.
+    """
     cards = _cards_of(alone)
     if alone.profile.cluster or not _is_this_machine(alone, cards):
         return alone
-    staying = [each for each in neighbours if not each.replaced]
-    taken = {pool: sum(each.memory.get(pool, 0) for each in staying) for pool in alone.memory}
+    staying = [neighbour for neighbour in neighbours if not neighbour.replaced]
+    taken = {
+        pool: sum(neighbour.memory.get(pool, 0) for neighbour in staying) for pool in alone.memory
+    }
     notices = []
     if any(taken.values()):
-        names = ", ".join(each.name for each in staying)
+        names = ", ".join(neighbour.name for neighbour in staying)
         notices.append(f"Other deployments ({names}) hold {_amounts(taken)}.")
-    foreign = {}
-    for n, (card, gpu) in enumerate(zip(cards, alone.profile.cards, strict=False)):
-        if card.memory is None or card.memory < _SAME_CARD * gpu.memory.value:
+    by_other_programs = {}
+    for number, (card, gpu) in enumerate(zip(cards, alone.profile.cards, strict=False)):
+        if card.memory is None or card.memory < _SAME_CARD_FRACTION * gpu.memory.value:
             continue
-        pool = f"gpu:{n}"
+        pool = f"gpu:{number}"
         held = _held_by_other_programs(card, pool, neighbours)
         # The driver's part may be smaller than the planner allows, and the card larger.
-        spare = card.allocatable - usable_bytes(alone.profile, gpu)
-        if held > spare:
-            foreign[pool] = held
-            taken[pool] += ((held - spare) // _STEP + 2) * _STEP if loaded else held - spare
-    if any(foreign.values()):
-        notices.append(f"Other programs hold {_amounts(foreign)}.")
+        lacking = held - (card.allocatable - usable_bytes(alone.profile, gpu))
+        if lacking > 0:
+            by_other_programs[pool] = held
+            taken[pool] += (lacking // _MARGIN + 2) * _MARGIN if loaded else lacking
+    if any(by_other_programs.values()):
+        notices.append(f"Other programs hold {_amounts(by_other_programs)}.")
     if not any(taken.values()):
         return alone
-    plan = make_plan(loaded, taken) if loaded else _within(alone, taken)
+    plan = make_plan(loaded, taken) if loaded else _with_less_memory(alone, taken)
     return plan.model_copy(update={"notices": tuple(dict.fromkeys([*plan.notices, *notices]))})
 
 
@@ -78,23 +84,23 @@ def _is_this_machine(plan: Plan, cards: Sequence[machine.Card]) -> bool:
 
 
 def _held_by_other_programs(card: machine.Card, pool: str, neighbours: Sequence[Neighbour]) -> int:
-    """All that is in use beyond the plans of deployments that stay, and what others give back."""
-    listed = machine.memory_by_process(card) if neighbours and card.used else {}
+    """What is in use, less the plans of deployments that stay and all that others give back."""
+    by_pid = machine.memory_by_process(card) if neighbours and card.used else {}
     held = card.used
-    for each in neighbours:
-        planned = each.memory.get(pool, 0)
+    for neighbour in neighbours:
+        planned = neighbour.memory.get(pool, 0)
         # In a container, the driver lists no process or gives it another pid.
-        actual = listed.get(each.pid, planned if each.ready else 0)
-        held -= actual if each.replaced else min(actual, planned)
+        actual = by_pid.get(neighbour.pid, planned if neighbour.ready else 0)
+        held -= actual if neighbour.replaced else min(actual, planned)
     return max(0, held)
 
 
-def _within(plan: Plan, taken: Mapping[str, int]) -> Plan:
-    """A saved plan may have made room for the same neighbours already."""
+def _with_less_memory(plan: Plan, taken: Mapping[str, int]) -> Plan:
+    """A saved plan may have made room for the same neighbours already, so nothing is subtracted."""
     totals = {name: pool.total for name, pool in plan.memory.items()}
-    now = capacities(plan, Limits(taken=taken), totals)
+    available = pool_capacities(plan, Limits(taken=taken), totals)
     memory = {
-        name: pool.model_copy(update={"capacity": min(pool.capacity, now[name])})
+        name: pool.model_copy(update={"capacity": min(pool.capacity, available[name])})
         for name, pool in plan.memory.items()
     }
     fits = all(pool.total <= pool.capacity for pool in memory.values())

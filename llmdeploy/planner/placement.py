@@ -1,205 +1,162 @@
-"""The placements worth predicting: layers dealt to GPUs, less what has to go to fit."""
+"""The placements worth predicting: layers dealt out to the GPUs, less what must leave to fit."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, product
 
-from llmdeploy.arch.config import (
-    EMBEDDING,
-    DeltaNet,
-    ModelConfig,
-    block_of,
-    is_matrix,
-    layer_of,
-)
-from llmdeploy.arch.parts import parts_of
-from llmdeploy.checkpoint.header import TensorInfo
 from llmdeploy.planner.memory import Limits, Usage, count_memory
-from llmdeploy.plans.plan import (
-    ALL_GPUS,
-    CPU,
-    GPU,
-    HOST,
-    Memory,
-    ModelPlan,
-    PlacedTensor,
-    ProjectorPlan,
-    pools_of,
-)
-from pallas_kernels.layout import packed_shape
+from llmdeploy.planner.unplaced import OffloadUnit, Places, UnplacedModel, never_loaded
+from llmdeploy.plans.capacity import Capacity
+from llmdeploy.plans.model_plan import ModelPlan, ProjectorPlan
+from llmdeploy.plans.plan import Memory
+from llmdeploy.plans.sites import ALL_GPUS, CPU, GPU, HOST, pools_of
 
-Places = Mapping[str, str]  # a tensor's name to `gpu`, `gpu:N`, `host` or `cpu`
-Unit = list[str]  # matrices that move together
+# The site of each layer before any offloading. None stands for the embedding and the head.
+HomeSites = Mapping[int | None, str]
+_OFFLOAD_ROUNDS = 3  # moving tensors moves a little scratch too, so one round may not be enough
 
 
 @dataclass(frozen=True)
 class Candidate:
-    network: ModelPlan
+    plan: ModelPlan
     memory: dict[str, Memory]
     projector: ProjectorPlan | None = None
 
 
-@dataclass
-class Tensors:
-    """A model's tensors under one split, with all that does not depend on the context."""
-
-    blank: ModelPlan  # without placement
-    stored: Mapping[str, TensorInfo]
-    ruled: Places
-    _placed: dict[tuple[str, str, bool], PlacedTensor] = field(default_factory=dict)
-
-    @cached_property
-    def anchors(self) -> dict[str, str]:
-        """Each tensor that is loaded, and the matrix whose site it follows if no rule says."""
-        model = self.blank.model
-        loaded = (name for name, info in self.stored.items() if parts_of(model, name, info.shape))
-        return {name: self._anchor(name) for name in loaded}
-
-    def _anchor(self, name: str) -> str:
-        model, weight = self.blank.model, f"{name.rpartition('.')[0]}.weight"
-        if weight in self.stored and is_matrix(weight, self.stored[weight].shape):
-            return weight
-        if (layer := layer_of(name)) is None:
-            return model.head if name.startswith("output") else mixer_output(model, 0)
-        if block_of(name) == "mixer":
-            return mixer_output(model, layer)
-        return f"blk.{layer}.{'ffn_gate_inp' if model.layers[layer].experts else 'ffn_down'}.weight"
-
-    def placed(self, name: str, site: str, pinned: bool = False) -> PlacedTensor:
-        if (key := (name, site, pinned)) not in self._placed:
-            info, pools, blank = self.stored[name], Counter[str](), self.blank
-            for part in parts_of(blank.model, name, info.shape).values():
-                shape = part.shape
-                if is_matrix(name, info.shape):
-                    shape = packed_shape(blank.kernels_at(site).layout(info.type), shape)
-                for pool in pools_of(site, blank.profile, pinned):
-                    pools[pool] += 4 * math.prod(shape)
-            self._placed[key] = PlacedTensor(info.type, info.shape, site, pinned, dict(pools))
-        return self._placed[key]
-
-    @cached_property
-    def orders(self) -> list[list[Unit]]:
-        """Orders in which to give matrices up. What a token reads least of always goes first."""
-        model, units = self.blank.model, defaultdict[tuple[str, int, bool], Unit](list)
-        for name in dict.fromkeys(self.anchors.values()):
-            if name not in self.ruled and (layer := layer_of(name)) is not None:
-                block = block_of(name)
-                units[block, layer, block == "experts" and "ffn_down" in name].append(name)
-        experts, dense, mixers = (
-            [units[key] for key in sorted(units) if key[0] == block]
-            for block in ("experts", "dense", "mixer")
-        )
-        layers = sorted(mixers + dense, key=lambda unit: layer_of(unit[0]) or 0)
-        looked_up = [[EMBEDDING]] * (not model.tied and EMBEDDING not in self.ruled)
-        head = [[model.head]] * (model.head not in self.ruled)
-        firsts = [experts + looked_up, looked_up + experts][: 1 + bool(experts and looked_up)]
-        return [first + rest + head for first, rest in product(firsts, (dense + mixers, layers))]
-
-
-def mixer_output(model: ModelConfig, layer: int) -> str:
-    recurrent = isinstance(model.layers[layer].mixer, DeltaNet)
-    return f"blk.{layer}.{'ssm_out' if recurrent else 'attn_output'}.weight"
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Placer:
-    """Places tensors for one capacity."""
+    """Places a model's tensors, for one split and one capacity."""
 
-    tensors: Tensors
-    blank: ModelPlan
-    shares: Sequence[float]
-    guests: Sequence[Usage]
-    limits: Limits
+    unplaced: UnplacedModel
+    capacity: Capacity
+    split_ratios: Sequence[float] = ()  # of a layer split; by default, by each GPU's free memory
+    other_models: Sequence[Usage] = ()  # the memory of a draft model or a projector
+    limits: Limits = Limits()
+
+    @cached_property
+    def _plan(self) -> ModelPlan:
+        return self.unplaced.plan.model_copy(update={"capacity": self.capacity})
 
     def candidates(self) -> Iterator[Candidate]:
-        yield (whole := self._candidate(self._homes, {}))
-        host, shared = whole.memory[HOST], self.blank.profile.link.kind == "shared"
-        if not (over := self._over(whole)) or shared and host.total >= host.capacity:
+        """First all on the GPUs. If that does not fit, each way of offloading until it does."""
+        all_on_gpu = self._candidate(self._home_sites, offloaded={})
+        yield all_on_gpu
+        profile = self._plan.profile
+        host = all_on_gpu.memory[HOST]
+        shared_memory_is_full = profile.link.kind == "shared" and host.total >= host.capacity
+        overflow = _gpu_overflow(all_on_gpu)
+        if not overflow or shared_memory_is_full:
             return
-        spread = self.blank.split in ("tensor", "expert") or self.blank.profile.cluster
-        for target, order in product([HOST] if spread else [HOST, CPU], self.tensors.orders):
-            shed = Counter(over)
-            for _ in range(3):  # moving tensors moves a little scratch too
-                candidate = self._candidate(self._homes, self._shed(order, target, shed))
-                if not (still := self._over(candidate)):
+        # A step on all GPUs together, or on several hosts, cannot leave for the CPU.
+        gpus_only = self._plan.split in ("tensor", "expert") or profile.cluster
+        targets = [HOST] if gpus_only else [HOST, CPU]
+        for target, order in product(targets, self.unplaced.offload_orders):
+            to_free = Counter(overflow)
+            for _ in range(_OFFLOAD_ROUNDS):
+                candidate = self._candidate(self._home_sites, self._offload(order, target, to_free))
+                remaining = _gpu_overflow(candidate)
+                if not remaining:
                     break
-                shed.update(still)
+                to_free.update(remaining)
             yield candidate
 
     @cached_property
-    def _homes(self) -> dict[int | None, str]:
-        """The site of each layer, and of the model's two ends."""
-        blank, layers = self.blank, [None, *range(len(self.blank.model.layers))]
-        if blank.split != "layer":
-            site = CPU if blank.kernels.backend == CPU else ALL_GPUS if blank.split else GPU
-            return dict.fromkeys(layers, site)
-        first = self._candidate(dict.fromkeys(layers, GPU), {})
-        sizes = Counter[int | None](
-            dict(enumerate(map(blank.capacity.state_bytes, blank.model.layers)))
-        )
-        for name, tensor in first.network.tensors.items():
-            sizes[layer_of(name)] += tensor.bytes.get(GPU, 0)
-        shares = self.shares or self._rooms(first.memory, sizes.total())
-        ends = [end / sum(shares) * sizes.total() for end in accumulate(shares)]
-        homes, filled = {}, 0
-        for layer in layers:
-            middle = 0 if layer is None else filled + sizes[layer] / 2
-            homes[layer] = f"gpu:{min(sum(end <= middle for end in ends), len(ends) - 1)}"
-            filled += sizes[layer]
-        return homes
+    def _home_sites(self) -> HomeSites:
+        layers = [None, *range(len(self._plan.model.layers))]
+        if self._plan.split == "layer":
+            return self._split_by_layers(self._candidate(dict.fromkeys(layers, GPU), offloaded={}))
+        if self._plan.kernels.backend == CPU:
+            return dict.fromkeys(layers, CPU)
+        return dict.fromkeys(layers, ALL_GPUS if self._plan.split else GPU)
 
-    def _rooms(self, memory: Mapping[str, Memory], model_bytes: int) -> list[float]:
-        """Each GPU's memory for layers. The first also holds the guests."""
-        first, pools = memory[GPU], pools_of(ALL_GPUS, self.blank.profile)
-        fixed = [first.total - model_bytes] + [first.scratch + first.reserve] * (len(pools) - 1)
-        return [max(1, memory[pool].capacity - n) for pool, n in zip(pools, fixed, strict=True)]
+    def _split_by_layers(self, on_first_gpu: Candidate) -> HomeSites:
+        """Each GPU takes a run of layers, and a layer goes where its middle byte falls."""
+        model = self._plan.model
+        layer_bytes: Counter[int | None] = Counter()
+        for i, layer in enumerate(model.layers):
+            layer_bytes[i] = self._plan.state_bytes(layer)
+        for name, spec in model.tensors.items():
+            layer_bytes[spec.layer] += on_first_gpu.plan.tensors[name].bytes.get(GPU, 0)
+        total = layer_bytes.total()
+        ratios = self.split_ratios or self._room_for_layers(on_first_gpu.memory, total)
+        ends = [end / sum(ratios) * total for end in accumulate(ratios)]
 
-    def _candidate(self, homes: Mapping[int | None, str], moved: Places) -> Candidate:
-        tensors, ruled, placed = self.tensors, self.tensors.ruled, {}
-        for name, info in tensors.stored.items():
-            if (anchor := tensors.anchors.get(name)) is None:
-                placed[name] = PlacedTensor(info.type, info.shape, CPU, False, {})
+        def gpu_at(offset: float) -> str:
+            return f"gpu:{min(sum(end <= offset for end in ends), len(ends) - 1)}"
+
+        sites: dict[int | None, str] = {None: gpu_at(0)}
+        filled = layer_bytes[None]
+        for i in range(len(model.layers)):
+            sites[i] = gpu_at(filled + layer_bytes[i] / 2)
+            filled += layer_bytes[i]
+        return sites
+
+    def _room_for_layers(self, memory: Mapping[str, Memory], model_bytes: int) -> list[float]:
+        """`memory` has the whole model on the first GPU, which also holds any other models."""
+        first = memory[GPU]
+        rooms: list[float] = []
+        for pool in pools_of(ALL_GPUS, self._plan.profile):
+            overhead = first.total - model_bytes if pool == GPU else first.scratch + first.reserve
+            rooms.append(max(1, memory[pool].capacity - overhead))
+        return rooms
+
+    def _candidate(self, home_sites: HomeSites, offloaded: Places) -> Candidate:
+        model = self._plan.model
+        ruled = self.unplaced.ruled
+        tensors = {}
+        for name, info in self.unplaced.in_file.items():
+            spec = model.tensors.get(name)
+            if spec is None:
+                tensors[name] = never_loaded(info)
                 continue
-            home = homes[layer_of(anchor)]
-            place = ruled.get(name) or ruled.get(anchor) or moved.get(anchor, home)
+            home = home_sites[model.tensors[spec.anchor].layer]
+            place = ruled.get(name) or ruled.get(spec.anchor) or offloaded.get(spec.anchor, home)
             # A vector is too small to be worth a trip over the link, unless a rule asks for it.
-            pinned = place == HOST and home != CPU and (name == anchor or name in ruled)
-            placed[name] = tensors.placed(name, home if place in ("gpu", HOST) else place, pinned)
-        model = self.blank.model
-        sites = tuple(placed[mixer_output(model, i)].site for i in range(len(model.layers)))
-        network = self.blank.model_copy(update={"tensors": placed, "layer_sites": sites})
-        return Candidate(network, count_memory(network, self.guests, self.limits))
+            pinned = place == HOST and home != CPU and (spec.is_matrix or name in ruled)
+            site = home if place in ("gpu", HOST) else place
+            tensors[name] = self.unplaced.tensor_at(name, site, pinned)
+        layer_sites = tuple(tensors[model.layer_anchor(i)].site for i in range(len(model.layers)))
+        plan = self._plan.model_copy(update={"tensors": tensors, "layer_sites": layer_sites})
+        return Candidate(plan, count_memory(plan, self.other_models, self.limits))
 
-    def _over(self, candidate: Candidate) -> dict[str, int]:
-        pools = ((name, pool.total - pool.capacity) for name, pool in candidate.memory.items())
-        return {name: over for name, over in pools if over > 0 and not name.startswith(HOST)}
-
-    def _shed(self, order: list[Unit], target: str, over: Counter[str]) -> Places:
+    def _offload(self, order: list[OffloadUnit], target: str, to_free: Counter[str]) -> Places:
         """Moves units until every GPU fits, then takes back any that the last one made room for."""
-        over, gone = over.copy(), []
+        to_free = to_free.copy()
+        moved = []
         for unit in order:
-            freed = self._freed(unit, target)
-            if any(over[pool] > 0 for pool in freed):
-                over.subtract(freed)
-                gone.append((unit, freed))
-        moved: dict[str, str] = {}
-        for unit, freed in reversed(gone):
-            if all(over[pool] + nbytes <= 0 for pool, nbytes in freed.items()):
-                over.update(freed)
+            freed = self._bytes_freed(unit, target)
+            if any(to_free[pool] > 0 for pool in freed):
+                to_free.subtract(freed)
+                moved.append((unit, freed))
+        places: dict[str, str] = {}
+        for unit, freed in reversed(moved):
+            if all(to_free[pool] + nbytes <= 0 for pool, nbytes in freed.items()):
+                to_free.update(freed)
             else:
-                moved |= dict.fromkeys(unit, target)
-        return moved
+                places |= {spec.name: target for spec in unit}
+        return places
 
-    def _freed(self, unit: Unit, target: str) -> Counter[str]:
-        model, layer = self.blank.model, layer_of(unit[0])
-        home, freed = self._homes[layer], Counter[str]()
-        for name in unit:
-            freed.update(self.tensors.placed(name, home).bytes)
-        if target == CPU and layer is not None and mixer_output(model, layer) in unit:
-            freed[home] += self.blank.capacity.state_bytes(model.layers[layer])
+    def _bytes_freed(self, unit: OffloadUnit, target: str) -> Counter[str]:
+        model = self._plan.model
+        layer = unit[0].layer
+        home = self._home_sites[layer]
+        freed: Counter[str] = Counter()
+        for spec in unit:
+            freed.update(self.unplaced.tensor_at(spec.name, home).bytes)
+            # A layer that attends on the CPU takes its KV cache along.
+            if target == CPU and layer is not None and spec.name == model.layer_anchor(layer):
+                freed[home] += self._plan.state_bytes(model.layers[layer])
         return freed
+
+
+def _gpu_overflow(candidate: Candidate) -> dict[str, int]:
+    """The bytes by which each GPU is too small."""
+    return {
+        name: pool.total - pool.capacity
+        for name, pool in candidate.memory.items()
+        if pool.total > pool.capacity and not name.startswith(HOST)
+    }

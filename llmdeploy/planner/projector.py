@@ -1,122 +1,122 @@
-"""Where a projector may run, and what it takes there."""
+"""Plans the vision encoder, at each site where it may run."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from llmdeploy.arch.vision import (
-    PATCHES,
-    VisionConfig,
-    describe_vision,
-    is_vision_matrix,
-    vision_shapes,
-)
-from llmdeploy.checkpoint.header import Header
+from llmdeploy.arch.from_header import read_vision_config
+from llmdeploy.arch.tensors import TensorSpec
+from llmdeploy.arch.vision import VisionConfig
 from llmdeploy.checkpoint.source import Source, locate
 from llmdeploy.errors import InputError, RecipeError
-from llmdeploy.images.image_memory import RESERVED_BYTES
-from llmdeploy.planner.memory import Usage
-from llmdeploy.planner.weight_types import type_problem
-from llmdeploy.plans.plan import CPU, GPU, HOST, ModelPlan, PlacedTensor, ProjectorPlan
-from llmdeploy.spec.recipe import Recipe
-from pallas_kernels.layout import packed_shape
+from llmdeploy.planner.kernel_limits import check_sizes, head_dim_multiple, weight_type_problem
+from llmdeploy.planner.unplaced import Places, never_loaded, place_tensor
+from llmdeploy.plans.model_plan import ModelPlan, ProjectorPlan
+from llmdeploy.plans.sites import CPU, GPU
+from llmdeploy.spec.recipe import HUB_PREFIX, Recipe
+from pallas_kernels.formats import FORMATS
 
-_KEY = ("model", "projector")
-_CHUNKS = {False: 576, True: 2304}  # patches, by whether on a GPU: whole pages and whole tokens
+# Patches that are computed at once. Both are whole pages, and whole tokens in every family.
+_CHUNK_PATCHES_ON_CPU = 576
+_CHUNK_PATCHES_ON_GPU = 2304
 
 
-class Choices:
-    def __init__(self, recipe: Recipe, blank: ModelPlan) -> None:
-        named, model = recipe.model.projector or "", recipe.model
-        inside = model.source.startswith("hf://") and not named.startswith(("hf://", "/"))
-        try:
-            self._source = (
-                Source(blank.source.location, blank.source.commit, named)
-                if inside
-                else locate(named, None, None)
-            )
-            if not self._source.file or not named.lower().endswith(".gguf"):
-                raise InputError("name a .gguf file")
-            self._header: Header = self._source.header()
-            self._vision: VisionConfig = describe_vision(
-                self._header, blank.model, model.image_tokens
-            )
-        except InputError as error:
-            raise RecipeError(_KEY, str(error)) from None
-        self._blank, self._type = blank, recipe.quantization.projector
-        self._cache_type = recipe.quantization.kv_cache
-        needed, optional = vision_shapes(self._vision, blank.model.hidden_size)
-        self.names = [name for name in self._header.tensors if name in needed or name in optional]
+class Projector:
+    """The recipe's projector, read and checked against its language model."""
 
-    def allowed(self, ruled: Mapping[str, str]) -> list[ProjectorPlan]:
-        """It runs whole at one site, so a rule that catches any of it moves all."""
-        places = {ruled[name].replace(GPU, "gpu") for name in self.names if name in ruled}
+    def __init__(self, recipe: Recipe, language_model: ModelPlan) -> None:
+        self._recipe = recipe
+        self._language_model = language_model
+        with _blaming_the_recipe_key():
+            self._source = _locate(recipe, language_model.source)
+            self._header = self._source.header()
+            loaded = self._config_at(CPU).tensors
+            self.tensor_names = [name for name in self._header.tensors if name in loaded]
+            for name in self.tensor_names:
+                type_name = self._header.tensors[name].type
+                if problem := weight_type_problem(type_name, language_model):
+                    raise InputError(f"{name} is {type_name}, {problem}")
+
+    def plans(self, ruled: Places) -> list[ProjectorPlan]:
+        """The best first. It runs whole at one site, so a rule on any tensor moves all of it."""
+        places = {ruled[name] for name in self.tensor_names if name in ruled}
+        places = {"gpu" if place == GPU else place for place in places}
         if len(places) > 1 or places - {"gpu", CPU}:
-            raise RecipeError(
-                ("placement",),
-                f"the projector runs whole on gpu:0 or cpu, not {' and '.join(sorted(places))}",
+            problem = (
+                f"the projector runs whole on gpu:0 or cpu, not {' and '.join(sorted(places))}"
             )
-        if self._blank.kernels.backend == CPU or places == {CPU}:
-            return [self._at(CPU)]
-        return [self._at(GPU)] if places else [self._at(GPU), self._at(CPU)]
+            raise RecipeError(("placement",), problem)
+        if self._language_model.kernels.backend == CPU or places == {CPU}:
+            sites = [CPU]
+        elif places:
+            sites = [GPU]
+        else:
+            sites = [GPU, CPU]
+        with _blaming_the_recipe_key():
+            return [self._plan_at(site) for site in sites]
 
-    def _at(self, site: str) -> ProjectorPlan:
-        kernels, tensors = self._blank.kernels_at(site), {}
+    def _config_at(self, site: str) -> VisionConfig:
+        return read_vision_config(
+            self._header,
+            self._language_model.model,
+            max_image_tokens=self._recipe.model.image_tokens,
+            head_dim_multiple=head_dim_multiple(self._language_model.kernels_at(site).family),
+        )
+
+    def _plan_at(self, site: str) -> ProjectorPlan:
+        kernels = self._language_model.kernels_at(site)
+        profile = self._language_model.profile
+        model = self._config_at(site)
+        tensors = {}
         for name, info in self._header.tensors.items():
-            kind, words = info.type, math.prod(info.shape)
-            if problem := type_problem(kind, self._blank):
-                raise RecipeError(_KEY, f"{name} is {kind}, {problem}")
-            if is_vision_matrix(name, info.shape):
-                kind = (
-                    self._type
-                    if self._type
-                    and name not in PATCHES
-                    and (info.shape[1] % 32 == 0 or "ffn_down" in name)
-                    else kind
-                )
-                shape = ProjectorPlan.matrix_shape(info.shape, kind)
-                if kernels.family == CPU and shape[1] % 16 and name in self.names:
-                    raise RecipeError(
-                        _KEY,
-                        "the cpu kernels need its widths in multiples of 16; set `kernels: xla`",
-                    )
-                words = math.prod(packed_shape(kernels.layout(kind), shape))
-            nbytes = {HOST if site == CPU else site: 4 * words} if name in self.names else {}
-            tensors[name] = PlacedTensor(kind, info.shape, site, False, nbytes)
-        # The setting that gives the model's cache float32's range does so for this one too.
-        exact = kernels.family == "xla" or self._cache_type in ("f32", "bf16")
+            if spec := model.tensors.get(name):
+                type_name = self._planned_type(spec)
+                tensors[name] = place_tensor(spec, type_name, site, kernels, profile, pinned=False)
+            else:
+                tensors[name] = never_loaded(info)
+        # The setting that gives the language model's cache float32's range does so for this one.
+        needs_range = self._recipe.quantization.kv_cache in ("f32", "bf16")
+        cache_type = "f32" if kernels.family == "xla" or needs_range else "f16"
+        check_sizes(kernels.family, model, tensors, cache_type)
         return ProjectorPlan(
             source=self._source,
-            vision=self._vision,
-            site=site,
+            profile=profile,
             kernels=kernels,
-            chunk=_CHUNKS[kernels.on_gpu],
-            exact=exact,
+            model=model,
             tensors=tensors,
+            layer_sites=(site,) * len(model.layers),
+            site=site,
+            chunk_patches=_CHUNK_PATCHES_ON_GPU if kernels.on_gpu else _CHUNK_PATCHES_ON_CPU,
+            cache_type=cache_type,
+        )
+
+    def _planned_type(self, spec: TensorSpec) -> str:
+        """`quantization.projector` applies to the matrices whose rows can be whole blocks."""
+        requested = self._recipe.quantization.projector
+        stored = self._header.tensors[spec.name].type
+        if not requested or not spec.is_matrix or spec.keeps_type:
+            return stored
+        return (
+            requested if spec.can_pad or spec.shape[-1] % FORMATS[requested].block == 0 else stored
         )
 
 
-def projector_usage(projector: ProjectorPlan, width: int, parallel: int) -> Usage:
-    """At the largest image. `width` is the model's."""
-    used: Usage = defaultdict(Counter)
-    vision, (shape, _), pool = (
-        projector.vision,
-        projector.cache_shape,
-        HOST if projector.site == CPU else projector.site,
-    )
-    qkv, patches = (
-        3 * vision.heads * projector.heads.head_dim,
-        -(-projector.patches // projector.chunk) * projector.chunk,
-    )
-    working = (
-        projector.chunk * (2 * vision.hidden + 2 * qkv + width) * (4 if projector.exact else 1)
-    )
-    used[pool].update(
-        weights=sum(sum(tensor.bytes.values()) for tensor in projector.tensors.values()),
-        cache=math.prod(shape) * projector.cache_type.bits // 8,
-        scratch=4 * (patches * (vision.width + qkv) + working),
-    )
-    used[HOST]["reserve"] += 4 * vision.max_image_tokens * width * (parallel + 1) + RESERVED_BYTES
-    return used
+def _locate(recipe: Recipe, model_source: Source) -> Source:
+    """For a model on the hub, a relative name means a file of the same repository."""
+    name = recipe.model.projector or ""
+    if recipe.model.source.startswith(HUB_PREFIX) and not name.startswith((HUB_PREFIX, "/")):
+        source = Source(model_source.location, model_source.commit, name)
+    else:
+        source = locate(name, None, None)
+    if not source.file or not name.lower().endswith(".gguf"):
+        raise InputError("name a .gguf file")
+    return source
+
+
+@contextmanager
+def _blaming_the_recipe_key() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise RecipeError(("model", "projector"), str(error)) from None

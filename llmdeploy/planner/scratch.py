@@ -1,131 +1,210 @@
-"""The temporaries of a step: the arrays that are alive at its fullest moment.
+"""The scratch memory of a step: the temporary arrays that are alive at its fullest moment.
 
-XLA lays them out, so these are counts of what the blocks make, checked against its analysis.
+XLA lays them out, so these are counts of what each kernel family makes for a block's `Work`. Tests
+check them against XLA's own analysis.
 """
 
 from __future__ import annotations
 
-from llmdeploy.arch.config import DeltaNet, Experts, LatentAttention, Layer, Mixer, layer_of
+from dataclasses import replace
+
+from llmdeploy.arch.tensors import Role
+from llmdeploy.arch.work import Recurrence, RoutedExperts, Work
+from llmdeploy.ops.cpu.sizes import QUANTIZED_ACTIVATION_BYTES, split_kv_scratch_bytes
 from llmdeploy.planner import gemm_costs
-from llmdeploy.planner.dequantizing import gemm_route_bytes
-from llmdeploy.plans.plan import Capacity, Kernels, ModelPlan, StepShape
-from pallas_kernels import reference_sizes as xla
+from llmdeploy.plans.capacity import Capacity, StepShape
+from llmdeploy.plans.model_plan import Kernels, ModelPlan, ProjectorPlan
+from pallas_kernels import reference_sizes
+from pallas_kernels.arithmetic import ceil_div, round_up
 from pallas_kernels.gemm.sizes import FUSED_ROWS
-from pallas_kernels.gpu_sizes import gemm_bytes
-from pallas_kernels.heads import PAGE_SIZE
+from pallas_kernels.gpu_sizes import estimated_sorted_rows, gemm_bytes
+from pallas_kernels.heads import PAGE_SIZE, Heads
 
-_RESIDUALS = 3  # the stream before and after a block, and a normed copy
+_FLOAT = 4  # bytes
+_RESIDUAL_COPIES = 3  # the residual stream before and after a block, and a normed copy
+_LOGIT_COPIES = 3  # while sampling: the masked logits, and two sets of weights
 # Tables, partial sums and gaps.
-_SMALL = {"cpu": 8 << 20, "xla": 8 << 20, "gemm": 32 << 20, "pallas": 32 << 20}
-_ROUNDED = 1.3  # bytes of an activation as the CPU kernels round it
-_WIDEST_TILE = 128
-_PARTS = 4 * 64 * 2  # vectors for each CPU thread, where attention is split over the keys
-_SAMPLING_COPIES = 3  # of the logits: masked, and two sets of weights
+_SMALL_ARRAYS = {"cpu": 8 << 20, "xla": 8 << 20, "gemm": 32 << 20, "pallas": 32 << 20}
+# For each value of an MLP's intermediate result, in all the forms that a family holds it.
+_BYTES_PER_INTERMEDIATE = {
+    "pallas": 2,
+    "cpu": _FLOAT + QUANTIZED_ACTIVATION_BYTES,
+    "xla": 12,
+    "gemm": 10,
+}
 
 
-def scratch_bytes(network: ModelPlan, site: str) -> int:
-    model, kernels, step = network.model, network.kernels_at(site), network.capacity.steps[-1]
-    mixers = {
-        x.mixer for x, own in zip(model.layers, network.layer_sites, strict=True) if own == site
-    }
-    numbers = {
-        layer_of(n)
-        for n, t in network.tensors.items()
-        if t.site == site and ".ffn_" in n and len(t.shape) > 1
-    }
-    sparse = {layer_of(n) for n, t in network.tensors.items() if t.site == site and "_exps" in n}
-    blocks = [_mixer(mixer, model.hidden_size, kernels, network.capacity) for mixer in mixers]
-    layers = {
-        (model.layers[i], i in sparse) for i in numbers if i is not None and i < len(model.layers)
-    }
-    for layer, routed in layers:
-        blocks.append(_feed_forward(layer, routed, model.hidden_size, kernels, step.tokens))
+def step_scratch_bytes(plan: ModelPlan, site: str) -> int:
+    """For the largest step, on each device of the site."""
+    model = plan.model
+    kernels = plan.kernels_at(site)
+    step = plan.capacity.steps[-1]
+    works = _works_at(plan, site)
+    peaks = [_block_bytes(work, model.hidden_size, kernels, plan.capacity) for work in works]
     if kernels.family == "pallas":
-        blocks.append(gemm_route_bytes(network, mixers, [layer for layer, _ in layers]))
-    if kernels.family == "gemm" and any(t.pinned for t in network.tensors.values()):
-        for experts in {layer.experts for layer in model.layers if layer.experts}:
-            blocks.append(
+        peaks.append(_gemm_route_bytes(plan, works))
+    if kernels.family == "gemm" and any(tensor.pinned for tensor in plan.tensors.values()):
+        for experts in {work.experts for work in _all_works(plan) if work.experts}:
+            peaks.append(
                 gemm_costs.pinned_experts_bytes(experts, model.hidden_size, kernels, step.tokens)
             )
-    forward = max(blocks, default=0) + 4 * step.tokens * (
-        _RESIDUALS * model.hidden_size + step.image_embed_dim
-    )
+    between_blocks = _RESIDUAL_COPIES * model.hidden_size + step.image_embed_dim
+    peak = max(peaks, default=0) + _FLOAT * step.tokens * between_blocks
     if kernels.family == "xla":
-        forward += _decoding(network, kernels, step)
-    logits = 4 * model.vocab_size * (site == network.head_site)
-    if kernels.family == "gemm" and logits and step.logit_rows > FUSED_ROWS:
-        forward = max(
-            forward, gemm_costs.decoded_bytes(kernels, model.vocab_size * model.hidden_size)
-        )
-    if kernels.family == "pallas" and logits:
-        head = gemm_bytes(
-            step.logit_rows, model.vocab_size * model.hidden_size, kernels.dequantized_bytes
-        )
-        forward = max(forward, head)
-    sampling = logits * _SAMPLING_COPIES * (step.logit_rows if kernels.on_gpu else 1)
-    return round(max(forward, sampling)) + logits * step.logit_rows + _SMALL[kernels.family]
+        peak += _xla_dequantized_bytes(plan, kernels)
+    logits = 0
+    if site == plan.head_site:
+        peak = max(peak, _head_bytes(plan, kernels, step))
+        logits = _FLOAT * model.vocab_size * step.logit_rows
+    return round(peak) + logits + _SMALL_ARRAYS[kernels.family]
 
 
-def _mixer(mixer: Mixer, width: int, kernels: Kernels, capacity: Capacity) -> float:
+def encoder_scratch_bytes(plan: ProjectorPlan) -> int:
+    """A vision encoder keeps every patch's residual and qkv, and computes a chunk at a time."""
+    model = plan.model
+    works = model.layers[0].work(model.hidden_size)
+    qkv_size = max(work.activation_size for work in works)
+    intermediate_size = max(work.intermediate_size for work in works)
+    kept = round_up(model.max_patches, plan.chunk_patches) * (model.hidden_size + qkv_size)
+    in_chunk = plan.chunk_patches * (2 * intermediate_size + 2 * qkv_size + model.head.output_size)
+    if plan.cache_type == "f32":  # that goes with the reference kernels, which fuse little
+        in_chunk *= 4
+    return _FLOAT * (kept + in_chunk)
+
+
+def _all_works(plan: ModelPlan) -> list[Work]:
+    return [work for layer in set(plan.model.layers) for work in layer.work(plan.model.hidden_size)]
+
+
+def _works_at(plan: ModelPlan, site: str) -> set[Work]:
+    """The work that is done at a site. A feed-forward block may be divided among several."""
+    model = plan.model
+    roles_here: list[set[Role]] = [set() for _ in model.layers]
+    for name, spec in model.tensors.items():
+        if spec.is_matrix and spec.layer is not None and plan.tensors[name].site == site:
+            roles_here[spec.layer].add(spec.role)
+    kinds_of_layer = {
+        (layer, layer_site == site, frozenset(roles))
+        for layer, layer_site, roles in zip(model.layers, plan.layer_sites, roles_here, strict=True)
+    }
+    works = set()
+    for layer, attends_here, roles in kinds_of_layer:
+        for block in layer.blocks:
+            work = block.work(model.hidden_size)
+            if block.role == Role.ATTENTION:
+                if attends_here:
+                    works.add(work)
+            elif Role.EXPERTS in roles:
+                works.add(work)
+            elif block.role in roles:
+                works.add(replace(work, experts=None))
+    return works
+
+
+def _block_bytes(work: Work, hidden_size: int, kernels: Kernels, capacity: Capacity) -> float:
     step = capacity.steps[-1]
-    if isinstance(mixer, DeltaNet):
-        delta = mixer.delta
-        # Plain XLA has a gather for each tap.
-        copies = 2 + (mixer.taps if kernels.family in ("xla", "gemm") else 0)
-        rows = copies * step.tokens + 3 * step.sequences * mixer.taps
-        activations = 4 * (rows * delta.conv_dim + step.tokens * delta.num_v_heads * delta.head_dim)
-        if kernels.family == "gemm":
-            return activations + gemm_costs.decoded_bytes(kernels, width * delta.conv_dim)
+    peaks = [_mlp_bytes(work.intermediate_size, hidden_size, kernels, step.tokens)]
+    if work.attention:
+        peaks.append(_attention_bytes(work, work.attention, hidden_size, kernels, capacity))
+    if work.recurrence:
+        peaks.append(_recurrence_bytes(work, work.recurrence, hidden_size, kernels, step))
+    if work.experts:
+        peaks.append(_experts_bytes(work.experts, hidden_size, kernels, step.tokens))
+    return max(peaks)
+
+
+def _attention_bytes(
+    work: Work, heads: Heads, hidden_size: int, kernels: Kernels, capacity: Capacity
+) -> float:
+    step = capacity.steps[-1]
+    activations = _FLOAT * step.tokens * work.activation_size
+    if kernels.family == "pallas":
         return activations
-    heads = mixer.heads
-    floats = (2 * heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-    if isinstance(mixer, LatentAttention):
-        floats = heads.num_heads * (
-            heads.head_dim + heads.latent_dim + mixer.plain_size + heads.rotary_dim
+    if kernels.family == "cpu":
+        return activations + split_kv_scratch_bytes(kernels.threads, heads.head_dim)
+    if kernels.family == "gemm":
+        projecting = gemm_costs.dequantized_bytes(kernels, hidden_size * work.activation_size)
+        return activations + max(projecting, gemm_costs.attention_bytes(heads, kernels, capacity))
+    # The reference kernel computes all tiles of queries at once, against a few pages at a time.
+    tile_tokens = min(reference_sizes.TILE_TOKENS, ceil_div(step.tokens, step.sequences))
+    tiles = step.sequences + (step.tokens - step.sequences) // tile_tokens
+    keys = reference_sizes.PAGES_AT_ONCE * PAGE_SIZE
+    per_query = heads.head_dim + 2 * heads.v_head_dim + 1.5 * keys
+    gathered_pages = 2.75 * keys * heads.num_kv_heads * heads.head_dim
+    return _FLOAT * tiles * (tile_tokens * heads.num_heads * per_query + gathered_pages)
+
+
+def _recurrence_bytes(
+    work: Work, recurrence: Recurrence, hidden_size: int, kernels: Kernels, step: StepShape
+) -> float:
+    copies = 2  # before and after the convolution
+    if kernels.family in ("xla", "gemm"):
+        copies += recurrence.conv_kernel_size  # plain XLA has a gather for each tap
+    conv_rows = copies * step.tokens + 3 * step.sequences * recurrence.conv_kernel_size
+    activations = _FLOAT * (conv_rows * recurrence.conv_dim + step.tokens * work.activation_size)
+    if kernels.family == "gemm":
+        return activations + gemm_costs.dequantized_bytes(
+            kernels, hidden_size * recurrence.conv_dim
         )
-    elif mixer.gated:
-        floats += heads.num_heads * heads.head_dim
+    return activations
+
+
+def _mlp_bytes(intermediate_size: int, hidden_size: int, kernels: Kernels, tokens: int) -> float:
+    activations = tokens * intermediate_size * _BYTES_PER_INTERMEDIATE[kernels.family]
     if kernels.family == "gemm":
-        projecting = gemm_costs.decoded_bytes(kernels, width * floats)
-        attending = gemm_costs.mixer_bytes(mixer, kernels, capacity)
-        return 4 * step.tokens * floats + max(projecting, attending)
-    if kernels.family != "xla":
-        parts = kernels.threads * _PARTS * (heads.head_dim + 16) * (kernels.family == "cpu")
-        return 4 * (step.tokens * floats + parts)
-    size = min(xla.TILE_TOKENS, -(-step.tokens // step.sequences))
-    tiles, keys = (
-        step.sequences + (step.tokens - step.sequences) // size,
-        xla.PAGES_AT_ONCE * PAGE_SIZE,
-    )
-    queries = size * heads.num_heads * (heads.head_dim + 2 * heads.v_head_dim + 1.5 * keys)
-    return 4 * tiles * (queries + 2.75 * keys * heads.num_kv_heads * heads.head_dim)
+        return activations + gemm_costs.dequantized_bytes(kernels, intermediate_size * hidden_size)
+    return activations
 
 
-def _feed_forward(layer: Layer, routed: bool, width: int, kernels: Kernels, tokens: int) -> float:
-    each = {"pallas": 2, "cpu": 4 + _ROUNDED, "xla": 12, "gemm": 10}[kernels.family]
-    experts = layer.experts
-    hidden = max(layer.hidden, experts.shared_hidden if experts else 0)
-    dense: float = tokens * hidden * each
+def _experts_bytes(
+    experts: RoutedExperts, hidden_size: int, kernels: Kernels, tokens: int
+) -> float:
     if kernels.family == "gemm":
-        dense += gemm_costs.decoded_bytes(kernels, hidden * width)
-    if not experts or not routed:
-        return dense
-    if kernels.family == "gemm":
-        return max(dense, gemm_costs.experts_bytes(experts, width, kernels, tokens))
-    pairs = tokens * experts.used
-    sparse = pairs * (experts.hidden * each + 4 * width * (2 if kernels.family == "xla" else 1))
-    if kernels.family == "pallas":  # the activations, sorted into whole tiles for each expert
-        sparse += 2 * _sorted_rows(experts, pairs) * max(experts.hidden, width / 2)
-    return max(dense, sparse)
+        return gemm_costs.experts_bytes(experts, hidden_size, kernels, tokens)
+    pairs = tokens * experts.top_k  # of a token and one of its experts
+    intermediate = experts.intermediate_size * _BYTES_PER_INTERMEDIATE[kernels.family]
+    output_copies = 2 if kernels.family == "xla" else 1
+    total = pairs * (intermediate + _FLOAT * hidden_size * output_copies)
+    if kernels.family == "pallas":  # float16 activations, sorted into whole tiles for each expert
+        sorted_rows = estimated_sorted_rows(experts.num_local_experts, pairs)
+        total += 2 * sorted_rows * max(experts.intermediate_size, hidden_size / 2)
+    return total
 
 
-def _sorted_rows(experts: Experts, pairs: int) -> int:
-    count = experts.held or experts.count
-    return pairs + count * min(_WIDEST_TILE, max(16, 2 * pairs // count))
+def _gemm_route_bytes(plan: ModelPlan, works: set[Work]) -> int:
+    """The Pallas kernels' GEMM route holds a float16 matrix, its input and its result."""
+    tokens = plan.capacity.steps[-1].tokens
+    hidden_size = plan.model.hidden_size
+    # With a scale for each matrix, the gate's result is float32 instead of float16.
+    gate_up_bytes = 4 if any(name.endswith(".scale") for name in plan.tensors) else 2
+    products = []  # rows, columns, and bytes for each value of the result
+    for work in works:
+        # A bias needs a second copy of the result.
+        products += [(rows, columns, 2 * _FLOAT) for rows, columns in work.largest_matrices]
+        products.append((2 * work.intermediate_size, hidden_size, gate_up_bytes))
+        products.append((hidden_size, work.intermediate_size, _FLOAT))
+    peak = 0
+    for rows, columns, result_bytes in products:
+        if matrix_bytes := gemm_bytes(tokens, rows * columns, plan.kernels.dequantized_bytes):
+            peak = max(peak, matrix_bytes + tokens * (rows * result_bytes + 2 * columns))
+    return peak
 
 
-def _decoding(network: ModelPlan, kernels: Kernels, step: StepShape) -> int:
-    """Plain XLA decodes a piece of a matrix at a time, and fetches a whole expert."""
-    model = network.model
-    largest = model.hidden_size * max(model.vocab_size, *(layer.hidden for layer in model.layers))
-    return 12 * min(largest, xla.DECODED_AT_ONCE["gpu" if kernels.on_gpu else "cpu"])
+def _xla_dequantized_bytes(plan: ModelPlan, kernels: Kernels) -> int:
+    """The reference kernels dequantize a piece of a matrix at a time, in three float32 copies."""
+    mlp_sizes = [work.intermediate_size for work in _all_works(plan) if not work.experts]
+    rows = max([plan.model.vocab_size, *mlp_sizes])
+    at_once = reference_sizes.DECODED_AT_ONCE["gpu" if kernels.on_gpu else "cpu"]
+    return 3 * _FLOAT * min(rows * plan.model.hidden_size, at_once)
+
+
+def _head_bytes(plan: ModelPlan, kernels: Kernels, step: StepShape) -> float:
+    """What the head and then the sampler need beside the logits."""
+    weights = plan.model.vocab_size * plan.model.hidden_size
+    dequantized: float = 0
+    if kernels.family == "gemm" and step.logit_rows > FUSED_ROWS:
+        dequantized = gemm_costs.dequantized_bytes(kernels, weights)
+    elif kernels.family == "pallas":
+        dequantized = gemm_bytes(step.logit_rows, weights, kernels.dequantized_bytes)
+    sampled_rows = step.logit_rows if kernels.on_gpu else 1  # a CPU samples row by row
+    return max(dequantized, _LOGIT_COPIES * _FLOAT * plan.model.vocab_size * sampled_rows)

@@ -2,98 +2,121 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import product
+from typing import Any
 
-from llmdeploy.arch.config import EMBEDDING
+from llmdeploy.arch.tensors import Role
+from llmdeploy.planner.draft_model import DraftModel
 from llmdeploy.planner.kernel_choice import step_shapes
-from llmdeploy.planner.memory import Limits, excess, usage
-from llmdeploy.planner.placement import Candidate, Placer, Tensors
-from llmdeploy.planner.projector import projector_usage
+from llmdeploy.planner.memory import Limits, excess, language_model_usage, projector_usage
+from llmdeploy.planner.placement import Candidate, Placer
 from llmdeploy.planner.speed import StepCosts
-from llmdeploy.plans.plan import CPU, HOST, Capacity, ModelPlan, ProjectorPlan
+from llmdeploy.planner.unplaced import UnplacedModel
+from llmdeploy.plans.capacity import Capacity
+from llmdeploy.plans.model_plan import ProjectorPlan
+from llmdeploy.plans.sites import CPU, HOST
 from llmdeploy.spec.recipe import Recipe
 from pallas_kernels.heads import CACHE_BLOCK
 
-DEFAULT_PARALLEL = 4
-SMALLEST_DEFAULT_CONTEXT, MODEST_CONTEXT = 2048, 4096
-_LARGEST_DEFAULT_CONTEXT = {False: 32768, True: 131072}  # by whether there is a GPU
+_DEFAULT_PARALLEL = 4
+# An unstated context starts at the baseline and doubles. If the baseline does not fit, it halves.
+_BASELINE_CONTEXT = 4096
+_SMALLEST_DEFAULT_CONTEXT = 2048
+_LARGEST_DEFAULT_CONTEXT_ON_CPU = 32768
+_LARGEST_DEFAULT_CONTEXT_ON_GPU = 131072
 # A context that nobody asked for must not crowd the host, or push many weights off the GPU.
-_SHARE_OF_HOST, _TOLERATED_SLOWDOWN = 0.8, 1.03
+_MAX_FRACTION_OF_HOST = 0.8
+_TOLERATED_SLOWDOWN = 1.03
 _SMALLEST_ADVISED_CONTEXT = 512
-_SLOW_IMAGES = 1.05  # a projector leaves the GPU only if text gains more than this
+_PROJECTOR_ON_CPU_PENALTY = 1.05  # a projector leaves the GPU only if text gains more than this
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Search:
     recipe: Recipe
-    splits: Sequence[Tensors]
-    draft: Callable[[Capacity], ModelPlan] | None
-    projectors: Sequence[ProjectorPlan | None]  # where it may run, the best first
+    models: Sequence[UnplacedModel]  # the model under each split that is allowed
+    draft: DraftModel | None
+    projectors: Sequence[ProjectorPlan | None]  # at each site where it may run, the best first
     limits: Limits
 
     def best(self) -> Candidate:
         """If nothing fits, the candidate that comes closest."""
-        if context := self.recipe.serving.context:
-            return self._fastest(self._capacity(context))[1]
-        network = self.splits[0].blank
-        context = min(
-            network.model.trained_context_length,
-            _LARGEST_DEFAULT_CONTEXT[network.kernels.on_gpu],
-            self.recipe.serving.cache_tokens or network.model.trained_context_length,
+        serving = self.recipe.serving
+        if serving.context:
+            return self._fastest(serving.context)
+        plan = self.models[0].plan
+        largest = min(
+            plan.model.trained_context_length,
+            _LARGEST_DEFAULT_CONTEXT_ON_GPU
+            if plan.kernels.on_gpu
+            else _LARGEST_DEFAULT_CONTEXT_ON_CPU,
         )
-        if self.recipe.serving.cache_tokens:
-            return self._fastest(self._capacity(context))[1]
-        seconds, best = self._fastest(self._capacity(min(context, MODEST_CONTEXT)))
+        if serving.cache_tokens:
+            return self._fastest(min(largest, serving.cache_tokens))
+        best = self._fastest(min(largest, _BASELINE_CONTEXT))
         if excess(best.memory):
-            return self._fastest(self._capacity(min(context, SMALLEST_DEFAULT_CONTEXT)))[1]
-        for larger in reversed(list(_halvings(context, MODEST_CONTEXT + 1))):
-            slower, candidate = self._fastest(self._capacity(larger))
-            host = candidate.memory[HOST]
-            grown = host.total - best.memory[HOST].total
-            crowded = grown > 0 and host.total > _SHARE_OF_HOST * host.capacity and host.cache
-            if excess(candidate.memory) or crowded or slower > _TOLERATED_SLOWDOWN * seconds:
+            return self._fastest(min(largest, _SMALLEST_DEFAULT_CONTEXT))
+        tolerated_seconds = _TOLERATED_SLOWDOWN * self._seconds(best)
+        for context in reversed(_halvings(largest, _BASELINE_CONTEXT + 1)):
+            candidate = self._fastest(context)
+            if excess(candidate.memory) or _crowds_host(candidate, best):
+                break
+            if self._seconds(candidate) > tolerated_seconds:
                 break
             best = candidate
         return best
 
     def remedies(self, failed: Capacity) -> tuple[str, ...]:
-        """Changes to the recipe, each of which is enough."""
-        stated = self.recipe.serving.cache_tokens
-        context, parallel, found = failed.context, failed.parallel, []
+        """Changes to the recipe, each of which is enough to make it fit."""
+        context = failed.context
+        stated_cache_tokens = self.recipe.serving.cache_tokens
+        power_of_two_below = 1 << ((context - 1).bit_length() - 1)
+        contexts = _halvings(power_of_two_below, _SMALLEST_ADVISED_CONTEXT)
+        cache_types = ["f16"]
+        all_heads = self.models[0].plan.model.attention_heads
+        if all(heads.head_dim % CACHE_BLOCK == 0 for heads in all_heads):
+            cache_types += ["q8_0", "q4_0"]
+        cache_tokens = stated_cache_tokens or context * failed.parallel
+        # Each key of the recipe, its argument of `_capacity`, and its values from the mildest on.
+        options: list[tuple[str, str, Sequence[Any]]] = [
+            ("serving.context", "context", contexts),
+            ("quantization.kv_cache", "cache_type", cache_types),
+            ("serving.parallel", "parallel", _halvings(failed.parallel // 2, 1)),
+            ("serving.cache_tokens", "cache_tokens", _halvings(cache_tokens // 2, context)),
+        ]
+        remedies = []
+        for key, argument, values in options:
+            if value := self._mildest_that_fits(context, argument, values):
+                remedies.append(f"--set {key}={value}")
+        if remedies:
+            return tuple(remedies)
+        for smaller in [context, *contexts]:  # no single change is enough
+            if self._fits(self._capacity(smaller, parallel=1, cache_tokens=smaller)):
+                remedy = f"--set serving.context={smaller} --set serving.parallel=1"
+                if stated_cache_tokens:
+                    remedy += f" --set serving.cache_tokens={smaller}"
+                return (remedy,)
+        return ()
 
-        def first(key: str, values: Sequence, capacity: Callable[..., Capacity]) -> None:
-            if values and self._fits(capacity(values[-1])):
-                found.append(f"--set {key}={next(v for v in values if self._fits(capacity(v)))}")
+    def _mildest_that_fits(self, context: int, argument: str, values: Sequence[Any]) -> Any:
+        def fits(value: Any) -> bool:
+            return self._fits(self._capacity(**{"context": context, argument: value}))
 
-        contexts = list(_halvings(1 << (context - 1).bit_length() - 1, _SMALLEST_ADVISED_CONTEXT))
-        first("serving.context", contexts, self._capacity)
-        heads = self.splits[0].blank.model.attention_heads
-        kinds = ["f16"] + ["q8_0", "q4_0"] * all(h.head_dim % CACHE_BLOCK == 0 for h in heads)
-        first("quantization.kv_cache", kinds, lambda kind: self._capacity(context, cache_type=kind))
-        streams = list(_halvings(parallel // 2, 1))
-        first("serving.parallel", streams, lambda n: self._capacity(context, parallel=n))
-        pools = list(_halvings((stated or context * parallel) // 2, context))
-        first("serving.cache_tokens", pools, lambda n: self._capacity(context, cache_tokens=n))
-        if not found:  # no single change is enough
-            for context in [failed.context, *contexts]:
-                if self._fits(self._capacity(context, 1, context)):
-                    pool = f" --set serving.cache_tokens={context}" * bool(stated)
-                    return (f"--set serving.context={context} --set serving.parallel=1{pool}",)
-        return tuple(found)
-
-    @cached_property
-    def _parallel(self) -> int:
-        serving = self.recipe.serving
-        return serving.parallel or (1 if serving.mode == "chat" else DEFAULT_PARALLEL)
+        if not values or not fits(values[-1]):
+            return None
+        return next(filter(fits, values))
 
     def _capacity(
-        self, context: int, parallel: int = 0, cache_tokens: int = 0, cache_type: str = ""
+        self, context: int, *, parallel: int = 0, cache_tokens: int = 0, cache_type: str = ""
     ) -> Capacity:
-        serving, parallel = self.recipe.serving, parallel or self._parallel
-        blank, vision = self.splits[0].blank, self.projectors[0] and self.projectors[0].vision
+        """What is not given comes from the recipe."""
+        serving = self.recipe.serving
+        default_parallel = 1 if serving.mode == "chat" else _DEFAULT_PARALLEL
+        parallel = parallel or serving.parallel or default_parallel
+        plan = self.models[0].plan
+        vision = self.projectors[0].model if self.projectors[0] else None
         capacity = Capacity(
             context=context,
             parallel=parallel,
@@ -104,54 +127,72 @@ class Search:
             image_span=vision.max_image_tokens if vision and vision.family.bidirectional else 0,
             draft_tokens=serving.speculative.most if serving.speculative else 0,
         )
-        steps = step_shapes(blank.kernels, capacity, blank.model.hidden_size if vision else 0)
+        steps = step_shapes(plan.kernels, capacity, plan.model.hidden_size if vision else 0)
         return capacity.model_copy(update={"steps": steps})
 
     def _candidates(self, capacity: Capacity) -> Iterator[Candidate]:
-        drafts = [usage(self.draft(capacity))] if self.draft else []
-        for projector, tensors in product(self.projectors, self.splits):
-            blank = tensors.blank.model_copy(update={"capacity": capacity})
-            seeing = (
-                [projector_usage(projector, blank.model.hidden_size, capacity.parallel)]
-                if projector
-                else []
+        draft_usage = [language_model_usage(self.draft.plan_for(capacity))] if self.draft else []
+        for projector, unplaced in product(self.projectors, self.models):
+            other_models = list(draft_usage)
+            if projector:
+                other_models.append(projector_usage(projector, capacity.parallel))
+            placer = Placer(
+                unplaced=unplaced,
+                capacity=capacity,
+                split_ratios=self.recipe.shares,
+                other_models=other_models,
+                limits=self.limits,
             )
-            placer = Placer(tensors, blank, self.recipe.shares, drafts + seeing, self.limits)
-            yield from (replace(each, projector=projector) for each in placer.candidates())
+            for candidate in placer.candidates():
+                yield replace(candidate, projector=projector)
 
     def _seconds(self, candidate: Candidate) -> float:
-        displaced = candidate.projector is not self.projectors[0]
-        return StepCosts(candidate.network).typical_seconds() * (_SLOW_IMAGES if displaced else 1)
+        seconds = StepCosts(candidate.plan).typical_seconds()
+        if candidate.projector is not self.projectors[0]:
+            return seconds * _PROJECTOR_ON_CPU_PENALTY
+        return seconds
 
     def _fits(self, capacity: Capacity) -> bool:
         return any(not excess(candidate.memory) for candidate in self._candidates(capacity))
 
-    def _fastest(self, capacity: Capacity) -> tuple[float, Candidate]:
-        candidates = list(self._candidates(capacity))
-        least = min(excess(candidate.memory) for candidate in candidates)
-        timed = ((self._seconds(c), c) for c in candidates if excess(c.memory) == least)
-        return min(timed, key=lambda pair: pair[0])
+    def _fastest(self, context: int) -> Candidate:
+        """Among those that fit, or else among those that come closest."""
+        candidates = list(self._candidates(self._capacity(context)))
+        least_excess = min(excess(candidate.memory) for candidate in candidates)
+        closest = [
+            candidate for candidate in candidates if excess(candidate.memory) == least_excess
+        ]
+        return closest[0] if len(closest) == 1 else min(closest, key=self._seconds)
+
+
+def _crowds_host(larger: Candidate, smaller: Candidate) -> bool:
+    """Whether a larger context's KV cache would take too much of the host's memory."""
+    host = larger.memory[HOST]
+    has_grown = host.cache > 0 and host.total > smaller.memory[HOST].total
+    return has_grown and host.total > _MAX_FRACTION_OF_HOST * host.capacity
 
 
 def crowds_out_weights(candidate: Candidate) -> bool:
     """Whether the model might lie on the GPUs whole, but for the scratch of the GEMM route."""
-    network, limit = candidate.network, candidate.network.kernels.dequantized_bytes
-    spilled = sum(
-        sum(tensor.bytes.values())
-        for name, tensor in network.tensors.items()
-        if tensor.place in (CPU, HOST) and name != EMBEDDING
+    plan = candidate.plan
+    offloaded = sum(
+        plan.tensors[name].total_bytes
+        for name, spec in plan.model.tensors.items()
+        if plan.tensors[name].place in (CPU, HOST) and spec.role != Role.EMBEDDING
     )
-    return 0 < spilled + excess(candidate.memory) <= 2 * limit
+    return 0 < offloaded + excess(candidate.memory) <= 2 * plan.kernels.dequantized_bytes
 
 
 def is_clearly_better(candidate: Candidate, other: Candidate) -> bool:
     if excess(candidate.memory) != excess(other.memory):
         return excess(candidate.memory) < excess(other.memory)
-    ours, theirs = (StepCosts(each.network).typical_seconds() for each in (candidate, other))
-    return _TOLERATED_SLOWDOWN * ours < theirs
+    seconds = StepCosts(candidate.plan).typical_seconds()
+    return _TOLERATED_SLOWDOWN * seconds < StepCosts(other.plan).typical_seconds()
 
 
-def _halvings(start: int, least: int) -> Iterator[int]:
-    while start >= least:
-        yield start
+def _halvings(start: int, smallest: int) -> list[int]:
+    values = []
+    while start >= smallest:
+        values.append(start)
         start //= 2
+    return values

@@ -1,4 +1,4 @@
-"""Predicted speed, from a profile's figures and a few stated efficiencies."""
+"""The time that a step takes: a roofline of the profile's figures, at the rates of `rates.py`."""
 
 from __future__ import annotations
 
@@ -8,195 +8,95 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from llmdeploy.arch.config import EMBEDDING, DeltaNet, Mixer, block_of, is_matrix, layer_of
-from llmdeploy.planner.gemm_costs import GemmTimes
-from llmdeploy.planner.rates import Rates, link_rate, passes, peer_rate, rates_at
-from llmdeploy.plans.plan import ALL_GPUS, CPU, ModelPlan, PlacedTensor, Prediction, Speed, cards_of
+from llmdeploy.arch.tensors import Role, TensorSpec
+from llmdeploy.arch.work import RoutedExperts, Work
+from llmdeploy.planner.gemm_costs import GemmTimes, recurrence_passes
+from llmdeploy.planner.rates import Rates, gpu_passes, link_rate, peer_rate, rates_at
+from llmdeploy.plans.model_plan import ModelPlan
+from llmdeploy.plans.plan import Speed
+from llmdeploy.plans.sites import ALL_GPUS, CPU
+from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.formats import FORMATS
-from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE
-from pallas_kernels.reference_sizes import TILE_TOKENS
+from pallas_kernels.heads import PAGE_SIZE
 
-PROMPT, ANSWER = 512, 64  # the headline prediction is for one stream of these lengths
-_TYPICAL_PROMPT, _TYPICAL_ANSWER = 2048, 512  # placements are compared on such a request
+# Placements are compared on a request of these lengths.
+_TYPICAL_PROMPT = 2048
+_TYPICAL_ANSWER = 512
 _CROSSING_SECONDS = 80e-6  # the host waits for one stage of a step, and starts the next
-_COLLECTIVE_SECONDS = 12e-6
+_ALL_REDUCE_SECONDS = 12e-6  # the latency between GPUs that have a link of their own
+
+Seconds = defaultdict[str, float]  # by what limits the work: a bandwidth, compute or an overhead
 
 
-@dataclass(frozen=True)
-class Matrices:
-    """What the cost of a matrix depends on, but for its size."""
+@dataclass(frozen=True, kw_only=True)
+class _MatrixGroup:
+    """Matrices that cost the same for each byte."""
 
     site: str
     pinned: bool
     type: str
-    share: float  # of it that one token uses
-    head: bool
+    is_head: bool
+    experts: RoutedExperts | None
+
+    @property
+    def active_fraction(self) -> float:
+        """The fraction that one token uses."""
+        return self.experts.top_k / self.experts.num_experts if self.experts else 1.0
+
+    def touched_fraction(self, tokens: int) -> float:
+        """The fraction that any of so many tokens uses, if routing is random."""
+        return 1 - (1 - self.active_fraction) ** tokens
 
 
 class StepCosts:
-    """The time that steps take. With `ideal`, at the profile's figures and with no overhead."""
+    """With `ideal`, times are at the profile's own figures and have no overhead."""
 
-    def __init__(self, network: ModelPlan, ideal: bool = False) -> None:
-        self._network, self._ideal = network, ideal
-        self._rates = {site: rates_at(network, site, ideal) for site in network.sites}
-        self._layers = Counter(zip(network.model.layers, network.layer_sites, strict=True))
-        self._bytes, self._weights = Counter[Matrices](), Counter[Matrices]()
-        model = network.model
-        for name, tensor in self._multiplied.items():
-            experts = model.layers[layer_of(name) or 0].experts
-            share = experts.used / experts.count if experts and "_exps" in name else 1.0
-            kind = Matrices(tensor.site, tensor.pinned, tensor.type, share, name == model.head)
-            nbytes = sum(tensor.bytes.values()) / model.tp_size
-            self._bytes[kind] += round(nbytes)
-            self._weights[kind] += round(nbytes / _bytes_for_each_weight(tensor.type))
+    def __init__(self, plan: ModelPlan, ideal: bool = False) -> None:
+        self._plan = plan
+        self._ideal = ideal
+        self._rates = {site: rates_at(plan, site, ideal) for site in plan.sites}
+        model = plan.model
+        works_by_layer = [tuple(layer.work(model.hidden_size)) for layer in model.layers]
+        self._layers = Counter(zip(works_by_layer, plan.layer_sites, strict=True))
+        # On one device.
+        self._bytes: Counter[_MatrixGroup] = Counter()
+        self._weights: Counter[_MatrixGroup] = Counter()
+        for spec in self._multiplied:
+            tensor = plan.tensors[spec.name]
+            experts = None
+            if spec.role == Role.EXPERTS and spec.layer is not None:
+                experts = next(work.experts for work in works_by_layer[spec.layer] if work.experts)
+            group = _MatrixGroup(
+                site=tensor.site,
+                pinned=tensor.pinned,
+                type=tensor.type,
+                is_head=spec.name == model.head.anchor,
+                experts=experts,
+            )
+            weight_format = FORMATS[tensor.type]
+            nbytes = tensor.total_bytes / model.tp_size
+            self._bytes[group] += round(nbytes)
+            self._weights[group] += round(nbytes / (weight_format.nbytes / weight_format.block))
 
     @cached_property
-    def _multiplied(self) -> dict[str, PlacedTensor]:
-        """An embedding that is not also the head is only looked up."""
-        model, tensors = self._network.model, self._network.tensors
-        return {
-            name: tensor
-            for name, tensor in tensors.items()
-            if tensor.bytes and is_matrix(name, tensor.shape) and (model.tied or name != EMBEDDING)
-        }
-
-    @cached_property
-    def _crossings(self) -> int:
-        """How often a step moves from one site to another."""
-        network = self._network
-        if len(network.sites) == 1:
-            return 0
-
-        def turn(name: str) -> tuple[int, int, bool]:
-            if (layer := layer_of(name)) is None:
-                return len(network.model.layers), 0, False
-            block = ("mixer", "dense", "experts").index(block_of(name))
-            return layer, block, "_down" in name or "_out" in name
-
-        names = [EMBEDDING, *sorted(self._multiplied, key=turn)]
-        return sum(a != b for a, b in pairwise(network.tensors[name].site for name in names))
-
-    def bytes_read(self, tokens: int, depth: float) -> float:
-        """By a step of one token from each of so many sequences."""
-        weights = sum(n * _touched(kind.share, tokens) for kind, n in self._bytes.items())
-        states = sum(
-            n * self._mixing(x.mixer, tokens, tokens, depth)[0]
-            for (x, _), n in self._layers.items()
-        )
-        return (weights + states) * self._network.model.tp_size
-
-    def seconds(
-        self, tokens: int, sequences: int, depth: float, every_logit: bool = False
-    ) -> dict[str, float]:
-        """Of one step, by what limits each part of it."""
-        spent: dict[str, float] = defaultdict(float)
-        logits = tokens if every_logit else sequences
-
-        def add(rates: Rates, reading: float, computing: float, memory: str = "") -> None:
-            limit = memory or f"{rates.name} memory bandwidth"
-            limit = limit if reading > computing else f"{rates.name} compute"
-            spent[limit] += rates.overlapped(reading, computing)
-
-        for kind, nbytes in self._bytes.items():
-            rates, rows = self._rates[kind.site], logits if kind.head else tokens
-            if rates.gemm:
-                reading, computing = self._gemm_seconds(rates.gemm, kind, tokens)
-                add(rates, reading, computing, "host link" * kind.pinned)
-                continue
-            touched: float = _touched(kind.share, rows)
-            each = rows * kind.share / touched  # rows for each matrix that is read
-            touched *= self._imbalance(kind, rows)
-            reading = nbytes * touched / rates.bandwidth
-            if kind.pinned:
-                reading = (
-                    nbytes * touched * passes(each) / link_rate(self._network.profile, self._ideal)
-                )
-            computing = self._weights[kind] * touched * rates.seconds_per_weight(kind.type, each)
-            add(rates, reading, computing, "host link" * kind.pinned)
-        for (layer, site), count in self._layers.items():
-            rates = self._rates[site]
-            if gemm := rates.gemm:
-                moving = gemm.activation_seconds(layer, self._network.model.hidden_size, tokens)
-                if layer.heads:
-                    moving += gemm.attention_seconds(layer.heads, tokens, sequences, depth)
-                else:  # the recurrence is in float32, and passes over its state several times
-                    chunks = max(sequences, tokens // TILE_TOKENS)
-                    moving += 3 * self._mixing(layer.mixer, tokens, chunks, 0)[0] / gemm.bandwidth
-                add(rates, count * moving, 0)
-                spent["launch overhead"] += count * gemm.launch_seconds(layer, tokens, sequences)
-                continue
-            moved, operations = self._mixing(layer.mixer, tokens, sequences, depth)
-            add(rates, count * moved / rates.bandwidth, count * operations / rates.attention)
-            spent["launch overhead"] += count * rates.seconds_per_layer(layer, tokens)
-        if not self._ideal:
-            head = self._rates[self._network.head_site]
-            spent["launch overhead"] += head.seconds_per_step(
-                logits * self._network.model.vocab_size
-            )
-            spent["transfers between devices"] += self._transfers(tokens)
-        return spent
-
-    def _gemm_seconds(self, gemm: GemmTimes, kind: Matrices, tokens: int) -> tuple[float, float]:
-        """Of reading, and of computing, such matrices with the gemm kernels."""
-        shape, touched = gemm.padded(tokens), _touched(kind.share, tokens)
-        reads, rows = 1.0, shape.logit_rows if kind.head else shape.tokens
-        if kind.share < 1:
-            experts = next(layer.experts for layer, _ in self._layers if layer.experts)
-            reads, rows = gemm.expert_products(tokens, experts, touched)
-        imbalance = self._imbalance(kind, tokens)
-        if kind.pinned:
-            reading = self._bytes[kind] * touched / link_rate(self._network.profile)
-        else:
-            reading = self._bytes[kind] * reads / gemm.bandwidth
-        computing = self._weights[kind] * reads * gemm.seconds_per_weight(rows)
-        if kind.pinned:  # a copy crosses the link first, and nothing runs meanwhile
-            return (reading + computing) * imbalance, 0
-        return reading * imbalance, computing * imbalance
-
-    def _imbalance(self, kind: Matrices, rows: int) -> float:
-        """With experts dealt out whole, a step waits for the GPU that was asked for the most."""
-        model = self._network.model
-        experts = model.layers[-1].experts
-        if kind.share == 1 or not experts or not experts.held or self._ideal:
-            return 1
-        mean = experts.held * _touched(kind.share, rows)
-        spread = math.sqrt(1.3 * math.log(model.tp_size) * (1 - mean / experts.held) / mean)
-        return min(1 + spread, model.tp_size)
-
-    def _mixing(
-        self, mixer: Mixer, tokens: int, sequences: int, depth: float
-    ) -> tuple[float, float]:
-        """The bytes of state that a layer moves, and the operations that it does on them."""
-        if isinstance(mixer, DeltaNet):
-            values = mixer.delta.num_v_heads * mixer.delta.head_dim**2
-            return 8 * sequences * values, 14 * tokens * values
-        heads, kind = mixer.heads, CACHE_TYPES[self._network.capacity.cache_type]
-        seen = min(depth, heads.sliding_window or depth)
-        operations = 2 * tokens * heads.num_heads * (heads.head_dim + heads.v_head_dim) * seen
-        return sequences * seen * heads.page_bytes(kind) / PAGE_SIZE, operations
-
-    def _transfers(self, tokens: int) -> float:
-        network, model = self._network, self._network.model
-        nbytes = 4 * tokens * model.hidden_size
-        if ALL_GPUS in network.sites:
-            sums = sum(
-                1 + ("mixer" in x.divided and len(x.divided) > 1) for x in model.layers if x.divided
-            )
-            latency = _COLLECTIVE_SECONDS * (1 if network.profile.link.peers else 3)
-            latency *= 3 if network.profile.cluster else 1
-            return sums * (latency + 2 * nbytes / peer_rate(network.profile))
-        if not self._crossings:
-            return 0
-        rate = link_rate(network.profile) if CPU in network.sites else peer_rate(network.profile)
-        return self._crossings * (_CROSSING_SECONDS + 2 * nbytes / rate)
+    def _multiplied(self) -> list[TensorSpec]:
+        """An embedding is only looked up, unless it is the head too."""
+        model = self._plan.model
+        specs = (model.tensors[name] for name in self._plan.tensors if name in model.tensors)
+        return [
+            spec
+            for spec in specs
+            if spec.is_matrix and (spec.role != Role.EMBEDDING or model.head.tied)
+        ]
 
     def speed(self, prompt: int, gen: int, depth: int, streams: int) -> Speed:
         """As `bench` measures it: all streams prefill, and then all decode."""
-        chunk, total = self._network.capacity.steps[-1].tokens, prompt * streams
-        prefill: dict[str, float] = defaultdict(float)
-        for count, tokens in ((total // chunk, chunk), (1, total % chunk)):
+        chunk = self._plan.capacity.steps[-1].tokens
+        full_chunks, rest = divmod(prompt * streams, chunk)
+        prefill: Seconds = defaultdict(float)
+        for count, tokens in ((full_chunks, chunk), (1, rest)):
             if count and tokens:
-                step = self.seconds(tokens, -(-tokens // prompt), depth + prompt / 2)
+                step = self.seconds(tokens, ceil_div(tokens, prompt), depth + prompt / 2)
                 for limit, seconds in step.items():
                     prefill[limit] += count * seconds
         decode = self.seconds(streams, streams, depth + prompt + gen / 2)
@@ -204,55 +104,181 @@ class StepCosts:
             prompt=prompt,
             depth=depth,
             streams=streams,
-            prefill_tps=_rounded(total / sum(prefill.values())),
-            decode_tps=_rounded(streams / sum(decode.values())),
+            prefill_tps=_five_digits(prompt * streams / sum(prefill.values())),
+            decode_tps=_five_digits(streams / sum(decode.values())),
             prefill_bottleneck=max(prefill, key=prefill.__getitem__),
             bottleneck=max(decode, key=decode.__getitem__),
         )
 
     def typical_seconds(self) -> float:
-        speed = self.speed(_TYPICAL_PROMPT, _TYPICAL_ANSWER, 0, 1)
+        speed = self.speed(_TYPICAL_PROMPT, _TYPICAL_ANSWER, depth=0, streams=1)
         return _TYPICAL_PROMPT / speed.prefill_tps + _TYPICAL_ANSWER / speed.decode_tps
 
+    def bytes_read(self, tokens: int, depth: float) -> float:
+        """By all devices, in a decode step of so many sequences."""
+        total = sum(
+            nbytes * group.touched_fraction(tokens) for group, nbytes in self._bytes.items()
+        )
+        for (works, _), count in self._layers.items():
+            total += count * sum(self._state_bytes(work, tokens, depth) for work in works)
+        return total * self._plan.model.tp_size
 
-def _rounded(speed: float) -> float:
-    return float(f"{speed:.5g}")
+    def seconds(
+        self, tokens: int, sequences: int, depth: float, every_logit: bool = False
+    ) -> Seconds:
+        """One step of `tokens` in all, each of which attends to `depth` tokens."""
+        seconds: Seconds = defaultdict(float)
+        logit_rows = tokens if every_logit else sequences
+        for group in self._bytes:
+            rates = self._rates[group.site]
+            if rates.gemm:
+                reading, computing = self._gemm_matmul_seconds(rates.gemm, group, tokens)
+            else:
+                rows = logit_rows if group.is_head else tokens
+                reading, computing = self._matmul_seconds(rates, group, rows)
+            _add(seconds, rates, reading, computing, over_link=group.pinned)
+        for (works, site), count in self._layers.items():
+            rates = self._rates[site]
+            if rates.gemm:
+                reading = self._gemm_layer_seconds(rates.gemm, works, tokens, sequences, depth)
+                computing = 0.0
+                launching = rates.gemm.layer_launch_seconds(works, tokens, sequences)
+            else:
+                state_bytes = sum(self._state_bytes(work, sequences, depth) for work in works)
+                operations = sum(_state_operations(work, tokens, depth) for work in works)
+                reading = state_bytes / rates.bandwidth
+                computing = operations / rates.attention_operations
+                launching = rates.layer_launch_seconds(works)
+            _add(seconds, rates, count * reading, count * computing, over_link=False)
+            seconds["launch overhead"] += count * launching
+        if not self._ideal:
+            logits = logit_rows * self._plan.model.vocab_size
+            head_rates = self._rates[self._plan.head_site]
+            seconds["launch overhead"] += head_rates.step_overhead_seconds(logits)
+            seconds["transfers between devices"] += self._transfer_seconds(tokens)
+        return seconds
+
+    def _matmul_seconds(self, rates: Rates, group: _MatrixGroup, rows: int) -> tuple[float, float]:
+        """The times to read the group's matrices, and to compute with them."""
+        touched = group.touched_fraction(rows)
+        rows_per_matrix = rows * group.active_fraction / touched
+        touched *= self._expert_imbalance(group, rows)
+        if group.pinned:
+            crossing_link = self._bytes[group] * touched * gpu_passes(rows_per_matrix)
+            reading = crossing_link / link_rate(self._plan.profile, self._ideal)
+        else:
+            reading = self._bytes[group] * touched / rates.bandwidth
+        per_weight = rates.seconds_per_weight(group.type, rows_per_matrix)
+        return reading, self._weights[group] * touched * per_weight
+
+    def _gemm_matmul_seconds(
+        self, gemm: GemmTimes, group: _MatrixGroup, tokens: int
+    ) -> tuple[float, float]:
+        """As `_matmul_seconds`, for the gemm kernels."""
+        step = gemm.padded_step(tokens)
+        touched = group.touched_fraction(tokens)
+        passes = 1.0
+        rows = step.logit_rows if group.is_head else step.tokens
+        if group.experts and group.active_fraction < 1:
+            passes, rows = gemm.expert_passes(tokens, group.experts, touched)
+        imbalance = self._expert_imbalance(group, tokens)
+        computing = self._weights[group] * passes * gemm.seconds_per_weight(rows)
+        if group.pinned:  # a copy crosses the link first, and nothing runs meanwhile
+            copying = self._bytes[group] * touched / link_rate(self._plan.profile)
+            return (copying + computing) * imbalance, 0
+        return self._bytes[group] * passes / gemm.bandwidth * imbalance, computing * imbalance
+
+    def _gemm_layer_seconds(
+        self, gemm: GemmTimes, works: tuple[Work, ...], tokens: int, sequences: int, depth: float
+    ) -> float:
+        """All of a layer but its matrix multiplications. Memory bandwidth limits it."""
+        seconds = gemm.elementwise_seconds(works, self._plan.model.hidden_size, tokens)
+        for work in works:
+            if work.attention:
+                seconds += gemm.attention_seconds(work.attention, tokens, sequences, depth)
+            elif work.recurrence:  # each pass of its loop goes over the state three times
+                state_bytes = self._state_bytes(work, recurrence_passes(tokens, sequences), depth)
+                seconds += 3 * state_bytes / gemm.bandwidth
+        return seconds
+
+    def _expert_imbalance(self, group: _MatrixGroup, rows: int) -> float:
+        """Under expert parallelism, a step waits for the GPU whose experts were chosen most."""
+        experts = group.experts
+        if not experts or experts.num_local_experts == experts.num_experts or self._ideal:
+            return 1
+        tp_size = self._plan.model.tp_size
+        touched = group.touched_fraction(rows)
+        mean = experts.num_local_experts * touched
+        # The expected maximum of `tp_size` binomial counts, relative to their mean.
+        return min(1 + math.sqrt(1.3 * math.log(tp_size) * (1 - touched) / mean), tp_size)
+
+    def _state_bytes(self, work: Work, sequences: int, depth: float) -> float:
+        """What a block reads and writes of its KV cache or recurrent state."""
+        total = 0.0
+        if heads := work.attention:
+            visible = min(depth, heads.sliding_window or depth)
+            total += sequences * visible * heads.page_bytes(self._plan.kv_cache_type) / PAGE_SIZE
+        if work.recurrence:
+            total += 2 * 4 * sequences * work.recurrence.state_size
+        return total
+
+    def _transfer_seconds(self, tokens: int) -> float:
+        profile = self._plan.profile
+        activation_bytes = 4 * tokens * self._plan.model.hidden_size
+        if ALL_GPUS in self._rates:
+            all_reduces = sum(
+                count * work.all_reduces
+                for (works, _), count in self._layers.items()
+                for work in works
+            )
+            latency = _ALL_REDUCE_SECONDS
+            if not profile.link.peers:
+                latency *= 3
+            if profile.cluster:
+                latency *= 3
+            return all_reduces * (latency + 2 * activation_bytes / peer_rate(profile))
+        if not self._site_crossings:
+            return 0
+        rate = link_rate(profile) if CPU in self._rates else peer_rate(profile)
+        return self._site_crossings * (_CROSSING_SECONDS + 2 * activation_bytes / rate)
+
+    @cached_property
+    def _site_crossings(self) -> int:
+        """How often a step moves from one site to another."""
+        plan = self._plan
+        if len(self._rates) == 1:
+            return 0
+
+        def running_order(spec: TensorSpec) -> tuple[int, Role, bool]:
+            layer = len(plan.model.layers) if spec.layer is None else spec.layer
+            return layer, spec.role, spec.is_output
+
+        matrices = sorted(self._multiplied, key=running_order)
+        sites = [plan.embedding_site, *(plan.tensors[spec.name].site for spec in matrices)]
+        return sum(site != next_site for site, next_site in pairwise(sites))
 
 
-def _touched(share: float, tokens: int) -> float:
-    return 1 - (1 - share) ** tokens
+def _state_operations(work: Work, tokens: int, depth: float) -> float:
+    """The arithmetic of attention or of a recurrence."""
+    total = 0.0
+    if heads := work.attention:
+        visible = min(depth, heads.sliding_window or depth)
+        total += 2 * tokens * heads.num_heads * (heads.head_dim + heads.v_head_dim) * visible
+    if work.recurrence:
+        total += 14 * tokens * work.recurrence.state_size
+    return total
 
 
-def _bytes_for_each_weight(type_name: str) -> float:
-    return FORMATS[type_name].nbytes / FORMATS[type_name].block
+def _add(seconds: Seconds, rates: Rates, reading: float, computing: float, over_link: bool) -> None:
+    """Counts overlapping reading and computing under whichever takes longer."""
+    if reading <= computing:
+        limit = f"{rates.device} compute"
+    elif over_link:
+        limit = "host link"
+    else:
+        limit = f"{rates.device} memory bandwidth"
+    seconds[limit] += rates.overlapped(reading, computing)
 
 
-def predict(network: ModelPlan) -> Prediction:
-    work, capacity = StepCosts(network), network.capacity
-    deepest = max(0, capacity.context - PROMPT - ANSWER)
-    cases = [(depth, 1) for depth in sorted({min(deepest, 4096), min(deepest, 32768)}) if depth]
-    cases += [(0, capacity.parallel)] * (capacity.parallel > 1)
-    return Prediction(
-        **work.speed(PROMPT, ANSWER, 0, 1).model_dump(),
-        others=tuple(work.speed(PROMPT, ANSWER, *case) for case in cases),
-        assumed=_assumptions(network),
-    )
-
-
-def _assumptions(network: ModelPlan) -> tuple[str, ...]:
-    profile, figures = network.profile, {}
-    on_gpus = network.sites != [CPU]
-    if CPU in network.sites:
-        figures["the CPU's matrix rate"] = profile.host.matrix_int8
-        figures["the host's bandwidth"] = profile.host.bandwidth
-    if on_gpus:
-        card = profile.cards[cards_of(network.sites[-1], profile)[0]]
-        figures["the GPU kernels' efficiency"] = None
-        figures |= {"the GPU's bandwidth": card.bandwidth, "its matrix rate": card.matrix_16bit}
-    if on_gpus and any(t.pinned or t.bytes and t.site == CPU for t in network.tensors.values()):
-        figures["the link's rate"] = profile.link.bandwidth
-    if network.split:
-        figures["the rate between GPUs"] = profile.link.peers
-    return tuple(
-        name for name, figure in figures.items() if not figure or figure.basis == "assumed"
-    )
+def _five_digits(value: float) -> float:
+    return float(f"{value:.5g}")

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from llmdeploy.checkpoint.digests import content_digest
-from llmdeploy.plans.plan import ModelPlan, ProjectorPlan
+from llmdeploy.plans.model_plan import PlacedModel
 
 
-def model_identity(model: ModelPlan | ProjectorPlan) -> dict[str, Any]:
-    source = model.source
+def model_identity(plan: PlacedModel) -> dict[str, Any]:
+    source = plan.source
     if source.commit:
         files = [source.location, source.commit, source.file or ""]
     else:
-        files = sorted(content_digest(source.folder().fetch(f)) for f in source.header().files)
-    return {"files": files, "types": {name: t.type for name, t in model.tensors.items()}}
+        folder = source.folder()
+        files = sorted(content_digest(folder.fetch(name)) for name in source.header().files)
+    return {"files": files, "types": {name: tensor.type for name, tensor in plan.tensors.items()}}

@@ -13,7 +13,7 @@ from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.errors import InputError
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.quantize.gguf_writer import write_gguf
 from llmdeploy.storage import cache_dir, replacing
 

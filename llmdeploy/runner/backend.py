@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 from llmdeploy.errors import MachineError
-from llmdeploy.plans.plan import CPU, Plan, cards_of
+from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.sites import CPU, cards_of
 from llmdeploy.runner.cluster import join_cluster
 from llmdeploy.runner.kernels import OLDEST_JAX_FOR_GPUS
 from llmdeploy.runner.machine_check import (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmdeploy.plans.plan import StepShape
+from llmdeploy.plans.capacity import StepShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,8 @@ class SequenceChunk:
     pages: Sequence[int]  # its page table
     logit_rows: int = 1  # how many of its last tokens need logits
     num_draft_tokens: int = 0  # how many of its last tokens may yet be rejected
-    # What became of the draft tokens in this sequence's previous chunk.
+    # What became of the draft tokens in this sequence's previous chunk. In an MTP step,
+    # `num_rejected = -1` continues from the MTP layer's own last draft token.
     num_accepted: int = 0
     num_rejected: int = 0
     # Added to a position in the KV cache to get the position for RoPE. With M-RoPE, an image

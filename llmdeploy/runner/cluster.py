@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from llmdeploy.errors import InputError, LlmdeployError
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.progress import log
 from llmdeploy.runner import jax_private
 from llmdeploy.runner.batch import StateCopy

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner import jax_private
 from pallas_kernels.gpu_sizes import shared_memory
 

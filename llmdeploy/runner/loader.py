@@ -1,144 +1,176 @@
-"""Streams a model into the layouts that its kernels read."""
+"""Streams a model's weights into the layouts that its kernels read, and allocates its state."""
 
 from __future__ import annotations
 
 import math
 import mmap
-import zlib
-from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import gguf
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from llmdeploy.arch.config import EMBEDDING, is_matrix
-from llmdeploy.arch.parts import Part
+from llmdeploy.arch.tensors import TensorSpec, Weight
 from llmdeploy.checkpoint.folders import Folder
-from llmdeploy.checkpoint.header import Header, TensorInfo
+from llmdeploy.checkpoint.header import Header
 from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
 from llmdeploy.errors import InputError
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import PlacedModel
 from llmdeploy.progress import stage
-from llmdeploy.runner.model_runner import placed_weights
+from llmdeploy.runner.array_specs import (
+    State,
+    all_weights,
+    placed_weight_specs,
+    state_specs,
+    weight_spec,
+)
 from llmdeploy.runner.sites import Sites
-from llmdeploy.runner.step import held_parts, part_spec
+from llmdeploy.runner.weight_rows import ReadRows, random_rows, stored_rows
 from llmdeploy.spec.machine import usable_threads
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.arithmetic import round_up
 from pallas_kernels.layout import pack_rows
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.random_blocks import random_blocks
 
-_PIECE_BYTES = 1 << 21  # enough that the threads seldom wait for the GIL
+_PIECE_BYTES = 1 << 21  # that one thread repacks at once: enough to seldom wait for the GIL
 _DISTINCT_RANDOM_BYTES = 1 << 23
 _ALIGNMENT = 64  # what XLA needs to use host memory in place
-ReadRows = Callable[[int, int], np.ndarray]  # (first, count) to GGUF bytes [count, row bytes]
 
 
-def load_weights(sites: Sites, stored: tuple[Folder, Header] | None) -> dict[str, Any]:
-    """Without a stored model, the weights are random. What another host holds is None."""
-    network, weights = sites.plan, {}
-    sizes = {name: sum(tensor.bytes.values()) for name, tensor in network.tensors.items()}
-    in_place = [
-        sizes[n] for n, t in network.tensors.items() if not network.kernels_at(t.site).on_gpu
-    ]
-    arena = Arena(sum(in_place), 2 * len(in_place) * network.model.tp_size + 1)
-    copying: list[jax.Array] = []
-
-    def load(source: str, name: str, part: Part, device: int, place: Sharding) -> jax.Array:
-        tensor, spec = network.tensors[source], part_spec(network, source, part)
-        read: ReadRows = partial(_random_rows, network, source, name, part.shape[-1])
-        if stored:
-            info = stored[1].tensors[source]
-            read = _of_part(partial(reader.rows, info), info, part, device, network.model.tp_size)
-        if isinstance(spec, Matrix):
-            on_gpu = network.kernels_at(tensor.site).on_gpu
-            values = (
-                np.empty(spec.words.shape, np.int32) if on_gpu else arena.take(spec.words.shape)
-            )
-            (_repack if stored else _fill_by_repeating)(spec, read, values, pool)
-        else:
-            values = to_floats(read(0, math.prod(spec.shape[:-1])), tensor.type).reshape(spec.shape)
-            values = np.zeros_like(values) if part.once and device else values
-        # One copy to a GPU runs while the next tensor is repacked, so the host holds two at most.
-        jax.block_until_ready(copying)
-        held = jax.device_put(values, place, may_alias=True)
-        copying[:] = [held]
-        advance(values.nbytes)
-        return held
-
+def load_weights(
+    sites: Sites, stored: tuple[Folder, Header] | None, label: str = "Loading weights"
+) -> dict[str, Any]:
+    """Without a stored model, the weights are random. A weight that another host holds is None."""
+    plan = sites.plan
+    total_bytes = sum(tensor.total_bytes for tensor in plan.tensors.values())
     with ExitStack() as stack:
+        file = None
         if stored:
-            planned, found = (
-                {n: (t.type, t.shape) for n, t in x.tensors.items()} for x in (network, stored[1])
-            )
-            check_unchanged(planned, found, stored[1])
-            reader = stack.enter_context(TensorReader(*stored))
-        threads = min(network.kernels.threads, usable_threads())
-        pool = stack.enter_context(ThreadPoolExecutor(threads))
-        advance = stack.enter_context(
-            stage("Loading weights", sum(sizes.values()) / network.profile.hosts)
-        )
-        specs = placed_weights(sites)
+            _check_unchanged(plan, stored[1])
+            file = stack.enter_context(TensorReader(*stored)), stored[1]
+        pool = stack.enter_context(ThreadPoolExecutor(min(plan.kernels.threads, usable_threads())))
+        advance = stack.enter_context(stage(label, total_bytes / plan.profile.hosts))
+        loader = _Loader(plan, file, pool)
+
+        def load_share(spec: TensorSpec, weight: Weight, rank: int, place: Sharding) -> jax.Array:
+            share = loader.load(spec, weight, rank, place)
+            advance(share.nbytes)
+            return share
+
+        placed = placed_weight_specs(sites)
+        weights = {}
         # Pinned weights come last, to fill the pinned regions that staged the other copies.
-        parts = sorted(held_parts(network).items(), key=lambda p: network.tensors[p[1][0]].pinned)
-        for name, (source, part) in parts:
-            share = partial(load, source, name, part)
-            weights[name] = jax.tree.map(partial(sites.assembled, share=share), specs[name])
-        jax.block_until_ready(copying)
+        for spec, weight in sorted(all_weights(plan), key=lambda w: plan.tensors[w[0].name].pinned):
+            assemble = partial(sites.assembled, share=partial(load_share, spec, weight))
+            weights[weight.name] = jax.tree.map(assemble, placed[weight.name])
+        loader.wait_for_copy()
     return weights
 
 
-def _of_part(read: ReadRows, info: TensorInfo, part: Part, device: int, devices: int) -> ReadRows:
-    """Reads one device's share of a part."""
-    if not (cut := part.cut) and not part.run:
-        return read
-    rows = np.arange(info.rows)
-    columns: np.ndarray | slice = slice(None)
-    rows = rows.reshape(-1, 2, part.run)[:, part.half] if part.run else rows
-    if cut and cut.axis < len(part.shape) - 1:
-        rows = rows.reshape(*part.shape[: cut.axis], -1, *part.shape[cut.axis + 1 : -1])
-        rows = rows.take(cut.taken(part.shape[cut.axis], device, devices), cut.axis)
-    elif cut:
-        columns = cut.taken(info.row_bytes // devices, device, devices)
+def allocate_state(sites: Sites) -> State:
+    """The KV cache and recurrent states. An array that another host holds is None."""
 
-    def read_share(first: int, count: int) -> np.ndarray:
-        wanted = rows[first : first + count]
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-        return np.ascontiguousarray(
-            np.vstack([read(int(run[0]), len(run)) for run in runs])[:, columns]
-        )
+    def allocate(site: str, spec: jax.ShapeDtypeStruct) -> Any:
+        def allocate_share(rank: int, place: Sharding) -> jax.Array:
+            with jax.default_device(*place.device_set):
+                return jax.device_put(sites.ops(site).allocate(spec), place)
 
-    rows = rows.reshape(-1)
-    return read_share
+        return sites.assembled(sites.placed(spec, site), allocate_share)
+
+    layers = zip(state_specs(sites.plan), sites.plan.layers_with_state, strict=True)
+    return [jax.tree.map(partial(allocate, site), specs) for specs, (_, site) in layers]
 
 
-def check_unchanged(planned: object, found: object, header: Header) -> None:
-    if planned != found:
+def _check_unchanged(plan: PlacedModel, header: Header) -> None:
+    def outline(tensors: dict[str, Any]) -> dict[str, Any]:
+        if plan.quantizes_on_load:
+            return {name: tensor.shape for name, tensor in tensors.items()}
+        return {name: (tensor.shape, tensor.type) for name, tensor in tensors.items()}
+
+    if outline(plan.tensors) != outline(header.tensors):
         raise InputError(f"{header.name} has changed since it was planned")
 
 
+class _Loader:
+    def __init__(
+        self, plan: PlacedModel, file: tuple[TensorReader, Header] | None, pool: Executor
+    ) -> None:
+        self._plan = plan
+        self._file = file
+        self._pool = pool
+        self._last_copy: jax.Array | None = None
+        in_host_memory = [
+            (spec, weight)
+            for spec, weight in all_weights(plan)
+            if not plan.kernels_at(plan.tensors[spec.name].site).on_gpu
+        ]
+        names = {spec.name for spec, _ in in_host_memory}
+        self._arena = Arena(
+            nbytes=sum(plan.tensors[name].total_bytes for name in names),
+            arrays=len(in_host_memory) * plan.model.tp_size + 1,
+        )
+
+    def load(self, spec: TensorSpec, weight: Weight, rank: int, place: Sharding) -> jax.Array:
+        """The share of device `rank`."""
+        values = self._host_array(spec, weight, rank)
+        # One copy to a GPU runs while the next weight is repacked, so the host holds two at most.
+        self.wait_for_copy()
+        self._last_copy = jax.device_put(values, place, may_alias=True)
+        return self._last_copy
+
+    def wait_for_copy(self) -> None:
+        jax.block_until_ready(self._last_copy)
+
+    def _host_array(self, spec: TensorSpec, weight: Weight, rank: int) -> np.ndarray:
+        plan = self._plan
+        tensor = plan.tensors[spec.name]
+        if self._file:
+            reader, header = self._file
+            read = stored_rows(reader, header.tensors[spec.name], weight, rank, tensor.type)
+        else:
+            is_head = spec.name == plan.model.head.anchor
+            read = random_rows(spec, weight, tensor.type, is_head)
+        if weight.on_first_device_only and rank > 0:
+            return np.zeros(weight.shape, np.float32)
+        if not spec.is_matrix:
+            rows = read(0, math.prod(weight.shape[:-1]))
+            return to_floats(rows, tensor.type).reshape(weight.shape)
+        matrix = weight_spec(plan, spec, weight)
+        if plan.kernels_at(tensor.site).on_gpu:
+            words = np.empty(matrix.words.shape, np.int32)
+        else:
+            words = self._arena.take(matrix.words.shape)
+        if self._file:
+            _repack(matrix, read, words, self._pool)
+        else:
+            _repack_some_and_repeat(matrix, read, words, self._pool)
+        return words
+
+
 def _repack(matrix: Matrix, read: ReadRows, words: np.ndarray, pool: Executor) -> None:
+    """Fills `words`, a few tiles of rows in each job."""
     tile_rows = matrix.layout.tile_rows
-    stacks = words.reshape(-1, *words.shape[len(matrix.shape) - 2 :])
-    step = max(1, _PIECE_BYTES // stacks[0, 0].nbytes)
+    stack_dimensions = len(matrix.shape) - 2
+    stack = words.reshape(-1, *words.shape[stack_dimensions:])
+    tiles_per_piece = max(1, _PIECE_BYTES // stack[0, 0].nbytes)
 
-    def piece(place: tuple[int, int]) -> None:
-        expert, tile = place
-        count = min(step * tile_rows, matrix.rows - tile * tile_rows)
-        raw = read(expert * matrix.rows + tile * tile_rows, count)
-        pack_rows(matrix.layout, raw, stacks[expert, tile : tile + step])
+    def repack_piece(piece: tuple[int, int]) -> None:
+        index, first_tile = piece
+        first_row = first_tile * tile_rows
+        count = min(tiles_per_piece * tile_rows, matrix.rows - first_row)
+        rows = read(index * matrix.rows + first_row, count)
+        pack_rows(matrix.layout, rows, stack[index, first_tile : first_tile + tiles_per_piece])
 
-    places = [(e, tile) for e in range(len(stacks)) for tile in range(0, stacks.shape[1], step)]
-    list(pool.map(piece, places))
+    first_tiles = range(0, stack.shape[1], tiles_per_piece)
+    list(pool.map(repack_piece, [(i, tile) for i in range(len(stack)) for tile in first_tiles]))
 
 
-def _fill_by_repeating(matrix: Matrix, read: ReadRows, words: np.ndarray, pool: Executor) -> None:
+def _repack_some_and_repeat(
+    matrix: Matrix, read: ReadRows, words: np.ndarray, pool: Executor
+) -> None:
     """Random weights need not all differ, and copying them is much faster than making them."""
     tiles = words.reshape(-1, *words.shape[-2:])
     distinct = tiles[: max(1, _DISTINCT_RANDOM_BYTES // tiles[0].nbytes)]
@@ -148,32 +180,17 @@ def _fill_by_repeating(matrix: Matrix, read: ReadRows, words: np.ndarray, pool: 
     list(pool.map(lambda part: np.copyto(part, distinct[: len(part)]), rest))
 
 
-def _random_rows(
-    network: ModelPlan, source: str, name: str, columns: int, first: int, count: int
-) -> np.ndarray:
-    """Projections keep unit variance. Norms are 1 and biases 0, so routers favour no expert."""
-    tensor = network.tensors[source]
-    fmt = FORMATS[tensor.type]
-    if not is_matrix(name, tensor.shape):
-        value = {"bias": 0, "ssm_a": -0.1}.get(name.rpartition(".")[2], 1)
-        values = np.full((count, columns), value, np.float32)
-        return gguf.quantize(values, gguf.GGMLQuantizationType[tensor.type]).view(np.uint8)
-    # Layers add little to large embeddings, so each token keeps its own choice of experts.
-    deviation = 8.0 if name == EMBEDDING and not network.model.tied else tensor.shape[-1] ** -0.5
-    rng = np.random.default_rng([zlib.crc32(name.encode()), first])
-    return random_blocks(fmt, count * columns // fmt.block, deviation, rng).reshape(count, -1)
-
-
 class Arena:
-    """One mapping for all matrices, in huge pages where the system has them."""
+    """One mapping for all matrices in host memory, in huge pages where the system has them."""
 
     def __init__(self, nbytes: int, arrays: int) -> None:
         total = nbytes + _ALIGNMENT * arrays
-        self._memory, self._used = mmap.mmap(-1, total, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), 0
+        self._memory = mmap.mmap(-1, total, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._used = 0
         with suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
 
     def take(self, shape: tuple[int, ...]) -> np.ndarray:
         array = np.frombuffer(self._memory, np.int32, math.prod(shape), self._used).reshape(shape)
-        self._used += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self._used += round_up(array.nbytes, _ALIGNMENT)
         return array

@@ -24,7 +24,8 @@ import jax
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.ops.cpu import handler
 from llmdeploy.planner.memory import LOWERING_WORKERS
-from llmdeploy.plans.plan import ModelPlan, StepShape
+from llmdeploy.plans.capacity import StepShape
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.runner import pickling
 from llmdeploy.runner.kernel_compiling import precompile_kernels
 from llmdeploy.runner.plan_keys import model_plan_key
@@ -67,7 +68,9 @@ def package_versions() -> list[str]:
     return sorted({f"{package['Name']} {package['Version']}" for package in relevant})
 
 
-def lowered_step(sites: Sites, shape: StepShape, pool: Executor | None = None) -> Schedule:
+def lowered_step(
+    sites: Sites[ModelPlan], shape: StepShape, pool: Executor | None = None
+) -> Schedule:
     """Returns the step from the cache on disk, after waiting for a worker if it is not there.
 
     XLA's cache lacks a new step too, so in that case `pool` starts compiling its kernels.

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 
 from llmdeploy.errors import MachineError
 from llmdeploy.planner.memory import gpu_pool_bytes, pinned_pool_bytes
-from llmdeploy.plans.plan import CPU, Memory, Plan, format_bytes, host_pool
+from llmdeploy.plans.plan import Memory, Plan
+from llmdeploy.plans.sites import CPU, host_pool
 from llmdeploy.runner.cluster_access import check_cluster_access
 from llmdeploy.spec import machine
+from llmdeploy.units import format_bytes
 
 
 def check_machine(plan: Plan, rank: int = 0) -> None:

@@ -7,8 +7,10 @@ from collections import Counter, defaultdict
 import jax
 import psutil
 
-from llmdeploy.plans.plan import HOST, Memory, format_bytes
+from llmdeploy.plans.plan import Memory
+from llmdeploy.plans.sites import HOST
 from llmdeploy.runner.startup import LoadedModel
+from llmdeploy.units import format_bytes
 
 
 def measure_memory(loaded: LoadedModel) -> dict[str, Counter[str]]:

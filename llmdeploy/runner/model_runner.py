@@ -1,12 +1,11 @@
-"""A network's weights, cache and compiled steps, on its devices."""
+"""A language model on its devices: its weights, its KV cache and its compiled steps."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import cached_property, partial, reduce
-from operator import or_
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -14,159 +13,135 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from llmdeploy.arch.config import EMBEDDING
-from llmdeploy.plans.plan import ModelPlan, StepShape
-from llmdeploy.runner import batch
-from llmdeploy.runner.batch import StateCopy
+from llmdeploy.plans.capacity import StepShape
+from llmdeploy.plans.model_plan import ModelPlan
+from llmdeploy.runner.array_specs import placed_state_specs, placed_weight_specs
+from llmdeploy.runner.batch import SequenceChunk, StateCopy, pack
 from llmdeploy.runner.cluster import COPY, Peers
+from llmdeploy.runner.loader import allocate_state
 from llmdeploy.runner.lowering import lowered_step
 from llmdeploy.runner.sites import Sites
 from llmdeploy.runner.stages import Schedule, Staged
 from llmdeploy.runner.state_copy import copy_state
-from llmdeploy.runner.step import State, held_parts, part_spec, state_specs, step
-
-_LOGIT_ROWS = 64
+from llmdeploy.runner.step import input_specs, step
 
 
-def placed_weights(sites: Sites) -> dict[str, Any]:
-    network = sites.plan
-    return {
-        name: sites.placed(
-            part_spec(network, stored, part),
-            network.tensors[stored].site,
-            network.tensors[stored].pinned,
-        )
-        for name, (stored, part) in held_parts(network).items()
-    }
-
-
-def placed_state(sites: Sites) -> State:
-    return list(map(sites.placed, state_specs(sites.plan), sites.plan.layer_sites))
-
-
-def trace_step(sites: Sites, shape: StepShape) -> Schedule:
+def trace_step(sites: Sites[ModelPlan], shape: StepShape) -> Schedule:
     """Needs only shapes, so the devices may be ones that this machine lacks."""
-    network, capacity = sites.plan, sites.plan.capacity
-    sizes = batch.packed_size(shape, capacity.pages_per_sequence), capacity.steps[-1].logit_rows
-    inputs = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes]
-    function, start = partial(step, network, sites.ops, shape), network.tensors[EMBEDDING].site
-    return sites.trace(function, placed_weights(sites), placed_state(sites), *inputs, start=start)
+    plan = sites.plan
+    return sites.trace(
+        partial(step, plan, sites.ops, shape),
+        placed_weight_specs(sites),
+        placed_state_specs(sites),
+        *input_specs(plan, shape),
+        start=plan.embedding_site,
+    )
 
 
-def stage_step(sites: Sites, shape: StepShape) -> Staged:
+def stage_step(sites: Sites[ModelPlan], shape: StepShape) -> Staged:
     return sites.staged(trace_step(sites, shape))
 
 
-def lowers_in_workers(network: ModelPlan) -> bool:
-    """CPU steps are quick to lower, and there a worker's memory would come out of the model's."""
-    return network.kernels.on_gpu
-
-
 class ModelRunner:
-    def __init__(self, sites: Sites, pool: Executor, peers: Peers) -> None:
+    def __init__(self, sites: Sites[ModelPlan], pool: Executor, peers: Peers) -> None:
         """Starts compiling in `pool`. It can run once its `jobs` are done and it has weights."""
-        self.sites, self.plan, self.peers = sites, sites.plan, peers
+        self.sites = sites
+        self.plan = plan = sites.plan
+        self.peers = peers
         self.weights: list[Any] = []
-        self._nothing_drawn = np.zeros(self.plan.capacity.steps[-1].logit_rows, np.int32)
-        shapes = list(self.plan.capacity.steps)
-        if self.plan.model.layers[-1].drafts_from:
-            sizes = sorted({shape.sequences for shape in shapes})
-            shapes += [StepShape(tokens=n, sequences=n, logit_rows=n, mtp=True) for n in sizes]
-        self.shapes = [*shapes, self.logit_shape]
-        self._staging: dict[StepShape, Future[Staged]] = {}
-        for shape in reversed(shapes):  # the largest takes longest
-            if lowers_in_workers(self.plan):
-                self._staging[shape] = pool.submit(self._from_worker, shape, pool)
+        # Other hosts are told which step to run by its index here.
+        self.shapes = [*plan.step_shapes, plan.all_logits_shape]
+        self._no_tokens_sampled = np.zeros(plan.capacity.steps[-1].logit_rows, np.int32)
+        self._lowering: dict[StepShape, Future[Staged]] = {}
+        for shape in reversed(plan.step_shapes):  # the largest takes longest
+            if plan.lowers_in_workers:
+                self._lowering[shape] = pool.submit(self._lower_in_worker, shape, pool)
             else:
-                self._staging[shape] = Future()
-                self._staging[shape].set_result(_compiling(stage_step(sites, shape), pool))
-        copy = jax.ShapeDtypeStruct((len(StateCopy()),), jnp.int32)
-        arguments = (), placed_state(sites), copy
-        copying = sites.trace(
-            partial(copy_state, self.plan), *arguments, start=self.plan.layer_sites[0]
+                self._lowering[shape] = Future()
+                self._lowering[shape].set_result(_start_compiling(stage_step(sites, shape), pool))
+        copy_spec = jax.ShapeDtypeStruct((len(StateCopy()),), jnp.int32)
+        copy = sites.trace(
+            partial(copy_state, plan),
+            (),
+            placed_state_specs(sites),
+            copy_spec,
+            start=plan.layer_sites[0],
         )
-        self._copy = _compiling(sites.staged(copying), pool)
+        self._copy_state = _start_compiling(sites.staged(copy), pool)
 
-    def _from_worker(self, shape: StepShape, pool: Executor) -> Staged:
-        return _compiling(self.sites.staged(lowered_step(self.sites, shape, pool)), pool)
+    def _lower_in_worker(self, shape: StepShape, pool: Executor) -> Staged:
+        return _start_compiling(self.sites.staged(lowered_step(self.sites, shape, pool)), pool)
 
     def set_weights(self, weights: dict[str, Any]) -> None:
-        self.weights = jax.tree.leaves(weights, lambda leaf: leaf is None)
+        """A weight that another host holds is None, and keeps its place in the list."""
+        self.weights = jax.tree.leaves(weights, is_leaf=lambda leaf: leaf is None)
+
+    @cached_property
+    def state(self) -> list[Any]:
+        """The arrays of all layers' state, flat. Each step replaces them in this list."""
+        return jax.tree.leaves(allocate_state(self.sites), is_leaf=lambda leaf: leaf is None)
 
     @cached_property
     def steps(self) -> dict[StepShape, Staged]:
         """From the smallest up. It waits until all are lowered."""
-        return {shape: self._staging[shape].result() for shape in self.shapes[:-1]}
+        return {shape: self._lowering[shape].result() for shape in self.plan.step_shapes}
 
     @property
     def jobs(self) -> list[Future[jax.stages.Compiled]]:
-        return [
-            job for each in (*self.steps.values(), self._copy) for job in each.compiled.values()
-        ]
+        """The compilations that start-up must wait for."""
+        functions = (*self.steps.values(), self._copy_state)
+        return [job for staged in functions for job in staged.compiled.values()]
 
-    @cached_property
-    def state(self) -> list[Any]:
-        def allocate(site: str, own: Any, _: int, place: Any) -> jax.Array:
-            with jax.default_device(*place.device_set):
-                return jax.device_put(self.sites.ops(site).allocate(own), place)
-
-        layers = zip(state_specs(self.plan), self.plan.layer_sites, strict=True)
-        return [
-            self.sites.assembled(self.sites.placed(own, site), partial(allocate, site, own))
-            for specs, site in layers
-            for own in jax.tree.leaves(specs)
-        ]
-
-    def shape_for(self, runs: Sequence[batch.SequenceChunk], drafting: bool = False) -> StepShape:
-        tokens, rows = sum(run.num_tokens for run in runs), sum(run.logit_rows for run in runs)
-        image_embed_dim = any(run.image_columns for run in runs)
-        suited = (
-            s
-            for s in self.steps
-            if s.mtp == drafting and (s.image_embed_dim or not image_embed_dim)
-        )
+    def shape_for(self, chunks: Sequence[SequenceChunk], mtp: bool = False) -> StepShape:
+        """The smallest compiled step that holds the batch."""
+        tokens = sum(chunk.num_tokens for chunk in chunks)
+        logit_rows = sum(chunk.logit_rows for chunk in chunks)
+        has_images = any(chunk.image_columns for chunk in chunks)
         return next(
-            s
-            for s in suited
-            if s.tokens >= tokens and s.sequences >= len(runs) and s.logit_rows >= rows
+            shape
+            for shape in self.steps
+            if shape.mtp == mtp
+            and shape.tokens >= tokens
+            and shape.sequences >= len(chunks)
+            and shape.logit_rows >= logit_rows
+            and (shape.image_embed_dim or not has_images)
         )
 
     def forward(
-        self, shape: StepShape, runs: Sequence[batch.SequenceChunk], drawn: jax.Array | None = None
+        self, shape: StepShape, chunks: Sequence[SequenceChunk], last_sampled: Any = None
     ) -> jax.Array:
-        """Starts a step. The result holds the logits of the runs' rows."""
-        return self.run(
-            shape, batch.pack(runs, shape, self.plan.capacity.pages_per_sequence), drawn
-        )
+        """Starts a step. The result holds the logits of the chunks' rows, in order."""
+        packed_batch = pack(chunks, shape, self.plan.capacity.pages_per_sequence)
+        return self.run(shape, packed_batch, last_sampled)
 
-    def run(self, shape: StepShape, packed: np.ndarray, drawn: jax.Array | None = None) -> Any:
-        staged = self.steps.get(shape) or self._logit_step
-        self.peers.broadcast(self.shapes.index(shape), packed)
+    def run(self, shape: StepShape, packed_batch: np.ndarray, last_sampled: Any = None) -> Any:
+        staged = self.steps.get(shape) or self._all_logits_step
+        if last_sampled is None:
+            last_sampled = self._no_tokens_sampled
+        self.peers.broadcast(self.shapes.index(shape), packed_batch)
         with self.peers.needed():
-            (logits,) = staged(
-                self.weights, self.state, packed, self._nothing_drawn if drawn is None else drawn
-            )
+            (logits,) = staged(self.weights, self.state, packed_batch, last_sampled)
+        # Under tensor parallelism every device has all the logits, and the first one samples.
         return logits.addressable_data(0) if self.plan.model.tp_size > 1 else logits
 
     def copy(self, copy: StateCopy) -> None:
-        self.peers.broadcast(COPY, fields := np.array(copy, np.int32))
-        self._copy([], self.state, fields)
+        packed_copy = np.array(copy, np.int32)
+        self.peers.broadcast(COPY, packed_copy)
+        self._copy_state([], self.state, packed_copy)
 
     def scratch(self) -> Counter[Sharding]:
-        return reduce(or_, (staged.scratch() for staged in (*self.steps.values(), self._copy)))
-
-    @property
-    def logit_shape(self) -> StepShape:
-        """A step with the logits of every token. It is compiled when first used."""
-        rows = min(_LOGIT_ROWS, self.plan.capacity.steps[-1].tokens)
-        return StepShape(tokens=rows, sequences=1, logit_rows=rows)
+        """XLA's own count of the most that any step needs, in each place."""
+        peak: Counter[Sharding] = Counter()
+        for staged in (*self.steps.values(), self._copy_state):
+            peak |= staged.scratch()
+        return peak
 
     @cached_property
-    def _logit_step(self) -> Staged:
+    def _all_logits_step(self) -> Staged:
         with ThreadPoolExecutor(1) as pool:
-            return _compiling(stage_step(self.sites, self.logit_shape), pool)
+            return _start_compiling(stage_step(self.sites, self.plan.all_logits_shape), pool)
 
 
-def _compiling(staged: Staged, pool: Executor) -> Staged:
+def _start_compiling(staged: Staged, pool: Executor) -> Staged:
     staged.compile(pool)
     return staged

@@ -6,7 +6,8 @@ import hashlib
 import json
 
 from llmdeploy.plans.model_identity import model_identity
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import ModelPlan, ProjectorPlan
+from llmdeploy.plans.serialization import to_saved_model_plan, to_saved_projector
 
 # Paths and CPU kernels may differ between the hosts of a cluster, but these may not.
 _FIELDS_EQUAL_ON_ALL_HOSTS = {"model", "weights", "tensors", "capacity", "split", "layer_sites"}
@@ -17,7 +18,11 @@ def model_plan_key(plan: ModelPlan) -> str:
 
     It leaves out what a whole Plan adds to a ModelPlan, such as the port to serve on.
     """
-    return plan.model_dump_json(include=set(ModelPlan.model_fields))
+    return to_saved_model_plan(plan).model_dump_json() + plan.profile.model_dump_json()
+
+
+def projector_key(plan: ProjectorPlan) -> str:
+    return to_saved_projector(plan).model_dump_json()
 
 
 def cluster_digest(plan: ModelPlan) -> bytes:
@@ -26,6 +31,6 @@ def cluster_digest(plan: ModelPlan) -> bytes:
     It covers the model's files, because two fine-tunes of one model have the same plan, and
     mixing their layers would give nonsense.
     """
-    fields = plan.model_dump_json(include=_FIELDS_EQUAL_ON_ALL_HOSTS)
+    fields = to_saved_model_plan(plan).model_dump_json(include=_FIELDS_EQUAL_ON_ALL_HOSTS)
     files = json.dumps(model_identity(plan))
     return hashlib.sha256((fields + files).encode()).digest()

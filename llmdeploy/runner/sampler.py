@@ -1,7 +1,7 @@
 """The compiled second half of a step: logit adjustments, grammar masks, and then sampling.
 
 It runs on the device that holds the logits. It is launched apart from the forward pass, so that the
-host can compute the grammar masks in the meantime. To add a sampler, see `runner/sampling.py`.
+host can compute the grammar masks in the meantime. To add a sampler, see docs/extending.md.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from llmdeploy.arch.config import ModelConfig
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.runner.sampling import sample
 from llmdeploy.runner.sampling_metadata import (
     ALL_ALLOWED,
@@ -36,7 +37,7 @@ _MIN_ADJUSTED_LOGIT = _MASKED_LOGIT / 2
 
 
 class Sampler:
-    def __init__(self, sites: Sites, pool: Executor) -> None:
+    def __init__(self, sites: Sites[ModelPlan], pool: Executor) -> None:
         """Starts compiling in `pool`, once for each number of rows that a step can have."""
         plan = sites.plan
         device = sites.devices(plan.head_site)[0]

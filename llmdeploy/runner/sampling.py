@@ -4,16 +4,7 @@ The filters act on the model's own distribution, in the order top-k, top-p, min-
 reshapes what is left. Each filter is a threshold on a token's odds, which are its probability
 divided by that of the likeliest token.
 
-To add a sampler:
-
-1. Give its setting one name in `Sampling` (spec/recipe.py), `Options` (llm/options.py) and
-   `Generation` (serve/protocols/generation.py). Values pass between the three by that name.
-2. If it filters the distribution, as typical-p does: add a column to `RowSettings`
-   (runner/sampling_metadata.py), fill it in `_settings` (engine/sampling_metadata.py), and read it
-   in `_filter` below.
-   If it penalizes tokens by the text so far, as DRY does: extend `_has_logit_adjustments` and
-   `_row_adjustments` (engine/sampling_metadata.py). Nothing changes on the device.
-3. If llama.cpp has it, search serve/ and deploy/ for its name: they list what is refused.
+docs/extending.md says how to add a sampler.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The sampler's input: NumPy arrays that say how to sample each row of a step's logits.
 
 `engine/sampling_metadata.py` fills them from the requests, so this module imports no JAX.
-To add a sampler, see `runner/sampling.py`.
+To add a sampler, see docs/extending.md.
 """
 
 from __future__ import annotations

@@ -9,19 +9,22 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from llmdeploy.layers.scope import AXIS
+from llmdeploy.layers.tensor_parallel import TP_AXIS
 from llmdeploy.ops.interface import Ops
-from llmdeploy.plans.plan import ALL_GPUS, CPU, ModelPlan, cards_of
+from llmdeploy.plans.model_plan import PlacedModel
+from llmdeploy.plans.sites import ALL_GPUS, CPU, cards_of
 from llmdeploy.runner.kernels import ops_for
 from llmdeploy.runner.split_tree import SplitTree
 from llmdeploy.runner.stages import Schedule, Staged
 from llmdeploy.runner.staging import cut_into_stages
+
+PlanT = TypeVar("PlanT", bound=PlacedModel)
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,10 @@ def _jitted_operation(ops: Ops, name: str) -> Callable[[SplitTree], SplitTree]:
     return jax.jit(call)
 
 
-class Sites:
+class Sites(Generic[PlanT]):
     """The sites of one model, on the given devices."""
 
-    def __init__(self, plan: ModelPlan, devices: Devices) -> None:
+    def __init__(self, plan: PlanT, devices: Devices) -> None:
         self.plan = plan
         self.all_devices = devices
 
@@ -91,8 +94,8 @@ class Sites:
         memory_kind = "pinned_host" if pinned else "device"
         if site != ALL_GPUS:
             return jax.sharding.make_single_device_sharding(devices[0], memory_kind=memory_kind)
-        mesh = jax.sharding.Mesh(np.array(devices), AXIS)
-        return jax.NamedSharding(mesh, jax.P(AXIS), memory_kind=memory_kind)
+        mesh = jax.sharding.Mesh(np.array(devices), TP_AXIS)
+        return jax.NamedSharding(mesh, jax.P(TP_AXIS), memory_kind=memory_kind)
 
     def placed(self, specs: Any, site: str, pinned: bool = False) -> Any:
         """Turns the specs of one device's shards into those of the site's global arrays.
@@ -138,7 +141,7 @@ class Sites:
         state, and the inputs and the result are replicated.
         """
         if ALL_GPUS in (start, *self.plan.sites):
-            sharded = jax.P(AXIS)
+            sharded = jax.P(TP_AXIS)
             replicated = jax.P()
             input_specs = [replicated for _ in arguments[2:]]
             function = jax.shard_map(

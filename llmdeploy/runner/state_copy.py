@@ -1,63 +1,71 @@
-"""Copies within the cache, with which a request resumes from another's prefix."""
+"""Copies within the KV cache and the recurrent states, for the prefix cache."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from llmdeploy.layers.drafting import Drafting
-from llmdeploy.plans.plan import Capacity, ModelPlan
-from llmdeploy.runner.step import State
-from pallas_kernels.heads import PAGE_SIZE, Heads
+from llmdeploy.arch.state import StateSpec
+from llmdeploy.plans.capacity import Capacity
+from llmdeploy.plans.model_plan import ModelPlan
+from llmdeploy.runner.array_specs import State
+from llmdeploy.runner.batch import StateCopy
+from pallas_kernels.heads import PAGE_SIZE
 
 
 def copy_state(
-    network: ModelPlan, _: Any, state: State, copy: jax.Array
+    plan: ModelPlan, no_weights: Any, state: State, packed_copy: jax.Array
 ) -> tuple[tuple[()], State]:
-    """`copy` holds the fields of a `pages.StateCopy`."""
-    page, to_page, slot, to_slot, position = copy
-    capacity, copied = network.capacity, State()
-
-    def within(held: Any, count: Any, ends: Callable[[jax.Array], tuple[Any, Any]]) -> Any:
-        def one(i: jax.Array, array: jax.Array) -> jax.Array:
-            source, target = ends(i)
-            return lax.dynamic_update_index_in_dim(array, array[source], target, 0)
-
-        return jax.tree.map(partial(lax.fori_loop, 0, jnp.int32(count), one), held)
-
-    def window(heads: Heads, back: jax.Array) -> tuple[jax.Array, jax.Array]:
-        number = jnp.maximum((position - 1) // PAGE_SIZE - back, 0)
-        return _ring_page(capacity, heads, slot, number), _ring_page(
-            capacity, heads, to_slot, number
+    """Has the signature of a step, so that it is staged like one. It has no result."""
+    copy = StateCopy(*packed_copy)
+    new_state = []
+    for layer, layer_state in zip(plan.model.layers, state, strict=True):
+        blocks = zip(plan.state_specs(layer), layer_state, strict=True)
+        new_state.append(
+            tuple(
+                {name: _copied(plan.capacity, specs[name], arrays[name], copy) for name in arrays}
+                for specs, arrays in blocks
+            )
         )
-
-    by_slot = partial(within, count=slot != to_slot, ends=lambda _: (slot, to_slot))
-    by_page = partial(within, count=page != to_page, ends=lambda _: (page, to_page))
-    for layer, held in zip(network.model.layers, state, strict=True):
-        if layer.drafts_from:
-            copied.append(Drafting(by_page(held.cache), by_slot(held.hidden)))
-        elif layer.heads and layer.heads.sliding_window:
-            count = (slot != to_slot) * capacity.checkpoint_pages(layer.heads)
-            copied.append(within(held, count, partial(window, layer.heads)))
-        else:
-            copied.append(by_page(held) if layer.heads else by_slot(held))
-    return (), copied
+    return (), new_state
 
 
-def _ring_page(capacity: Capacity, heads: Heads, slot: jax.Array, number: jax.Array) -> jax.Array:
-    """The snapshots' shorter rings follow those of the requests."""
-    ring, short, spare = (
-        capacity.ring_pages(heads),
-        capacity.checkpoint_pages(heads),
-        slot - capacity.parallel,
-    )
-    return jnp.where(
-        spare < 0,
-        slot * ring + number % ring,
-        capacity.parallel * ring + spare * short + number % short,
-    )
+def _copied(capacity: Capacity, spec: StateSpec, array: jax.Array, copy: StateCopy) -> jax.Array:
+    if not spec.paged:
+        return _copy_entries(array, copy.slot != copy.to_slot, lambda _: (copy.slot, copy.to_slot))
+    if not spec.sliding_window:
+        return _copy_entries(array, copy.page != copy.to_page, lambda _: (copy.page, copy.to_page))
+
+    def window_page(pages_back: jax.Array) -> tuple[jax.Array, jax.Array]:
+        page = jnp.maximum((copy.position - 1) // PAGE_SIZE - pages_back, 0)
+        source = _ring_page(capacity, spec.sliding_window, copy.slot, page)
+        return source, _ring_page(capacity, spec.sliding_window, copy.to_slot, page)
+
+    count = jnp.where(copy.slot != copy.to_slot, capacity.checkpoint_pages(spec.sliding_window), 0)
+    return _copy_entries(array, count, window_page)
+
+
+def _copy_entries(
+    array: jax.Array, count: Any, source_and_target: Callable[[jax.Array], tuple[Any, Any]]
+) -> jax.Array:
+    """A loop updates the array in place, and costs nothing when `count` is 0."""
+
+    def copy_one(i: jax.Array, array: jax.Array) -> jax.Array:
+        source, target = source_and_target(i)
+        return lax.dynamic_update_index_in_dim(array, array[source], target, 0)
+
+    return lax.fori_loop(0, jnp.int32(count), copy_one, array)
+
+
+def _ring_page(capacity: Capacity, sliding_window: int, slot: Any, page: jax.Array) -> jax.Array:
+    """Where a slot keeps its sequence's page. The checkpoints' shorter rings come last."""
+    ring_pages = capacity.ring_pages(sliding_window)
+    checkpoint_pages = capacity.checkpoint_pages(sliding_window)
+    checkpoint = slot - capacity.parallel
+    in_request_ring = slot * ring_pages + page % ring_pages
+    checkpoint_start = capacity.parallel * ring_pages + checkpoint * checkpoint_pages
+    return jnp.where(checkpoint < 0, in_request_ring, checkpoint_start + page % checkpoint_pages)

@@ -1,160 +1,183 @@
-"""The one step function: tokens of several sequences in, the logits of some of them out."""
+"""The one step function: tokens of several sequences in, the logits of some of them out.
+
+Prefill, decode and the verification of draft tokens are all this function, on different batches.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.arch.config import EMBEDDING, ROPE_DIVISORS, is_matrix
-from llmdeploy.arch.parts import Part, parts_of
-from llmdeploy.layers.decoder import decoder_layer, embed, to_logits
-from llmdeploy.layers.delta_net import Recurrence, last_rows, store_by_slot
-from llmdeploy.layers.drafting import Drafting, carried, joined, shifted
-from llmdeploy.layers.scope import Scope, Tools, Weights, within
+from llmdeploy.arch.block import Block
+from llmdeploy.arch.blocks.mtp import MTP_HEAD_NORM
+from llmdeploy.arch.tensors import Role
+from llmdeploy.checkpoint.tensor_names import ROPE_DIVISORS
+from llmdeploy.layers import mtp
+from llmdeploy.layers.batch import ForwardBatch
+from llmdeploy.layers.layer import LayerState, block_metadata, run_block, run_layer
+from llmdeploy.layers.scope import LayerOps, Scope, Weights, without_prefix
 from llmdeploy.ops.interface import Ops
-from llmdeploy.plans.plan import ModelPlan, StepShape
-from llmdeploy.runner.inputs import Inputs
-from pallas_kernels.heads import CACHE_TYPES
-from pallas_kernels.layout import packed_shape
-from pallas_kernels.matrix import Matrix
-from pallas_kernels.operands import KVCache, RMSNorm
+from llmdeploy.plans.capacity import StepShape
+from llmdeploy.plans.model_plan import ModelPlan
+from llmdeploy.runner.array_specs import State, all_weights
+from llmdeploy.runner.batch import CHUNK_FIELDS, packed_size, unpack
 
-State = list[Any]  # for each layer a Cache, a Recurrence or a Drafting
-
-_FINAL_NORM = "output_norm"
-
-# Jitted, so that layers which look alike are traced once. Staging cannot cut through that.
-_layer_at_one_site = jax.jit(decoder_layer, static_argnums=(0, 1, 2))
-
-
-def part_spec(network: ModelPlan, stored: str, part: Part) -> Any:
-    tensor = network.tensors[stored]
-    if not is_matrix(stored, tensor.shape):
-        return jax.ShapeDtypeStruct(part.shape, jnp.float32)
-    layout = network.kernels_at(tensor.site).layout(tensor.type)
-    words: Any = jax.ShapeDtypeStruct(packed_shape(layout, part.shape), jnp.int32)
-    return Matrix(words, layout, part.shape, tensor.pinned)
-
-
-def held_parts(network: ModelPlan) -> dict[str, tuple[str, Part]]:
-    """Each array's name, the file's tensor that it comes from, and which part of that it is."""
-    return {
-        name: (stored, part)
-        for stored, tensor in network.tensors.items()
-        for name, part in parts_of(network.model, stored, tensor.shape).items()
-    }
-
-
-def weight_specs(network: ModelPlan) -> dict[str, Any]:
-    """One device's weights as shapes. The loader allocates these, and the Plan has counted them."""
-    return {name: part_spec(network, *source) for name, source in held_parts(network).items()}
-
-
-def state_specs(network: ModelPlan) -> State:
-    kind, layers = CACHE_TYPES[network.capacity.cache_type], State()
-    for layer in network.model.layers:
-        arrays: dict[str, Any] = {
-            name: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
-            for name, (shape, dtype) in network.capacity.state_shapes(layer).items()
-        }
-        hidden = arrays.pop("hidden", None)
-        held: Any = KVCache(kind, **arrays) if layer.heads else Recurrence(**arrays)
-        layers.append(held if hidden is None else Drafting(held, hidden))
-    return layers
-
-
-class Stack:
-    """A network's layers and its two ends, for the batch of one step."""
-
-    def __init__(
-        self, network: ModelPlan, ops: Callable[[str], Ops], weights: Weights, inputs: Inputs
-    ) -> None:
-        self._network, self._ops, self._inputs = network, ops, inputs
-        self._weights = {
-            name: _within_reach(network, s, weights[name])
-            for name, (s, _) in held_parts(network).items()
-        }
-        self._sites = {n: network.tensors[s].site for n, (s, _) in held_parts(network).items()}
-        divisors = self._weights.get(ROPE_DIVISORS)
-        self._places = cache(lambda site, mixer: inputs.places(ops(site), mixer, divisors))
-
-    def embed(self, tokens: jax.Array) -> jax.Array:
-        return embed(self._ops(self._sites[EMBEDDING]), self._network.model, self._weights, tokens)
-
-    def _within_layer(self, i: int) -> tuple[Tools, Weights]:
-        site, prefix = self._network.layer_sites[i], f"blk.{i}."
-        sites = within(self._sites, prefix).items()
-        apart = tuple((name, self._ops(own)) for name, own in sites if own != site)
-        return Tools(self._ops(site), apart), within(self._weights, prefix)
-
-    def layer(self, i: int, x: jax.Array, held: Any) -> tuple[jax.Array, Any]:
-        model, (tools, weights) = self._network.model, self._within_layer(i)
-        at = self._places(self._network.layer_sites[i], model.layers[i].mixer)
-        compute: Any = decoder_layer if tools.apart else _layer_at_one_site
-        return compute(tools, model.layers[i], model.norm_eps, weights, x, held, at)
-
-    def normed(self, x: jax.Array, norm: str) -> jax.Array:
-        return RMSNorm(self._weights[f"{norm}.weight"], self._network.model.norm_eps)(x)
-
-    def logits(self, x: jax.Array, norm: str) -> jax.Array:
-        """Of the rows that the batch asks for."""
-        inputs, ops = self._inputs, self._ops(self._network.head_site)
-        live = inputs.fields["logit_rows"].sum(keepdims=True)
-        return to_logits(ops, self._network.model, self._weights, x[inputs.rows], live, norm)
-
-    def drafting_layer(
-        self, embedded: jax.Array, before: jax.Array, held: Drafting
-    ) -> tuple[jax.Array, KVCache]:
-        model = self._network.model
-        s = Scope(
-            *self._within_layer(last := len(model.layers) - 1),
-            model.norm_eps,
-            self._inputs.sequences.live,
-        )
-        return self.layer(last, joined(s, embedded, before), held.cache)
+# Under jit, equal layers are traced once. But staging cannot cut through a jitted function, so a
+# layer with weights at several sites runs without it.
+_run_layer_jitted = jax.jit(run_layer, static_argnums=0)
 
 
 def step(
-    network: ModelPlan,
-    ops: Callable[[str], Ops],
+    plan: ModelPlan,
+    ops_at: Callable[[str], Ops],
     shape: StepShape,
     weights: Weights,
     state: State,
-    packed: jax.Array,
-    drawn: jax.Array,
+    packed_batch: jax.Array,
+    last_sampled: jax.Array,
 ) -> tuple[jax.Array, State]:
-    """`drawn` holds the tokens of the step before, which the host need not have seen yet."""
-    inputs, state = Inputs(network.capacity, shape, packed), list(state)
-    stack, tokens = Stack(network, ops, weights, inputs), inputs.tokens
-    tokens = jnp.where(tokens < 0, jnp.maximum(drawn[-1 - tokens], 0), tokens)
-    x = embedded = inputs.with_images(stack.embed(tokens))
-    at, own = inputs.sequences, state[-1]
+    """`last_sampled` holds the previous step's tokens, which the host need not have seen yet."""
+    model = _Forward(plan, ops_at, shape, weights, packed_batch)
+    state = list(state)
+    embedded = model.embed(last_sampled)
     if shape.mtp:
-        norm = f"blk.{len(state) - 1}.nextn.shared_head_norm"
-        norm = norm if f"{norm}.weight" in weights else _FINAL_NORM
-        x, cache = stack.drafting_layer(embedded, carried(own, at), own)
-        slots = jnp.where(inputs.count > 0, inputs.slot, len(own.hidden))
-        state[-1] = Drafting(
-            cache, own.hidden.at[slots, -1].set(stack.normed(x, norm), mode="drop")
+        logits, state[-1] = model.draft_with_mtp_layer(embedded, state[-1])
+        return logits, state
+    x = embedded
+    num_main_layers = len(state) - 1 if plan.model.has_mtp_layer else len(state)
+    for i in range(num_main_layers):
+        x, state[i] = model.layer(i, x, state[i])
+    if plan.model.has_mtp_layer:
+        state[-1] = model.update_mtp_layer(embedded, x, state[-1])
+    return model.logits(x, plan.model.head.norm), state
+
+
+class _Forward:
+    """The model's parts, bound to their weights and to one batch."""
+
+    def __init__(
+        self,
+        plan: ModelPlan,
+        ops_at: Callable[[str], Ops],
+        shape: StepShape,
+        weights: Weights,
+        packed_batch: jax.Array,
+    ) -> None:
+        self._plan = plan
+        self._model = plan.model
+        self._ops_at = ops_at
+        self._weights = _readable_by_kernels(plan, weights)
+        self._sites = {w.name: plan.tensors[spec.name].site for spec, w in all_weights(plan)}
+        self._inputs = unpack(packed_batch, shape)
+        self._batch = ForwardBatch(
+            padded_tokens=shape.tokens,
+            page_tables=self._inputs.page_tables,
+            ring_pages=plan.capacity.ring_pages,
+            may_hold_drafts=plan.capacity.draft_tokens > 0,
+            may_hold_images=shape.image_embed_dim > 0,
+            bidirectional_images=plan.capacity.image_span > 0,
+            rope_divisors=self._weights.get(ROPE_DIVISORS),
+            **dict(zip(CHUNK_FIELDS, self._inputs.chunk_fields.T, strict=True)),
         )
-        return stack.logits(x, norm), state
-    for i, held in enumerate(state):
-        if not isinstance(held, Drafting):
-            x, state[i] = stack.layer(i, x, held)
-    if isinstance(own, Drafting):
-        hidden = stack.normed(x, _FINAL_NORM)
-        _, cache = stack.drafting_layer(embedded, shifted(hidden, own, at), own)
-        latest = last_rows(hidden, at.runs, own.hidden.shape[1] - 1)
-        state[-1] = Drafting(cache, store_by_slot(own.hidden, at.runs, latest))
-    return stack.logits(x, _FINAL_NORM), state
+        self._metadata: dict[tuple[Block, str], Any] = {}
+
+    def embed(self, last_sampled: jax.Array) -> jax.Array:
+        tokens = self._inputs.tokens
+        tokens = jnp.where(tokens < 0, jnp.maximum(last_sampled[-1 - tokens], 0), tokens)
+        scope = self._scope(self._plan.embedding_site)
+        embedded = run_block(self._model.embedding, scope, tokens)
+        batch = self._batch
+        if not batch.may_hold_images:
+            return embedded
+        from_images = jax.lax.bitcast_convert_type(self._inputs.image_embeddings, jnp.float32)
+        is_image = batch.image_columns[batch.sequence_of_token, None] > 0
+        return jnp.where(is_image, from_images, embedded)
+
+    def layer(self, i: int, x: jax.Array, state: LayerState) -> tuple[jax.Array, LayerState]:
+        layer = self._model.layers[i]
+        site = self._plan.layer_sites[i]
+        prefix = self._model.layer_prefix(i)
+        elsewhere = tuple(
+            (name, self._ops_at(weight_site))
+            for name, weight_site in without_prefix(self._sites, prefix).items()
+            if weight_site != site
+        )
+        scope = replace(
+            self._scope(site),
+            layer_ops=LayerOps(self._ops_at(site), elsewhere),
+            weights=without_prefix(self._weights, prefix),
+        )
+        for block in layer.blocks:
+            if (block, site) not in self._metadata:
+                self._metadata[block, site] = block_metadata(block, self._batch, scope.ops)
+        metadata = [self._metadata[block, site] for block in layer.blocks]
+        run: Any = run_layer if elsewhere else _run_layer_jitted
+        return run(layer, scope, x, state, metadata)
+
+    def logits(self, x: jax.Array, norm: str) -> jax.Array:
+        """Only of the tokens for which the batch asks."""
+        num_rows = self._batch.logit_rows.sum(keepdims=True)
+        scope = replace(self._scope(self._plan.head_site), live=num_rows)
+        return run_block(replace(self._model.head, norm=norm), scope, x[self._inputs.logit_indices])
+
+    def update_mtp_layer(self, embedded: jax.Array, x: jax.Array, state: LayerState) -> LayerState:
+        """Runs the MTP layer only for its state. x is the result of the last main layer."""
+        hidden = self._normed(x, self._model.head.norm)
+        previous_hidden = mtp.hidden_before_each_token(hidden, state[0], self._batch)
+        _, state = self._mtp_layer(embedded, previous_hidden, state)
+        return mtp.with_step_hidden(state[0], hidden, self._batch), *state[1:]
+
+    def draft_with_mtp_layer(
+        self, embedded: jax.Array, state: LayerState
+    ) -> tuple[jax.Array, LayerState]:
+        """Runs the MTP layer alone, on one token of each sequence, for the logits of the next."""
+        norm = self._model.layer_prefix(len(self._model.layers) - 1) + MTP_HEAD_NORM
+        if f"{norm}.weight" not in self._weights:
+            norm = self._model.head.norm
+        previous_hidden = mtp.hidden_before_each_sequence(state[0], self._batch)
+        x, state = self._mtp_layer(embedded, previous_hidden, state)
+        input_state = mtp.with_draft_hidden(state[0], self._normed(x, norm), self._batch)
+        return self.logits(x, norm), (input_state, *state[1:])
+
+    def _mtp_layer(
+        self, embedded: jax.Array, previous_hidden: jax.Array, state: LayerState
+    ) -> tuple[jax.Array, LayerState]:
+        x = jnp.concatenate([embedded, previous_hidden], 1)
+        return self.layer(len(self._model.layers) - 1, x, state)
+
+    def _normed(self, x: jax.Array, norm: str) -> jax.Array:
+        return self._scope(self._plan.head_site).rms_norm(norm)(x)
+
+    def _scope(self, site: str) -> Scope:
+        """With all of the model's weights, by their whole names."""
+        return Scope(
+            layer_ops=LayerOps(self._ops_at(site)),
+            norm_eps=self._model.norm_eps,
+            cache_type=self._plan.kv_cache_type,
+            weights=self._weights,
+            live=self._batch.live,
+        )
 
 
-def _within_reach(network: ModelPlan, stored: str, array: Any) -> Any:
-    """Kernels read pinned matrices and experts' biases in place. XLA needs other vectors nearby."""
-    in_place = isinstance(array, Matrix) or network.kernels.family == "pallas" and "_exps" in stored
-    needed = network.tensors[stored].pinned and not in_place
-    return jax.device_put(array, jax.memory.Space.Device) if needed else array
+def _readable_by_kernels(plan: ModelPlan, weights: Weights) -> Weights:
+    """Copies vectors from pinned host memory to their GPU, since XLA cannot read them in place.
+
+    Our kernels can, so matrices stay where they are, and with Pallas the experts' biases do too.
+    """
+    readable = dict(weights)
+    for spec, weight in all_weights(plan):
+        in_place = spec.is_matrix or (spec.role == Role.EXPERTS and plan.kernels.family == "pallas")
+        if plan.tensors[spec.name].pinned and not in_place:
+            readable[weight.name] = jax.device_put(weights[weight.name], jax.memory.Space.Device)
+    return readable
+
+
+def input_specs(plan: ModelPlan, shape: StepShape) -> list[jax.ShapeDtypeStruct]:
+    """The shapes of a step's `packed_batch` and `last_sampled`."""
+    capacity = plan.capacity
+    sizes = (packed_size(shape, capacity.pages_per_sequence), capacity.steps[-1].logit_rows)
+    return [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes]

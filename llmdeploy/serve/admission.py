@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 
 from llmdeploy.images import image_memory
-from llmdeploy.plans.plan import HOST, Plan
+from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.sites import HOST
 from llmdeploy.serve.http_errors import HttpError
 
 _SMALL_PROMPT_BYTES = 512 << 10  # A request of this size is never refused for lack of memory.

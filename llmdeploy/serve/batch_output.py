@@ -222,5 +222,5 @@ def _setup_digest(plan: Plan) -> str:
     }
     if plan.projector:
         setup["projector"] = model_identity(plan.projector)
-        setup["image_tokens"] = plan.projector.vision.max_image_tokens
+        setup["image_tokens"] = plan.projector.model.max_image_tokens
     return short_digest(json.dumps(setup, sort_keys=True))

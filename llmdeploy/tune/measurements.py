@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import psutil
 
-from llmdeploy.plans.plan import Kernels, Plan
+from llmdeploy.plans.model_plan import Kernels
+from llmdeploy.plans.plan import Plan
 from llmdeploy.runner.kernel_check.call_summary import summarize, with_tiles
 from llmdeploy.runner.kernel_check.op_call import OpCall, total_bytes
 from llmdeploy.runner.kernel_check.pass_cache import PassCache, call_key

@@ -19,7 +19,7 @@ import numpy as np
 from filelock import FileLock
 
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.call_summary import summarize
 from llmdeploy.runner.kernel_check.op_call import OpCall, arrays_in, total_bytes
 from llmdeploy.runner.kernel_check.random_inputs import RandomInputs

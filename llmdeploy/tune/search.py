@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.progress import log
 from llmdeploy.runner.kernel_check.call_summary import summarize, with_tiles
 from llmdeploy.runner.kernel_check.op_call import OpCall

@@ -28,7 +28,8 @@ from pallas_kernels.mosaic.launch import launch, shared_array, zeroed_counters
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.mosaic.token_tiles import ExpertTiling
 from pallas_kernels.operands import most_tiles
-from pallas_kernels.routing import LEAST_TOTAL, Router, Routing
+from pallas_kernels.router import Router
+from pallas_kernels.routing import LEAST_TOTAL, Routing
 
 _EXCLUDED = -(2**31)  # a sort key below that of every float
 _MAX_GROUPS = 16

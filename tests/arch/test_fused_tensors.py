@@ -60,7 +60,7 @@ def test_logits_and_memory(model_file, tmp_path, name, fusions, keys):
         for pool, held in llm.memory().items():
             assert held["weights"] == llm.plan.memory[pool].weights
     if "split" in keys:
-        assert all("mixer" in layer.divided for layer in llm.plan.model.layers)
+        assert all(layer.blocks[0].tp_size == 2 for layer in llm.plan.model.layers)
 
 
 def test_quantized_they_give_the_logits_of_the_separate_tensors(model_file, tmp_path):

@@ -8,13 +8,13 @@ from gguf import GGUFWriter
 
 import llmdeploy
 from llmdeploy import InputError
-from llmdeploy.arch.vision import GEMMA
 from llmdeploy.checkpoint.folders import LocalFolder
 from llmdeploy.checkpoint.source import locate
 from llmdeploy.quantize.convert import runnable
 from llmdeploy.quantize.hub_vocabulary import add_vocabulary
 from tests.kit import projectors
 from tests.kit.editing import rewrite, stored_tensors
+from tests.kit.projectors import GEMMA
 
 VALUES = "blk.1.attn_v.weight"
 

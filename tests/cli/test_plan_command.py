@@ -5,6 +5,7 @@ import json
 import pytest
 
 import llmdeploy
+from llmdeploy.plans.serialization import from_saved, to_saved
 from tests.kit.processes import run, settings
 
 
@@ -48,7 +49,7 @@ def test_the_profile_decides_the_kernels_and_an_unstated_context_fits(recipe_8b,
     plan = llmdeploy.plan(recipe_8b, [f"profile={profile}", "profile.host.memory=64 GiB"])
     assert plan.fits and plan.kernels.family == family
     assert plan.capacity.context == (4096 if profile == "rtx-3070" else 8192)
-    assert type(plan).model_validate_json(plan.model_dump_json()) == plan
+    assert from_saved(to_saved(plan)) == plan
 
 
 def test_output_is_utf8_in_any_locale(tiny_recipe):

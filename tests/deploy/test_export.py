@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 import llmdeploy
-from llmdeploy.arch.vision import QWEN
 from llmdeploy.deploy.kubernetes import render_manifests
 from llmdeploy.deploy.systemd import render_unit, settings_for_unit
 from llmdeploy.planner.planner import make_plan
@@ -18,6 +17,7 @@ from llmdeploy.spec.loading import load_recipe
 from tests.kit import projectors
 from tests.kit.editing import rewrite
 from tests.kit.processes import environment, run, server, settings
+from tests.kit.projectors import QWEN
 
 
 def test_the_unit_verifies_and_its_server_reports_to_systemd(tiny, tmp_path):

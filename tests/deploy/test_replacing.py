@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from llmdeploy.deploy import records
-from llmdeploy.deploy.planning import name_clash, wanted_from
-from llmdeploy.plans.saved import save_plan
+from llmdeploy.deploy.changes import name_clash
+from llmdeploy.deploy.planning import wanted_from
+from llmdeploy.plans.saved import plan_as_json, save_plan
 from tests.kit.processes import COMMAND, environment, raw, run, server, until
 
 
@@ -86,7 +87,7 @@ def test_only_a_default_name_clashes(recipes, tmp_path):
         name="recipe", run="0", pid=1, rank=0, identity="", memory={}, origin=running.origin
     )
     records.folder_of("recipe").mkdir(parents=True)
-    record.plan_file.write_text(running.plan.model_dump_json())
+    record.plan_file.write_text(plan_as_json(running.plan))
 
     def clashes(path, *settings):
         return bool(name_clash(record, wanted_from(str(path), list(settings))))

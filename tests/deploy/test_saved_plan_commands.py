@@ -24,5 +24,5 @@ def test_a_saved_plan_repeats_and_notices_a_changed_model(recipe, tmp_path):
         model.write(b"other")
     result = run("apply", first)
     assert result.returncode == 2 and "m.gguf has changed since" in result.stderr
-    second.write_text(first.read_text().replace('"format": 1', '"format": 9'))
+    second.write_text(first.read_text().replace('"format": 2', '"format": 9'))
     assert "format 9" in run("apply", second).stderr

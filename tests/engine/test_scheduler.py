@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmdeploy.engine.scheduler import Scheduler
-from llmdeploy.plans.plan import Capacity, StepShape
+from llmdeploy.plans.capacity import Capacity, StepShape
 from pallas_kernels.heads import PAGE_SIZE
 from tests.engine.sequences import make_sequence
 

@@ -5,17 +5,15 @@ import gc
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
+import pytest
 from PIL import Image
 
-from llmdeploy.arch.vision import QWEN
 from llmdeploy.images import image_memory, loading
 from llmdeploy.images.image_memory import Budget
-from tests.kit import projectors
 
-VISION = replace(projectors.TINY[QWEN], max_image_tokens=64)
+pytestmark = pytest.mark.quick
 
 
 def address(seed):
@@ -24,7 +22,7 @@ def address(seed):
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def test_requests_on_many_threads_are_decoded_on_one(monkeypatch):
+def test_requests_on_many_threads_are_decoded_on_one(monkeypatch, vision):
     decode, threads = loading._upright_rgb, set()
 
     def watched(image):
@@ -33,22 +31,22 @@ def test_requests_on_many_threads_are_decoded_on_one(monkeypatch):
 
     monkeypatch.setattr(loading, "_upright_rgb", watched)
     with ThreadPoolExecutor(8) as pool:
-        read = pool.map(lambda seed: loading.read_image(address(seed), VISION, ()), range(16))
+        read = pool.map(lambda seed: loading.read_image(address(seed), vision, ()), range(16))
         assert len({picture.digest for picture in read}) == 16
     assert len(threads) == 1
 
 
-def test_images_beyond_the_budget_are_decoded_again_and_room_comes_back(monkeypatch):
-    expected = loading.read_image(address(0), VISION, ())
+def test_images_beyond_the_budget_are_decoded_again_and_room_comes_back(monkeypatch, vision):
+    expected = loading.read_image(address(0), vision, ())
     monkeypatch.setattr(image_memory, "kept", Budget(2 * expected.pixels.nbytes))
 
     def is_kept(picture):
         return picture.pixels is picture.pixels
 
-    images = [loading.read_image(address(0), VISION, ()) for _ in range(3)]
+    images = [loading.read_image(address(0), vision, ()) for _ in range(3)]
     assert list(map(is_kept, images)) == [True, True, False]
     np.testing.assert_array_equal(images[2].pixels, expected.pixels)
     assert images[2].ids() == expected.ids()
     images.clear()
     gc.collect()
-    assert is_kept(loading.read_image(address(0), VISION, ()))
+    assert is_kept(loading.read_image(address(0), vision, ()))

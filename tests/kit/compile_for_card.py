@@ -20,7 +20,8 @@ import jax
 import jax.numpy as jnp
 
 import llmdeploy
-from llmdeploy.runner.image_encoder import load_projector, lowered_blocks
+from llmdeploy.runner.encoder_steps import trace_encoder_steps
+from llmdeploy.runner.kernels import ops_for
 from llmdeploy.runner.model_runner import stage_step
 from llmdeploy.runner.sites import Devices, Sites
 from llmdeploy.spec.loading import load_profile
@@ -121,10 +122,9 @@ def _max_launches_per_layer(launches):
 
 
 def projector_reports(card, projector):
-    weights = jax.tree.map(lambda x: card.spec(x.shape, x.dtype), load_projector(projector))
-    cache = KVCache(projector.cache_type, card.spec(*projector.cache_shape))
-    for (name, _), lowered in lowered_blocks(projector, weights, cache):
-        yield {"name": name, "tokens": projector.chunk} | card.compile(lowered)[1]
+    place = card.spec((), jnp.int32).sharding
+    for (name, _), traced in trace_encoder_steps(projector, ops_for(projector.kernels), place):
+        yield {"name": name, "tokens": projector.chunk_patches} | card.compile(traced.lower())[1]
 
 
 def lower_single_kernels(card, gpu, num_tokens, pattern):

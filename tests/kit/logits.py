@@ -40,10 +40,6 @@ class GreedyResult:
     seen: list[np.ndarray]  # the logits from which each generated token was picked
     output: RequestOutput
 
-    @property
-    def cached(self):
-        return self.output.num_cached_tokens
-
 
 def greedy_request(llm, prompt, count):
     """Generates exactly `count` tokens at temperature 0."""

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import llmdeploy
-from llmdeploy.plans.plan import StepShape
+from llmdeploy.plans.capacity import StepShape
 from llmdeploy.runner import batch
+from llmdeploy.runner.array_specs import state_specs
 from llmdeploy.runner.loader import load_weights
 from llmdeploy.runner.sites import Devices, Sites
-from llmdeploy.runner.step import state_specs, step
+from llmdeploy.runner.step import step
 from tests.kit import make_gguf
 from tests.kit.reference import Reference
 

@@ -8,7 +8,6 @@ import openai
 import pytest
 
 import llmdeploy
-from llmdeploy.arch.vision import QWEN
 from llmdeploy.llm.options import Options
 from llmdeploy.planner import kernel_choice
 from pallas_kernels.heads import CACHE_TYPES
@@ -16,6 +15,7 @@ from tests.images.test_images import asking, noise
 from tests.kit import processes, projectors
 from tests.kit.editing import rewrite, stored_tensors
 from tests.kit.logits import divergence, ids, recipe
+from tests.kit.projectors import QWEN
 from tests.kit.reference import Reference
 
 ADVICE = "quantization.kv_cache to bf16 or f32"

@@ -7,7 +7,7 @@ from llmdeploy.ops.interface import XlaOps
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.lanes import lanes
-from pallas_kernels.routing import Router
+from pallas_kernels.router import Router
 from tests.kit.matmul_case import matmul_error
 from tests.kit.mlp_case import mlp_error
 

@@ -14,6 +14,7 @@ import llmdeploy
 from llmdeploy.deploy import records
 from llmdeploy.deploy.planning import memory_of, wanted_from
 from llmdeploy.planner.occupancy import beside_others, plan_here
+from llmdeploy.plans.saved import plan_as_json
 from llmdeploy.runner.machine_check import allocator_settings
 from llmdeploy.spec import machine
 from llmdeploy.spec.loading import load_recipe
@@ -152,7 +153,7 @@ def test_a_replaced_deployment_gives_its_memory_back(install, deployment, big, l
 
 def test_a_saved_plan_does_not_make_room_for_a_deployment_twice(install, deployment, big, tmp_path):
     install(replace(RTX, processes={deployment("other", 6000): 5900}))
-    (saved := tmp_path / "plan.json").write_text(wanted_from(big, SMALL).plan.model_dump_json())
+    (saved := tmp_path / "plan.json").write_text(plan_as_json(wanted_from(big, SMALL).plan))
     assert wanted_from(str(saved), []).plan.fits
 
 

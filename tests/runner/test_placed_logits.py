@@ -70,7 +70,7 @@ def test_results_and_memory_are_as_planned(model_file, name, gpus, kernels, keys
             assert (held["weights"], held["cache"]) == (planned.weights, planned.cache)
             assert held["scratch"] <= planned.scratch
     if plan.model.tp_size > 1:
-        assert "mixer" in plan.model.layers[0].divided
+        assert plan.model.layers[0].blocks[0].tp_size == gpus
 
 
 def test_a_plan_that_just_fits_serves_every_stream_at_full_context(model_file):

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import llmdeploy
+from llmdeploy.plans.saved import plan_as_json
 from llmdeploy.spec.loading import load_profile
 from tests.kit.processes import run
 
@@ -83,7 +84,7 @@ def test_the_token_reaches_only_the_repository(remote, tiny_recipe):
     # The unit plans the same without the repository.
     words = shlex.split(re.search("^ExecStart=(.*)", results[1].stdout, re.MULTILINE)[1])
     settings = [codecs.decode(word, "unicode_escape") for word in words[6::2]]
-    unit_plan = llmdeploy.plan(words[4], settings).model_dump(mode="json")
+    unit_plan = json.loads(plan_as_json(llmdeploy.plan(words[4], settings)))
     assert unit_plan["profile"] == json.loads(saved.read_text())["profile"]
     assert unit_plan["profile"]["gpus"]["0"]["memory"] == "33792 MiB assumed"
     assert not unit_plan["profile_commits"]

@@ -25,7 +25,7 @@ from llmdeploy.engine.speculation.drafter import Drafter, Drafts, DraftToken
 from llmdeploy.engine.speculation.mtp import MtpDrafter
 from llmdeploy.engine.speculation.ngram import NgramDrafter
 from llmdeploy.engine.speculation.step_times import StepTimeEstimator
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import ModelPlan
 
 if TYPE_CHECKING:
     from llmdeploy.runner.startup import LoadedModel

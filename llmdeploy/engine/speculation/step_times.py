@@ -8,7 +8,7 @@ from functools import cache
 
 from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.planner.speed import StepCosts
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import ModelPlan
 
 _MAX_SLOWDOWN = 2  # a step that stalled counts as at most so many times its estimate
 # After a step, each correction is multiplied by (measured / estimated) to the power of its rate.

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.kernels import ops_for
 from pallas_kernels.tiles import Tile

@@ -16,7 +16,9 @@ import psutil
 from jax.errors import JaxRuntimeError
 
 from llmdeploy.errors import LlmdeployError
-from llmdeploy.plans.plan import Kernels, Plan, ProjectorPlan, host_pool
+from llmdeploy.plans.model_plan import Kernels, ProjectorPlan
+from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.sites import host_pool
 from llmdeploy.progress import stage
 from llmdeploy.runner.kernel_check.call_summary import summarize, with_tiles
 from llmdeploy.runner.kernel_check.op_call import OpCall
@@ -24,7 +26,7 @@ from llmdeploy.runner.kernel_check.pass_cache import PassCache, call_key
 from llmdeploy.runner.kernel_check.plan_calls import projector_calls, step_calls
 from llmdeploy.runner.kernel_check.trials import Trial, make_exported_trials
 from llmdeploy.runner.model_runner import ModelRunner
-from llmdeploy.runner.plan_keys import model_plan_key
+from llmdeploy.runner.plan_keys import model_plan_key, projector_key
 from llmdeploy.runner.workers import JobFailed, WorkerPool
 from llmdeploy.spec.machine import usable_threads
 from pallas_kernels.tiles import Tile, routes
@@ -58,7 +60,7 @@ class KernelCheck:
         self._problems: dict[str, str | None] = {}
         # Once the whole plan has passed, a start does not even need to list its calls.
         models = [(model_plan_key(runner.plan), runner.shapes) for runner in runners]
-        self._plan_key = f"{models} {projector!r}"
+        self._plan_key = f"{models} {projector and projector_key(projector)}"
         self._calls = self._threads.submit(self._list_and_start_calls, runners, projector)
 
     def close(self) -> None:

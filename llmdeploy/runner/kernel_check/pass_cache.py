@@ -6,7 +6,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.call_summary import summarize
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.lowering import package_versions

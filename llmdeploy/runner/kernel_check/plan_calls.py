@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from functools import cache, partial
-from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 
-from llmdeploy.layers.scope import AXIS
+from llmdeploy.layers.tensor_parallel import TP_AXIS
 from llmdeploy.ops.interface import Ops
-from llmdeploy.plans.plan import CPU, ModelPlan, ProjectorPlan, StepShape
-from llmdeploy.runner import batch
-from llmdeploy.runner.image_encoder import projector_specs, traced_blocks
+from llmdeploy.plans.capacity import StepShape
+from llmdeploy.plans.model_plan import ModelPlan, ProjectorPlan
+from llmdeploy.plans.sites import CPU
+from llmdeploy.runner.array_specs import state_specs, weight_specs
+from llmdeploy.runner.encoder_steps import trace_encoder_steps
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.kernel_check.recorder import CallRecorder
-from llmdeploy.runner.step import state_specs, step, weight_specs
-from pallas_kernels.operands import KVCache
+from llmdeploy.runner.step import input_specs, step
 
 
 def step_calls(plan: ModelPlan, shape: StepShape) -> list[OpCall]:
@@ -27,14 +26,10 @@ def step_calls(plan: ModelPlan, shape: StepShape) -> list[OpCall]:
     def ops_at(site: str) -> Ops:
         return recorder.stand_in_ops(plan.kernels_at(site), record=site != CPU)
 
-    capacity = plan.capacity
-    packed_size = batch.packed_size(shape, capacity.pages_per_sequence)
-    packed_batch = jax.ShapeDtypeStruct((packed_size,), jnp.int32)
-    sampled_tokens = jax.ShapeDtypeStruct((capacity.steps[-1].logit_rows,), jnp.int32)
     trace = jax.make_jaxpr(
-        partial(step, plan, ops_at, shape), axis_env=[(AXIS, plan.model.tp_size)]
+        partial(step, plan, ops_at, shape), axis_env=[(TP_AXIS, plan.model.tp_size)]
     )
-    traced = trace(weight_specs(plan), state_specs(plan), packed_batch, sampled_tokens)
+    traced = trace(weight_specs(plan), state_specs(plan), *input_specs(plan, shape))
     return recorder.calls_in(traced.jaxpr)
 
 
@@ -44,7 +39,5 @@ def projector_calls(projector: ProjectorPlan) -> list[OpCall]:
         return []
     recorder = CallRecorder()
     ops = recorder.stand_in_ops(projector.kernels)
-    pages = cast(Any, jax.ShapeDtypeStruct(*projector.cache_shape))
-    kv_cache = KVCache(projector.cache_type, pages)
-    list(traced_blocks(projector, ops, projector_specs(projector), kv_cache))
+    list(trace_encoder_steps(projector, ops))
     return recorder.calls

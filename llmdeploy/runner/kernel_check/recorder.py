@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from llmdeploy.ops.interface import Ops, XlaOps
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.kernels import ops_for
 

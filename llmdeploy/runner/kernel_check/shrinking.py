@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.call_summary import KernelLaunch, summarize, with_tiles
 from llmdeploy.runner.kernel_check.op_call import OpCall, total_bytes
 from llmdeploy.runner.kernel_check.synthetic_batch import SyntheticBatch
@@ -22,7 +22,8 @@ from pallas_kernels.gemm.sizes import DECODED_AT_ONCE, FUSED_ROWS
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Linear
-from pallas_kernels.routing import Router, Routing
+from pallas_kernels.router import Router
+from pallas_kernels.routing import Routing
 
 _BLOCK_ROWS = 128  # the most rows of weights that one thread block takes
 _MIN_COLUMNS = 64

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from llmdeploy.ops.interface import XlaOps
-from llmdeploy.plans.plan import Kernels
+from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.exporting import export_function, lowering_for
 from llmdeploy.runner.kernel_check.call_summary import summarize
 from llmdeploy.runner.kernel_check.op_call import OpCall, arrays_in, is_matrix

@@ -15,7 +15,7 @@ from llmdeploy.engine.speculation.ngram import NgramDrafter
 from llmdeploy.engine.speculation.speculator import Speculator
 from llmdeploy.engine.speculation.step_times import StepTimeEstimator
 from llmdeploy.llm.options import Options
-from llmdeploy.plans.plan import ModelPlan
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.text.prompting import Prompt
 from tests.engine.sequences import make_sequence
 from tests.kit.logits import greedy_request, ids, recipe

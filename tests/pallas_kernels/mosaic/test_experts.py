@@ -7,7 +7,8 @@ import pytest
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.fragments import fragments
 from pallas_kernels.mosaic.routing import route
-from pallas_kernels.routing import Router, Routing
+from pallas_kernels.router import Router
+from pallas_kernels.routing import Routing
 from tests.kit.mlp_case import choose, mlp_error
 from tests.pallas_kernels.mosaic.accuracy import FLOAT16_ERROR, INT8_ERROR
 

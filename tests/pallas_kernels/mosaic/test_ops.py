@@ -17,7 +17,8 @@ from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic.emulator import Emulated
 from pallas_kernels.mosaic.ops import MosaicOps
 from pallas_kernels.operands import AttentionMetadata, KVCache, Linear, RMSNorm
-from pallas_kernels.routing import Router, Routing
+from pallas_kernels.router import Router
+from pallas_kernels.routing import Routing
 from pallas_kernels.tiles import Tile, key_for
 from tests.kit.delta_case import delta_error
 

@@ -1,0 +1,129 @@
+"""Multi-head and grouped-query attention, over a paged KV cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from llmdeploy.arch.block import Block, TensorParallel
+from llmdeploy.arch.rope import Rope
+from llmdeploy.arch.settings import MAX_HEAD_DIM, Settings
+from llmdeploy.arch.state import StateSpec, kv_cache_specs
+from llmdeploy.arch.tensor_list import COLUMN_PARALLEL, ROW_PARALLEL, TensorList
+from llmdeploy.arch.tensors import FusedRows, Role, Shard
+from llmdeploy.arch.work import Work
+from llmdeploy.checkpoint.tensor_names import ROPE_DIVISORS
+from pallas_kernels.heads import CacheType, Heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Block):
+    role = Role.ATTENTION
+
+    heads: Heads
+    rope: Rope
+    qk_norm: bool = False  # each query and key head has an RMS norm
+    output_gate: bool = False  # a sigmoid gate on the result, projected along with the queries
+
+    @property
+    def anchor(self) -> str:
+        return "attn_output.weight"
+
+    @property
+    def local_heads(self) -> Heads:
+        """The heads that one device computes."""
+        return replace(
+            self.heads,
+            num_heads=self.heads.num_heads // self.tp_size,
+            num_kv_heads=self.heads.num_kv_heads // self.tp_size,
+        )
+
+    def declare_tensors(self, tensors: TensorList) -> None:
+        heads = self.heads
+        q_size = heads.num_heads * heads.head_dim
+        kv_size = heads.num_kv_heads * heads.head_dim
+        if self.rope.uses_divisors:
+            tensors.model_wide_vector(ROPE_DIVISORS, (heads.rotary_dim // 2,))
+        tensors.norm("attn_norm")
+        if tensors.has("attn_qkv.weight"):
+            self._declare_fused_qkv(tensors, q_size, kv_size)
+        else:
+            self._declare_separate_qkv(tensors, q_size, kv_size)
+        tensors.linear("attn_output", (tensors.hidden_size, q_size), ROW_PARALLEL, is_output=True)
+        tensors.vector("attn_sinks.weight", (heads.num_heads,), Shard(axis=0), optional=True)
+        if self.qk_norm:
+            tensors.norm("attn_q_norm", heads.head_dim)
+            tensors.norm("attn_k_norm", heads.head_dim)
+
+    def _declare_separate_qkv(self, tensors: TensorList, q_size: int, kv_size: int) -> None:
+        hidden_size = tensors.hidden_size
+        if self.output_gate:
+            tensors.fused_linear("attn_q", (2 * q_size, hidden_size), self._query_and_gate(q_size))
+        else:
+            tensors.linear("attn_q", (q_size, hidden_size), COLUMN_PARALLEL)
+        tensors.linear("attn_k", (kv_size, hidden_size), COLUMN_PARALLEL)
+        # Gemma 4 can derive its values from the key projection.
+        if tensors.has("attn_v.weight") or not self.heads.normed_values:
+            tensors.linear("attn_v", (kv_size, hidden_size), COLUMN_PARALLEL)
+
+    def _declare_fused_qkv(self, tensors: TensorList, q_size: int, kv_size: int) -> None:
+        hidden_size = tensors.hidden_size
+        if not self.output_gate:
+            by_heads = replace(COLUMN_PARALLEL, segments=(self.heads.queries_per_kv, 1, 1))
+            tensors.linear("attn_qkv", (q_size + 2 * kv_size, hidden_size), by_heads)
+            return
+        projections = self._query_and_gate(q_size) | {
+            "attn_k": (FusedRows(2 * q_size, kv_size), COLUMN_PARALLEL),
+            "attn_v": (FusedRows(2 * q_size + kv_size, kv_size), COLUMN_PARALLEL),
+        }
+        tensors.fused_linear("attn_qkv", (2 * q_size + 2 * kv_size, hidden_size), projections)
+
+    def _query_and_gate(self, q_size: int) -> dict[str, tuple[FusedRows, Shard]]:
+        """In the file, the rows of each head's query are followed by those of its gate."""
+        query = FusedRows(0, 2 * q_size, run_length=self.heads.head_dim)
+        gate = replace(query, is_second=True)
+        return {"attn_q": (query, COLUMN_PARALLEL), "attn_gate": (gate, COLUMN_PARALLEL)}
+
+    def state(self, cache_type: CacheType, draft_tokens: int) -> dict[str, StateSpec]:
+        return kv_cache_specs(self.local_heads, cache_type)
+
+    def work(self, hidden_size: int) -> Work:
+        heads = self.local_heads
+        q_size = heads.num_heads * heads.head_dim
+        qkv_size = q_size + 2 * heads.num_kv_heads * heads.head_dim
+        gate_size = q_size if self.output_gate else 0
+        return Work(
+            attention=heads,
+            activation_size=qkv_size + q_size + gate_size,
+            largest_matrices=((qkv_size, hidden_size), (hidden_size, q_size)),
+            all_reduces=int(self.tp_size > 1),
+        )
+
+    def sharded(self, split: TensorParallel) -> Self:
+        if self.heads.num_kv_heads % split.size or not split.allows(self.anchor):
+            return self
+        return replace(self, tp_size=split.size)
+
+
+def read_heads(
+    settings: Settings, layer: int, *, interleaved_rope: bool = False, key_suffix: str = ""
+) -> Heads:
+    """`key_suffix` is `_swa` where a file gives sliding-window layers their own sizes."""
+    num_heads = settings.integer("attention.head_count", layer=layer)
+    num_kv_heads = settings.integer("attention.head_count_kv", num_heads, layer)
+    usual_head_dim = settings.hidden_size // num_heads
+    head_dim = settings.integer(f"attention.key_length{key_suffix}", usual_head_dim)
+    settings.require(f"attention.value_length{key_suffix}", head_dim)
+    rotary_dim = settings.integer(f"rope.dimension_count{key_suffix}", head_dim)
+    if num_heads % num_kv_heads or rotary_dim % 2 or not 0 < rotary_dim <= head_dim <= MAX_HEAD_DIM:
+        raise settings.refusal(
+            f"{num_heads} query and {num_kv_heads} key heads that turn {rotary_dim} of {head_dim}"
+        )
+    return Heads(
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        rotary_dim=rotary_dim,
+        interleaved_rope=interleaved_rope,
+    )

@@ -1,0 +1,50 @@
+"""The last block of a vision encoder: it turns each square of patches into one token."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llmdeploy.arch.block import Block
+from llmdeploy.arch.tensor_list import TensorList
+from llmdeploy.arch.tensors import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchMerger(Block):
+    role = Role.HEAD
+
+    merge_size: int  # patches along one side of a token
+    output_size: int  # the language model's hidden size
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge_size**2
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpPatchMerger(PatchMerger):
+    """Qwen's: an MLP over the concatenated patches."""
+
+    @property
+    def anchor(self) -> str:
+        return "mm.2.weight"
+
+    def declare_tensors(self, tensors: TensorList) -> None:
+        merged_size = self.patches_per_token * tensors.hidden_size
+        tensors.norm("v.post_ln", bias=True)
+        tensors.linear("mm.0", (merged_size, merged_size))
+        tensors.linear("mm.2", (self.output_size, merged_size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingPatchMerger(PatchMerger):
+    """Gemma's: a projection of the patches' mean."""
+
+    @property
+    def anchor(self) -> str:
+        return "mm.input_projection.weight"
+
+    def declare_tensors(self, tensors: TensorList) -> None:
+        for name in ("v.std_bias", "v.std_scale"):
+            tensors.vector(name, (tensors.hidden_size,), optional=True)
+        tensors.linear("mm.input_projection", (self.output_size, tensors.hidden_size))

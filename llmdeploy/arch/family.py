@@ -1,0 +1,22 @@
+"""What a file in `arch/models/` provides for a family of language models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llmdeploy.arch.block import Layer
+from llmdeploy.arch.blocks.embedding import Embedding
+from llmdeploy.arch.blocks.lm_head import LmHead
+from llmdeploy.arch.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFamily:
+    architectures: tuple[str, ...]  # values of GGUF's `general.architecture`
+    read_layer: Callable[[Settings, int], Layer]
+    # For a family whose embedding or head is not the usual one.
+    adjust_embedding: Callable[[Settings, Embedding], Embedding] | None = None
+    adjust_head: Callable[[Settings, LmHead], LmHead] | None = None
+    # Whether a file may end in a layer for multi-token prediction, which `read_layer` can read.
+    supports_mtp: bool = False

@@ -1,0 +1,32 @@
+"""The model families that llmdeploy runs. To add one, write a file in `models/` and list it here."""
+
+from __future__ import annotations
+
+from llmdeploy.arch.models import (
+    deepseek2,
+    gemma4,
+    gemma4_vision,
+    gpt_oss,
+    llama,
+    qwen2,
+    qwen3,
+    qwen35,
+    qwen35_vision,
+)
+
+_LANGUAGE_MODELS = [
+    llama.FAMILY,
+    qwen2.FAMILY,
+    qwen3.FAMILY,
+    gpt_oss.FAMILY,
+    deepseek2.FAMILY,
+    qwen35.FAMILY,
+    gemma4.FAMILY,
+]
+_VISION_ENCODERS = [
+    qwen35_vision.FAMILY,
+    gemma4_vision.FAMILY,
+]
+
+MODEL_FAMILIES = {name: family for family in _LANGUAGE_MODELS for name in family.architectures}
+VISION_FAMILIES = {family.projector_type: family for family in _VISION_ENCODERS}

@@ -1,0 +1,97 @@
+"""A step's batch inside the compiled program, from which blocks derive their metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.operands import SequenceTable, running_total
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SequenceMetadata:
+    """For blocks that keep their state by sequence, instead of in pages."""
+
+    sequences: SequenceTable
+    # int32 [sequences]: what became of the draft tokens in each sequence's previous step.
+    num_accepted: jax.Array
+    num_rejected: jax.Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardBatch:
+    """The tokens of several sequences, one after another, then padding."""
+
+    padded_tokens: int
+    page_tables: jax.Array  # int32 [sequences, pages]
+    # The length of a sequence's ring of pages, for the size of a sliding window.
+    ring_pages: Callable[[int], int]
+    may_hold_drafts: bool
+    may_hold_images: bool
+    bidirectional_images: bool
+    rope_divisors: jax.Array | None  # the model's `rope_freqs`
+
+    # int32 [sequences]. `llmdeploy.runner.batch.SequenceChunk` says what each means.
+    num_tokens: jax.Array
+    start_position: jax.Array
+    slot: jax.Array
+    logit_rows: jax.Array
+    num_draft_tokens: jax.Array
+    num_accepted: jax.Array
+    num_rejected: jax.Array
+    rope_offset: jax.Array
+    image_columns: jax.Array
+    image_offset: jax.Array
+
+    @cached_property
+    def sequence_ends(self) -> jax.Array:
+        return running_total(self.num_tokens)
+
+    @cached_property
+    def sequence_starts(self) -> jax.Array:
+        return self.sequence_ends - self.num_tokens
+
+    @cached_property
+    def live(self) -> jax.Array:
+        """int32 [1]: how many tokens are not padding."""
+        return self.sequence_ends[-1:]
+
+    @cached_property
+    def sequence_of_token(self) -> jax.Array:
+        has_ended = jnp.arange(self.padded_tokens)[:, None] >= self.sequence_ends[:-1]
+        return has_ended.sum(1)
+
+    @cached_property
+    def positions(self) -> jax.Array:
+        """Each token's position in its sequence."""
+        offsets = self.start_position - self.sequence_starts
+        return jnp.arange(self.padded_tokens) + offsets[self.sequence_of_token]
+
+    @cached_property
+    def sequence_metadata(self) -> SequenceMetadata:
+        columns = [self.sequence_starts, self.num_tokens, self.start_position, self.slot]
+        sequences = SequenceTable(
+            live=jnp.stack([self.sequence_ends[-1], (self.num_tokens > 0).sum()]),
+            table=jnp.stack(columns, 1),
+            owner=self.sequence_of_token,
+            kept=self.num_tokens - self.num_draft_tokens if self.may_hold_drafts else None,
+        )
+        return SequenceMetadata(sequences, self.num_accepted, self.num_rejected)
+
+
+def last_rows(x: jax.Array, sequences: SequenceTable, count: int) -> jax.Array:
+    """[sequences, count, ...]. Rows from before a sequence's first token hold anything."""
+    ends = sequences.table[:, 0] + sequences.table[:, 1]
+    return x.at[jnp.maximum(ends[:, None] + jnp.arange(-count, 0), 0)].get(mode="clip")
+
+
+def store_by_slot(state: jax.Array, sequences: SequenceTable, rows: jax.Array) -> jax.Array:
+    """Writes each sequence's rows at the start of its slot's entry. Padding writes nothing."""
+    _, num_tokens, _, slot = sequences.table.T
+    slot = jnp.where(num_tokens > 0, slot, len(state))
+    return state.at[slot, : rows.shape[1]].set(rows, mode="drop")

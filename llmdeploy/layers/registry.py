@@ -1,0 +1,65 @@
+"""Pairs each kind of block with its forward pass. This is the only list of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from llmdeploy.arch.block import Block
+from llmdeploy.arch.blocks.attention import Attention
+from llmdeploy.arch.blocks.delta_net import GatedDeltaNet
+from llmdeploy.arch.blocks.embedding import Embedding
+from llmdeploy.arch.blocks.latent_attention import LatentAttention
+from llmdeploy.arch.blocks.lm_head import LmHead
+from llmdeploy.arch.blocks.mlp import Mlp
+from llmdeploy.arch.blocks.moe import Moe
+from llmdeploy.arch.blocks.mtp import MtpInput
+from llmdeploy.arch.blocks.parallel_feed_forward import ParallelFeedForward
+from llmdeploy.arch.blocks.patch_embedding import AxialPatchEmbedding, InterpolatedPatchEmbedding
+from llmdeploy.arch.blocks.patch_merger import MlpPatchMerger, PoolingPatchMerger
+from llmdeploy.arch.blocks.vision_attention import VisionAttention
+from llmdeploy.layers import (
+    attention,
+    delta_net,
+    embedding,
+    latent_attention,
+    lm_head,
+    mlp,
+    moe,
+    mtp,
+    parallel_feed_forward,
+    patch_embedding,
+    patch_merger,
+    vision_attention,
+)
+from llmdeploy.layers.batch import ForwardBatch
+from llmdeploy.layers.scope import Scope
+from llmdeploy.ops.interface import Ops
+
+
+class Implementation(NamedTuple):
+    # (block, scope, x, residual) to the block's result, plus `residual` if that is not None. The
+    # block adds it because its last kernel can do so for free.
+    forward: Callable[[Any, Scope, jax.Array, Any], jax.Array]
+    # (block, batch, ops) to `scope.metadata`. It runs once a step for all equal blocks.
+    metadata: Callable[[Any, ForwardBatch, Ops], Any] | None = None
+
+
+IMPLEMENTATIONS: dict[type[Block], Implementation] = {
+    Embedding: Implementation(embedding.forward),
+    Attention: Implementation(attention.forward, attention.metadata),
+    LatentAttention: Implementation(latent_attention.forward, latent_attention.metadata),
+    GatedDeltaNet: Implementation(delta_net.forward, delta_net.metadata),
+    Mlp: Implementation(mlp.forward),
+    Moe: Implementation(moe.forward),
+    ParallelFeedForward: Implementation(parallel_feed_forward.forward),
+    MtpInput: Implementation(mtp.forward),
+    LmHead: Implementation(lm_head.forward),
+    InterpolatedPatchEmbedding: Implementation(patch_embedding.interpolated_forward),
+    AxialPatchEmbedding: Implementation(patch_embedding.axial_forward),
+    VisionAttention: Implementation(vision_attention.forward),
+    MlpPatchMerger: Implementation(patch_merger.mlp_forward),
+    PoolingPatchMerger: Implementation(patch_merger.pooling_forward),
+}
