@@ -29,7 +29,7 @@ from benchmarks.markdown import print_header, print_row
 from llmdeploy.bench.measure import Case
 from llmdeploy.llm.options import Options
 from llmdeploy.spec.machine import usable_threads
-from llmdeploy.text.prompting import Prompt
+from llmdeploy.text.prompt_processor import Prompt
 from tests.kit.processes import run, server
 
 LLAMA_CPP_SCRIPT = Path(__file__).with_name("llama_cpp_peer.py")
@@ -113,7 +113,7 @@ def time_python_api(args, model, recipe, case):
 
         def arrival_times(prompt, max_tokens):
             options = Options(max_tokens=max_tokens, ignore_eos=True)
-            return [time.perf_counter() for _ in llm.pieces(Prompt(prompt), options)]
+            return [time.perf_counter() for _ in llm.stream(Prompt(prompt), options)]
 
         def generate(prompts, max_tokens):
             return list(clients.map(partial(arrival_times, max_tokens=max_tokens), prompts))

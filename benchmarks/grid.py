@@ -17,7 +17,7 @@ from benchmarks.markdown import print_header, print_row
 from llmdeploy.ops.cpu.ops import CpuOps
 from llmdeploy.runner.backend import configure_jax
 from llmdeploy.spec.machine import instruction_sets, usable_threads
-from llmdeploy.tune.probe import product_seconds, random_matrix, seconds
+from llmdeploy.tune.probe import matmul_seconds, random_matrix, seconds
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.random_blocks import random_blocks
 
@@ -45,7 +45,7 @@ def compare_matmuls(ggml, ops, type_name, num_rows, token_counts):
             # After each side has run, its threads spin for a while.
             peer_seconds = seconds(partial(peer_matmul, num_tokens), SECONDS_PER_CELL)
             time.sleep(0.03)
-            our_seconds = product_seconds(ops, matrix, num_tokens, SECONDS_PER_CELL)
+            our_seconds = matmul_seconds(ops, matrix, num_tokens, SECONDS_PER_CELL)
             time.sleep(0.01)
             rate = num_tokens * num_rows * NUM_COLUMNS / our_seconds / 1e9
             cells.append(f"{rate:.0f} ({peer_seconds / our_seconds:.1f}x)")

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.serving import PEOPLE_SCHEMA
-from llmdeploy.checkpoint.source import locate
+from llmdeploy.checkpoint.source import locate_source
 from llmdeploy.runner.sampling_metadata import mask_words
-from llmdeploy.text.prompting import Prompt, Prompter
-from llmdeploy.text.reply_grammar import Format
+from llmdeploy.text.prompt_processor import Prompt, PromptProcessor
+from llmdeploy.text.reply_grammar import StructuredOutput
 
 CONTEXT = 1 << 20
 
@@ -32,16 +32,18 @@ def make_answer():
 
 
 def main(path):
-    header = locate(str(Path(path).absolute()), None, None).header()
+    header = locate_source(str(Path(path).absolute()), None, None).header()
     vocab_size = len(header.metadata["tokenizer.ggml.tokens"])
-    prompter = Prompter(header, vocab_size, CONTEXT)
-    matcher = prompter.matcher(Prompt([]), Format(PEOPLE_SCHEMA, None, None))
+    prompt_processor = PromptProcessor(header, vocab_size, CONTEXT)
+    matcher = prompt_processor.compile_grammar(
+        Prompt([]), StructuredOutput(PEOPLE_SCHEMA, None, None)
+    )
     mask = np.zeros((1, mask_words(vocab_size)), np.int32)
     milliseconds = []
-    for token in prompter.tokenizer.encode(make_answer()):
+    for token in prompt_processor.tokenizer.encode(make_answer()):
         start = time.perf_counter()
-        matcher.fill(mask, [])
-        error = matcher.accept(token)
+        matcher.fill_bitmasks(mask, [])
+        error = matcher.accept_token(token)
         milliseconds.append(1e3 * (time.perf_counter() - start))
         assert not error, error
     median, p99 = np.percentile(milliseconds, [50, 99])

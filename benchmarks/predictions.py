@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import llmdeploy
 from benchmarks.markdown import print_header, print_row
-from llmdeploy.bench.measure import Case, measure
+from llmdeploy.bench.measure import Case, measure_case
 from llmdeploy.planner.speed import StepCosts
 from llmdeploy.spec.profile import Host
 from llmdeploy.tune.probe import measure_host
@@ -36,7 +36,7 @@ def measure_round(llm, case):
     host = Host.model_validate(profile.as_data()["host"] | probed)
     plan = llm.plan.model_copy(update={"profile": profile.model_copy(update={"host": host})})
     predicted = StepCosts(plan).speed(**vars(case))
-    measured = measure(llm, case, repeat=1)
+    measured = measure_case(llm, case, repeat=1)
     return Figures(
         prefill_tps=measured.prefill_tps,
         prefill_error=predicted.prefill_tps / measured.prefill_tps - 1,

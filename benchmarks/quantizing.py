@@ -17,9 +17,9 @@ from gguf import LlamaFileType
 
 import llmdeploy
 from benchmarks.markdown import print_header, print_row
-from llmdeploy.checkpoint.mixes import FLOATS, MIXES
-from llmdeploy.quantize.convert import runnable
-from tests.kit.logits import divergence, recipe
+from llmdeploy.checkpoint.mixes import FLOAT_TYPES, MIX_BASE_TYPES
+from llmdeploy.quantize.convert import prepare_gguf
+from tests.kit.logits import kl_divergence, recipe
 
 WINDOW_TOKENS = 512
 PEER_SCRIPT = """
@@ -41,7 +41,7 @@ def logits_by_window(model_path, text, max_tokens):
 
 def quantize_with_llmdeploy(args, mix, folder):
     plan = llmdeploy.plan(recipe(args.model, "cpu"), [f"quantization.weights={mix}"])
-    cache_folder, header = runnable(plan)
+    cache_folder, header = prepare_gguf(plan)
     return cache_folder.fetch(header.tensors["token_embd.weight"].file)
 
 
@@ -67,7 +67,7 @@ def compare(args, folder):
             path = quantize(args, mix, folder)
             seconds = time.perf_counter() - start
             logits = logits_by_window(path, text, args.tokens)
-            mean_kl = np.mean(list(map(divergence, exact_logits, logits)))
+            mean_kl = np.mean(list(map(kl_divergence, exact_logits, logits)))
             cells += [f"{path.stat().st_size / 2**20:.0f}", f"{seconds:.1f}", f"{mean_kl:.4f}"]
             path.unlink()
         print_row(mix, *cells)
@@ -78,7 +78,9 @@ def main():
     parser.add_argument("model", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--peer-python", required=True)
-    parser.add_argument("--mixes", nargs="+", default=[mix for mix in MIXES if mix not in FLOATS])
+    parser.add_argument(
+        "--mixes", nargs="+", default=[mix for mix in MIX_BASE_TYPES if mix not in FLOAT_TYPES]
+    )
     parser.add_argument("--tokens", type=int, default=4096)
     with tempfile.TemporaryDirectory() as folder:
         compare(parser.parse_args(), Path(folder))

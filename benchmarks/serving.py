@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from benchmarks.markdown import print_header, print_row
-from llmdeploy.bench.measure import tasks
+from llmdeploy.bench.measure import load_tasks
 from llmdeploy.spec.machine import usable_threads
 from tests.kit.processes import raw, server, until
 
@@ -98,7 +98,7 @@ def race(contestants, prompt, num_rounds):
 def compare_speculation(servers, num_rounds):
     print_header("Task", *servers)
     contestants = [(process, {"max_tokens": 200}) for process in servers.values()]
-    for task, prompt in tasks().items():
+    for task, prompt in load_tasks().items():
         baseline, *others = race(contestants, prompt, num_rounds)
         cells = [f"{result.decode_tps:.1f} ({result.ratio:.1f}x)" for result in others]
         print_row(task, f"{baseline.decode_tps:.1f}", *cells)

@@ -20,7 +20,7 @@ import numpy as np
 
 import llmdeploy
 from benchmarks.markdown import print_header, print_row
-from llmdeploy.runner.lowering import lowered_step
+from llmdeploy.runner.lowering import load_lowered_step
 from llmdeploy.runner.sites import Devices, Sites
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
@@ -65,11 +65,11 @@ def time_step(sites, shape):
     # A start compiles the kernels side by side in a pool. This one only collects the jobs.
     kernel_jobs = []
     collecting_pool = SimpleNamespace(submit=lambda *job: kernel_jobs.append(job))
-    lowering_seconds = cpu_seconds(lowered_step, sites, shape, collecting_pool)
+    lowering_seconds = cpu_seconds(load_lowered_step, sites, shape, collecting_pool)
     kernel_seconds = [cpu_seconds(*job) for job in kernel_jobs]
 
     start = cpu_time()
-    staged = sites.staged(lowered_step(sites, shape))  # this time it is read from the disk
+    staged = sites.prepare(load_lowered_step(sites, shape))  # this time it is read from the disk
     stages = [traced.lower() for _, traced in staged.traced.values()]
     reading_seconds = cpu_time() - start
 

@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 @contextmanager
-def stage(
+def progress_stage(
     title: str, total: float | None, counted: bool = False
 ) -> Iterator[Callable[[float], None]]:
     """Reports on a long piece of work, and yields a function that adds to the amount done.

@@ -47,7 +47,7 @@ def source_digest() -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Writes a file atomically, so that no reader ever sees half of it.
 
     It yields a temporary path, which is renamed to `path` if the `with` block succeeds.

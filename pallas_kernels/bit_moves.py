@@ -24,7 +24,7 @@ def sign_bits(fmt: Format) -> np.ndarray:
     return np.concatenate(top_bits) if top_bits else np.zeros(0, int)
 
 
-def extended(fmt: Format, blocks: np.ndarray) -> np.ndarray:
+def with_derived_word(fmt: Format, blocks: np.ndarray) -> np.ndarray:
     """Appends the word `Format.derived` to each of blocks [..., bytes], if the format has one."""
     if fmt.derived is None:
         return blocks

@@ -19,7 +19,7 @@ _FLOATS = ("float32", "float16", "bfloat16")
 
 
 @cache
-def unmet_need(fmt: Format, backend: str) -> str | None:
+def unmet_requirement(fmt: Format, backend: str) -> str | None:
     """The first requirement of `backend` that the format fails, or None if it meets them all."""
     checks = (_formula, *_BACKENDS[backend]) if fmt.codes else (_plain_floats,)
     for check in checks:
@@ -30,7 +30,7 @@ def unmet_need(fmt: Format, backend: str) -> str | None:
 
 
 def require_support(fmt: Format, backend: str) -> None:
-    requirement = unmet_need(fmt, backend)
+    requirement = unmet_requirement(fmt, backend)
     if requirement:
         raise ValueError(f"the {backend} backend cannot handle {fmt.name}: it needs {requirement}")
 
@@ -62,10 +62,13 @@ def _formula(fmt: Format) -> Requirements:
     if fmt.grid:
         num_indices, index_bits = fmt.grid.indices.shape
         yield not fmt.table and codes.bits <= 1, "a grid's codes to be only signs"
-        covers_block = num_indices * fmt.run == fmt.block
-        yield fmt.run in (4, 8) and covers_block, "grid entries of 4 or 8 levels"
+        covers_block = num_indices * fmt.grid_entry_size == fmt.block
+        yield fmt.grid_entry_size in (4, 8) and covers_block, "grid entries of 4 or 8 levels"
         yield 8 <= index_bits <= 16, "grid indices of 8 to 16 bits"
-        yield fmt.grid.entries.shape == (1 << index_bits, fmt.run), "an entry for each grid index"
+        yield (
+            fmt.grid.entries.shape == (1 << index_bits, fmt.grid_entry_size),
+            "an entry for each grid index",
+        )
 
 
 def _lanes(fmt: Format) -> Requirements:

@@ -137,7 +137,7 @@ class Format:
         return self.nbytes if self.derived is None else self.nbytes + 4
 
     @property
-    def run(self) -> int:
+    def grid_entry_size(self) -> int:
         """The number of weights in an entry of the grid, or 0 without a grid."""
         return self.block // len(self.grid.indices) if self.grid else 0
 

@@ -28,7 +28,7 @@ from itertools import chain
 import numpy as np
 
 from pallas_kernels.arithmetic import ceil_div
-from pallas_kernels.bit_moves import BitMoves, extended, sign_bits
+from pallas_kernels.bit_moves import BitMoves, sign_bits, with_derived_word
 from pallas_kernels.format_limits import require_support
 from pallas_kernels.formats import Format
 from pallas_kernels.gpu_sizes import WARP_SIZE
@@ -186,7 +186,9 @@ class Fragments:
         if padding:
             raw = np.pad(raw, ((0, 0), (0, 0), (0, padding)))
         blocks = raw.reshape(num_tiles, TILE_ROWS, num_records, -1, block_bytes)
-        self._bit_moves.repack(extended(self.format, blocks).reshape(num_tiles, TILE_ROWS, -1), out)
+        self._bit_moves.repack(
+            with_derived_word(self.format, blocks).reshape(num_tiles, TILE_ROWS, -1), out
+        )
 
     @cached_property
     def _bit_moves(self) -> BitMoves:

@@ -13,7 +13,7 @@ GEMM_BATCH = 128  # smaller batches are memory-bound, and never take the dequant
 
 MAX_KV_SPLITS = 32  # blocks that share one sequence's keys in decode
 MAX_SPLIT_K = 8  # blocks that share a matmul's columns
-MOST_DEQUANTIZED_BYTES = 1 << 30  # of float16 weights that the cuBLAS route may write at once
+MAX_DEQUANTIZED_BYTES = 1 << 30  # of float16 weights that the cuBLAS route may write at once
 
 # A matmul block takes a tile of tokens, so the weights are read and dequantized once for each tile.
 MAX_TILE_TOKENS = 128
@@ -50,7 +50,7 @@ def largest_divisor(number: int, limit: int) -> int:
     return max(n for n in range(1, max(limit, 1) + 1) if number % n == 0)
 
 
-def gemm_bytes(tokens: int, weights: int, limit: int) -> int:
+def dequantized_weight_bytes(tokens: int, weights: int, limit: int) -> int:
     """The bytes that the cuBLAS route needs for so many dequantized weights.
 
     The result is 0 where that route cannot be used: the step is too small, or the bytes would

@@ -24,7 +24,7 @@ class CacheType:
         return self.dtype == "int8"
 
     @property
-    def largest(self) -> float:
+    def max_magnitude(self) -> float:
         """The largest magnitude that the cache can hold."""
         if self.quantized:
             return _FLOAT16_MAX * (1 << (self.bits - 1))  # the largest scale times the largest code
@@ -81,7 +81,7 @@ class Heads:
         return 1 if self.latent_dim else 2
 
     @property
-    def partners(self) -> list[int]:
+    def rope_partners(self) -> list[int]:
         """For each feature of a head, the feature that RoPE pairs it with, or itself if none."""
         half = self.rotary_dim // 2
         if self.interleaved_rope:

@@ -26,7 +26,7 @@ from typing import Literal
 
 import numpy as np
 
-from pallas_kernels.bit_moves import BitMoves, extended, sign_bits
+from pallas_kernels.bit_moves import BitMoves, sign_bits, with_derived_word
 from pallas_kernels.format_limits import require_support
 from pallas_kernels.formats import Format, Number
 from pallas_kernels.planes import UNUSED, Packing
@@ -82,7 +82,7 @@ class Lanes:
 
     def pack(self, raw: np.ndarray, out: np.ndarray) -> None:
         fmt = self.format
-        blocks = extended(fmt, raw.reshape(len(raw), TILE_ROWS, -1, fmt.nbytes))
+        blocks = with_derived_word(fmt, raw.reshape(len(raw), TILE_ROWS, -1, fmt.nbytes))
         if fmt.codes:
             blocks_at_once = 1
         else:  # a float is a block of its own, which is too short to be read alone

@@ -83,8 +83,8 @@ def _decode_levels(fmt: Format, codes: jax.Array, indices: jax.Array) -> jax.Arr
     *leading, _, rows = codes.shape
     if fmt.grid:
         # A grid index may be given once for its entry, or once for each weight.
-        indices = indices.reshape(*leading, fmt.block // fmt.run, -1, rows)
-        flat_indices = indices * fmt.run + np.arange(fmt.run)[:, None]
+        indices = indices.reshape(*leading, fmt.block // fmt.grid_entry_size, -1, rows)
+        flat_indices = indices * fmt.grid_entry_size + np.arange(fmt.grid_entry_size)[:, None]
         unsigned = _look_up(fmt.grid.entries.ravel(), flat_indices).reshape(codes.shape)
         levels = unsigned * (1 - 2 * codes)
     elif fmt.table:
@@ -134,7 +134,7 @@ def dequantize(
     return _apply_factors(levels, _decode_factors(fmt, groups, numbers)).reshape(codes.shape)
 
 
-def decode_tiles(layout: Lanes, words: jax.Array, rows: jax.Array | None = None) -> jax.Array:
+def dequantize_tiles(layout: Lanes, words: jax.Array, rows: jax.Array | None = None) -> jax.Array:
     """Dequantizes tiles [..., blocks, words] to float32 [..., columns, 32 rows], in one fusion.
 
     With `rows`, it reads only those rows of a matrix, and returns [len(rows), columns, 1].
@@ -222,6 +222,8 @@ def unpack_blocks(
     groups = []
     if fmt.group_fields:
         groups = jnp.split(read_section("groups"), len(fmt.group_fields), -2)
-    indices = read_section("lows", fmt.run) | (read_section("highs", fmt.run) << 8)
+    indices = read_section("lows", fmt.grid_entry_size) | (
+        read_section("highs", fmt.grid_entry_size) << 8
+    )
     levels = _decode_levels(fmt, read_section("codes"), indices)
     return levels, _decode_factors(fmt, groups, numbers)

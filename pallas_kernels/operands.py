@@ -55,7 +55,7 @@ class KVCache:
     cache can read it.
     """
 
-    kind: CacheType = field(metadata={"static": True})
+    cache_type: CacheType = field(metadata={"static": True})
     data: jax.Array  # the keys and values, or their quantized codes
     scales: jax.Array | None = None  # only in a quantized cache
 
@@ -75,10 +75,10 @@ class AttentionMetadata:
     # position of its first token, and its sequence.
     tiles: jax.Array
     # int32 [sequences, max pages]: each sequence's pages in order, which vLLM calls a block table.
-    pages: jax.Array
+    page_table: jax.Array
     # int32 [tokens]: where each token's key and value are written, as page * PAGE_SIZE + offset.
-    slots: jax.Array
-    # float32 [tokens, head_dim] each. RoPE turns a head x into x * cos + x[partners] * sin, so
+    slot_mapping: jax.Array
+    # float32 [tokens, head_dim] each. RoPE turns a head x into x * cos + x[rope_partners] * sin, so
     # `sin` carries the sign, and features that are not rotated have 1 and 0.
     cos: jax.Array
     sin: jax.Array
@@ -102,13 +102,13 @@ class SequenceTable:
     # tokens, the position of that first token, and the slot that holds its state.
     table: jax.Array
     # int32 [tokens]: each token's sequence, as a row of `table`.
-    owner: jax.Array
+    token_sequences: jax.Array
     # int32 [sequences]: how many of a sequence's tokens change its stored state; None means all.
     # The rest are draft tokens, which get an output but may yet be rejected.
-    kept: jax.Array | None = None
+    num_kept: jax.Array | None = None
 
 
-def most_tiles(runs: int, size: int, total: int) -> int:
+def max_tiles(runs: int, size: int, total: int) -> int:
     """The most tiles of `size` that `cut_into_tiles` can make of `total` items in `runs` runs."""
     runs = min(runs, total)
     return runs + (total - runs) // size
@@ -121,7 +121,7 @@ def cut_into_tiles(counts: jax.Array, size: int, total: int) -> tuple[jax.Array,
     `total`. Returns three int32 [tiles]: each tile's run, its offset within that run, and its
     number of items. Empty tiles come last.
     """
-    tile = jnp.arange(most_tiles(len(counts), size, total))
+    tile = jnp.arange(max_tiles(len(counts), size, total))
     tiles_per_run = ceil_div(counts, size)
     end_tiles = running_total(tiles_per_run)
     run = jnp.minimum((tile[:, None] >= end_tiles).sum(1), len(counts) - 1)

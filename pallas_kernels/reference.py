@@ -12,9 +12,9 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.lanes import TILE_ROWS, Lanes
-from pallas_kernels.matrix import Matrix, decode_tiles
+from pallas_kernels.matrix import Matrix, dequantize_tiles
 from pallas_kernels.operands import Linear, RMSNorm, group_by_expert
-from pallas_kernels.reference_sizes import DECODED_AT_ONCE, EXPERT_TILE
+from pallas_kernels.reference_sizes import DEQUANTIZED_AT_ONCE, EXPERT_TILE
 
 # For one token, a GPU dequantizes inside the sum and stores only the scales, so it can take this
 # many times more weights at once.
@@ -24,7 +24,7 @@ _GPU_MATVEC_FACTOR = 32
 def take_rows(matrix: Matrix, rows: jax.Array) -> jax.Array:
     """Dequantizes the rows int32 [n] of a matrix, and returns float32 [n, columns]."""
     assert isinstance(matrix.layout, Lanes)
-    return decode_tiles(matrix.layout, matrix.words, rows)[..., 0]
+    return dequantize_tiles(matrix.layout, matrix.words, rows)[..., 0]
 
 
 def project(
@@ -77,25 +77,25 @@ def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
 
     def product(x: jax.Array, piece: Matrix) -> jax.Array:
         assert isinstance(piece.layout, Lanes)
-        weights = decode_tiles(piece.layout, piece.words)
+        weights = dequantize_tiles(piece.layout, piece.words)
         if len(x) > 1:
             y = jnp.einsum("mk,tkr->mtr", x, weights, precision=lax.Precision.HIGHEST)
             return y.reshape(len(x), -1)
         return row_major(x[:, None, :, None] * weights).sum(2).reshape(1, -1)
 
     def on_cpu() -> jax.Array:
-        return in_pieces(product, x, matrix, DECODED_AT_ONCE["cpu"])
+        return multiply_in_pieces(product, x, matrix, DEQUANTIZED_AT_ONCE["cpu"])
 
     def on_gpu() -> jax.Array:
-        weights_at_once = DECODED_AT_ONCE["gpu"]
+        weights_at_once = DEQUANTIZED_AT_ONCE["gpu"]
         if len(x) == 1:
             weights_at_once *= _GPU_MATVEC_FACTOR
-        return in_pieces(product, x, matrix, weights_at_once)
+        return multiply_in_pieces(product, x, matrix, weights_at_once)
 
     return lax.platform_dependent(cpu=on_cpu, default=on_gpu)
 
 
-def in_pieces(
+def multiply_in_pieces(
     product: Callable[[jax.Array, Matrix], jax.Array],
     x: jax.Array,
     matrix: Matrix,

@@ -10,7 +10,12 @@ from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE, Heads
 from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache
 from pallas_kernels.reference import zeros_after
-from pallas_kernels.reference_cache import first_page_seen, is_visible, read_pages, rotate_and_cache
+from pallas_kernels.reference_cache import (
+    first_visible_page,
+    is_visible,
+    read_pages,
+    rotate_and_cache,
+)
 from pallas_kernels.reference_sizes import PAGES_AT_ONCE
 
 _EXACT = lax.Precision.HIGHEST
@@ -21,7 +26,7 @@ def attend(
     qkv: jax.Array,
     cache: KVCache,
     heads: Heads,
-    at: AttentionMetadata,
+    metadata: AttentionMetadata,
     sinks: jax.Array | None = None,
     norms: HeadNorms | None = None,
 ) -> tuple[jax.Array, KVCache]:
@@ -31,13 +36,13 @@ def attend(
     float32 [tokens, num_heads * v_head_dim] and the updated cache.
     """
     num_tokens = len(qkv)
-    queries, cache = rotate_and_cache(qkv, cache, heads, at, norms)
-    first_token, count, position, sequence = at.tiles.T
-    offsets = jnp.arange(at.tile_tokens)
+    queries, cache = rotate_and_cache(qkv, cache, heads, metadata, norms)
+    first_token, count, position, sequence = metadata.tiles.T
+    offsets = jnp.arange(metadata.tile_tokens)
     tokens = jnp.where(offsets < count[:, None], first_token[:, None] + offsets, num_tokens)
     queries = queries.at[tokens].get(mode="clip")
     queries = queries.reshape(*tokens.shape, heads.num_kv_heads, -1, heads.head_dim)
-    horizon = 0 * position if at.horizons is None else at.horizons[sequence]
+    horizon = 0 * position if metadata.horizons is None else metadata.horizons[sequence]
     out = _attend_tiles(
         queries,
         cache,
@@ -45,7 +50,7 @@ def attend(
         position=position,
         count=count,
         horizon=horizon,
-        page_table=at.pages[sequence],
+        page_table=metadata.page_table[sequence],
         sinks=sinks,
     )
     result = zeros_after(out, (num_tokens, heads.num_heads * heads.v_head_dim))
@@ -71,7 +76,7 @@ def _attend_tiles(
     num_tiles = len(queries)
     leading = queries.shape[:-1]
     query_positions = position[:, None] + jnp.arange(queries.shape[1])
-    first_page = first_page_seen(position, heads)
+    first_page = first_visible_page(position, heads)
     last_key = jnp.maximum(position + count - 1, horizon)
     num_pages = jnp.where(count > 0, last_key // PAGE_SIZE + 1 - first_page, 0).max()
 

@@ -35,10 +35,10 @@ def rotate_and_cache(
             values = RMSNorm(jnp.ones(1), key_norm.epsilon)(values)
     cos = metadata.cos[:, None]
     sin = metadata.sin[:, None]
-    partners = np.array(heads.partners)
+    partners = np.array(heads.rope_partners)
     queries = queries * cos + queries[..., partners] * sin
     keys = keys * cos + keys[..., partners] * sin
-    rows = _flag_overflow(keys, values, heads, cache.kind)
+    rows = _flag_overflow(keys, values, heads, cache.cache_type)
     return queries, _write(cache, rows, metadata)
 
 
@@ -51,15 +51,15 @@ def _flag_overflow(
     it. An infinite key could score minus infinity and be ignored. A NaN value would also spoil
     earlier tokens, whose weight for it is zero.
     """
-    fits = jnp.abs(keys) <= cache_type.largest
+    fits = jnp.abs(keys) <= cache_type.max_magnitude
     if heads.latent_dim:  # the key's first feature is not part of its value
         nan_key = jnp.where(jnp.arange(heads.head_dim) == 0, jnp.nan, 0)
         return jnp.where(fits.all(-1, keepdims=True), keys, nan_key)[:, :, None]
-    fits &= jnp.abs(values) <= cache_type.largest
+    fits &= jnp.abs(values) <= cache_type.max_magnitude
     return jnp.stack([jnp.where(fits, keys, jnp.nan), jnp.where(fits, values, 0)], 2)
 
 
-def first_page_seen(position: jax.Array, heads: Heads) -> jax.Array:
+def first_visible_page(position: jax.Array, heads: Heads) -> jax.Array:
     """The index, within its sequence, of the first page that a query at `position` attends to."""
     if not heads.sliding_window:
         return jnp.zeros_like(position)
@@ -77,12 +77,12 @@ def is_visible(key: jax.Array, query: jax.Array, horizon: jax.Array, heads: Head
 def _write(cache: KVCache, rows: jax.Array, metadata: AttentionMetadata) -> KVCache:
     """Stores rows [tokens, KV heads, planes, head_dim]. Padding goes out of bounds, and is lost."""
     is_live = jnp.arange(len(rows)) < metadata.live[0]
-    page = jnp.where(is_live, metadata.slots // PAGE_SIZE, len(cache.data))
-    offset = metadata.slots % PAGE_SIZE
+    page = jnp.where(is_live, metadata.slot_mapping // PAGE_SIZE, len(cache.data))
+    offset = metadata.slot_mapping % PAGE_SIZE
     if cache.scales is None:
         rows = rows.astype(cache.data.dtype)
     else:
-        rows, scales = _quantize(rows, cache.kind.bits)
+        rows, scales = _quantize(rows, cache.cache_type.bits)
         cache = replace(cache, scales=cache.scales.at[page, ..., offset].set(scales, mode="drop"))
     return replace(cache, data=cache.data.at[page, :, :, offset].set(rows, mode="drop"))
 
@@ -108,6 +108,6 @@ def read_pages(cache: KVCache, *index: jax.Array | int) -> jax.Array:
         return data.astype(jnp.float32)
     scales = cache.scales[index].swapaxes(-1, -2).astype(jnp.float32)
     codes = data.reshape(*scales.shape, -1)
-    if cache.kind.bits == 4:  # the shifts extend each nibble's sign
+    if cache.cache_type.bits == 4:  # the shifts extend each nibble's sign
         codes = jnp.concatenate([(codes << 4) >> 4, codes >> 4], -1)
     return (codes * scales[..., None]).reshape(*data.shape[:-1], math.prod(codes.shape[-2:]))

@@ -22,7 +22,7 @@ def convolve(
     weight: jax.Array,
     history: jax.Array,
     heads: DeltaHeads,
-    runs: SequenceTable,
+    sequences: SequenceTable,
     epsilon: float,
 ) -> jax.Array:
     """SiLU of a causal convolution of x [tokens, conv_dim] with `weight` [conv_dim, kernel size].
@@ -33,12 +33,16 @@ def convolve(
     num_tokens = len(x)
     max_lag = weight.shape[1] - 1
     token = jnp.arange(num_tokens)
-    offset = token - runs.table[runs.owner, 0]  # from its sequence's first token
+    offset = (
+        token - sequences.table[sequences.token_sequences, 0]
+    )  # from its sequence's first token
     rows = jnp.concatenate([x, history.reshape(-1, x.shape[1])])
     convolved = x * weight[:, max_lag]
     for lag in range(1, max_lag + 1):
         # The input from `lag` tokens ago is that many rows before this one, in x or in `history`.
-        row = jnp.where(offset >= lag, token, num_tokens + (runs.owner + 1) * max_lag + offset)
+        row = jnp.where(
+            offset >= lag, token, num_tokens + (sequences.token_sequences + 1) * max_lag + offset
+        )
         convolved += rows.at[row - lag].get(mode="clip") * weight[:, max_lag - lag]
     qkv = jax.nn.silu(convolved).reshape(num_tokens, -1, heads.head_dim)
     head = jnp.arange(qkv.shape[1])[:, None]
@@ -54,21 +58,21 @@ def delta_rule(
     beta: jax.Array,
     states: jax.Array,
     heads: DeltaHeads,
-    runs: SequenceTable,
+    sequences: SequenceTable,
 ) -> tuple[jax.Array, jax.Array]:
     """For each token and value head: S *= decay; S += beta * k (v - S'k)'; the output is S'q.
 
     qkv is [tokens, heads, head_dim], and `log_decay` and `beta` are [tokens, num_v_heads]. Returns
     the output [tokens, num_v_heads, head_dim] and the new states. At position 0, S starts as zero.
     """
-    if runs.kept is not None:  # the output comes from all tokens, the states from the kept
-        all_tokens = replace(runs, kept=None)
-        kept_tokens = replace(all_tokens, table=runs.table.at[:, 1].set(runs.kept))
+    if sequences.num_kept is not None:  # the output comes from all tokens, the states from the kept
+        all_tokens = replace(sequences, num_kept=None)
+        kept_tokens = replace(all_tokens, table=sequences.table.at[:, 1].set(sequences.num_kept))
         out, _ = delta_rule(qkv, log_decay, beta, states, heads, all_tokens)
         _, states = delta_rule(qkv, log_decay, beta, states, heads, kept_tokens)
         return out, states
     num_tokens = len(qkv)
-    first_tokens, token_counts, positions, slots = runs.table.T
+    first_tokens, token_counts, positions, slots = sequences.table.T
     chunk_size = min(TILE_TOKENS, ceil_div(num_tokens, len(token_counts)))
     chunk_sequences, offsets, counts = cut_into_tiles(token_counts, chunk_size, num_tokens)
 

@@ -11,7 +11,7 @@ from jax import lax
 from pallas_kernels.router import Router
 
 # The sum of the chosen experts' weights is raised to this before it divides them.
-LEAST_TOTAL = 2**-14
+MIN_WEIGHT_SUM = 2**-14
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +54,7 @@ def route(routing: Routing, num_local_experts: int) -> tuple[jax.Array, jax.Arra
     else:
         weights = jnp.take_along_axis(probabilities, routes, 1)
         if router.normalized:
-            weights /= jnp.maximum(weights.sum(1, keepdims=True), LEAST_TOTAL)
+            weights /= jnp.maximum(weights.sum(1, keepdims=True), MIN_WEIGHT_SUM)
     if routing.first_expert is not None:
         routes -= routing.first_expert
         is_local = (routes >= 0) & (routes < num_local_experts)

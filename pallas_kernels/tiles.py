@@ -75,7 +75,7 @@ def batch_for(tokens: float) -> int:
     return next((batch for batch in BATCHES if batch >= tokens), BATCHES[-1])
 
 
-def key_for(architecture: str, kind: str, tokens: float) -> str:
+def tile_key(architecture: str, kind: str, tokens: float) -> str:
     return f"{architecture}/{kind}/{batch_for(tokens)}"
 
 
@@ -141,7 +141,7 @@ def uses_wgmma(architecture: str, tile: Tile) -> bool:
     return is_possible and tile.wgmma and tile.tokens >= _MIN_WGMMA_TOKENS
 
 
-def has_int8_route(fmt: Format) -> bool:
+def supports_int8(fmt: Format) -> bool:
     """Whether a weight type's groups line up with the integer `mma`, which sums 16 or 32 columns.
 
     A group's minimum is multiplied by the sum of its activations, which is kept for each 32.
@@ -157,7 +157,7 @@ def _matmul_routes(architecture: str, fmt: Format, batch: int, default: Tile) ->
         tiles = {"wgmma": default, "mma": replace(smaller, wgmma=False)}
     else:
         tiles = {"mma": default}
-    if batch >= _MIN_INT8_BATCH and has_int8_route(fmt):
+    if batch >= _MIN_INT8_BATCH and supports_int8(fmt):
         tiles["int8"] = replace(smaller, int8=True)
     if batch >= GEMM_BATCH:
         tiles["gemm"] = replace(default, gemm=True)

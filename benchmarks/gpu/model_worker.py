@@ -7,7 +7,7 @@ import numpy as np
 
 import llmdeploy
 from benchmarks.gpu.timeline import kernel_table, profile_kernels
-from llmdeploy.bench.measure import measure
+from llmdeploy.bench.measure import measure_case
 from llmdeploy.runner.batch import SequenceChunk
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE
@@ -31,7 +31,7 @@ def load(plan):
 
 def time_case(case):
     is_quick = case.streams * case.context < _LONG_CASE_TOKENS and _llm.plan.kernels.on_gpu
-    return measure(_llm, case, _REPEATS if is_quick else 1)
+    return measure_case(_llm, case, _REPEATS if is_quick else 1)
 
 
 def last_logits(prompt_len):

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmdeploy.bench.measure import Case, sized_for
+from llmdeploy.bench.measure import Case, plan_for_cases
 from llmdeploy.runner.workers import JobFailed, OutOfTime, Worker
 from llmdeploy.spec.loading import load_recipe
-from llmdeploy.storage import replacing
+from llmdeploy.storage import atomic_write
 from tests.kit import make_gguf
 
 DEFAULT_CASE = Case(prompt=2048, gen=128, depth=0, streams=1)
@@ -64,7 +64,7 @@ class Model:
         `tiles` replace the profile's tile settings, unless they are None.
         """
         cases = cases or self.cases
-        plan = sized_for(load_recipe(self.recipe(kernels), settings), cases)
+        plan = plan_for_cases(load_recipe(self.recipe(kernels), settings), cases)
         used = {plan.capacity.steps[-1], *(_decode_shape(plan, case.streams) for case in cases)}
         steps = tuple(shape for shape in plan.capacity.steps if shape in used)
         changes = {"capacity": plan.capacity.model_copy(update={"steps": steps})}
@@ -110,5 +110,5 @@ def _write_in_worker(name, path):
 
 
 def _write_weights(name, path):
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         make_gguf.write(name, temporary, fill=True)

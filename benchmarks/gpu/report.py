@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.runner.workers import OutOfTime
-from llmdeploy.storage import replacing
+from llmdeploy.storage import atomic_write
 
 # The titles of the tables that every run may have.
 CASES = "Cases"
@@ -74,7 +74,7 @@ class Report:
         return f"## {table}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     def _write(self, name, text):
-        with replacing(self.folder / name) as temporary:
+        with atomic_write(self.folder / name) as temporary:
             temporary.write_text(text)
 
 

@@ -1,4 +1,4 @@
-"""The model families that llmdeploy runs. To add one, write a file in `models/` and list it here."""
+"""The model families that llmdeploy runs. To add one, list its file from `models/` here."""
 
 from __future__ import annotations
 

@@ -24,11 +24,11 @@ from llmdeploy.llm.options import Options
 from llmdeploy.planner.occupancy import plan_here
 from llmdeploy.planner.speed import StepCosts
 from llmdeploy.plans.plan import Plan
-from llmdeploy.spec.loading import Loaded
+from llmdeploy.spec.loading import LoadedRecipe
 from llmdeploy.spec.recipe import MAX_PARALLEL
-from llmdeploy.text.chat import Chat, Turn
-from llmdeploy.text.prompting import Prompt
-from llmdeploy.text.reply import ReplyDelta
+from llmdeploy.text.chat import Chat, ChatMessage
+from llmdeploy.text.detokenizer import ReplyDelta
+from llmdeploy.text.prompt_processor import Prompt
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE
 
@@ -83,7 +83,7 @@ class _Speeds(NamedTuple):
     decode_tps: float
 
 
-def sized_for(loaded: Loaded, cases: Sequence[Case]) -> Plan:
+def plan_for_cases(loaded: LoadedRecipe, cases: Sequence[Case]) -> Plan:
     """Plans the recipe. Sizes that the recipe leaves unstated are chosen to fit every case."""
     serving = loaded.recipe.serving
     min_context = _TASK_CONTEXT if serving.speculative else 0
@@ -113,7 +113,7 @@ def _num_pages(case: Case) -> int:
     return case.streams * ceil_div(case.context, PAGE_SIZE)
 
 
-def measure(llm: LLM, case: Case, repeat: int) -> Row:
+def measure_case(llm: LLM, case: Case, repeat: int) -> Row:
     rng = random.Random(0)
     trials = [_time_case(llm, case, rng) for _ in range(repeat)]
     prefill_speeds = [trial.prefill_tps for trial in trials]
@@ -180,16 +180,16 @@ def _time_case(llm: LLM, case: Case, rng: random.Random) -> _Speeds:
     )
 
 
-def tasks() -> dict[str, str]:
+def load_tasks() -> dict[str, str]:
     """Returns each task's prompt, by the task's name."""
     return tomli.loads(Path(__file__).with_name("tasks.toml").read_text(encoding="utf-8"))
 
 
 def measure_task(llm: LLM, task: str, text: str, repeat: int) -> TaskRow:
-    if llm.tokenizer.template:
-        prompt = llm.prompter.of_chat(Chat([Turn("user", text)]))
+    if llm.tokenizer.chat_template:
+        prompt = llm.prompt_processor.encode_chat(Chat([ChatMessage("user", text)]))
     else:
-        prompt = llm.prompter.of_text(text)
+        prompt = llm.prompt_processor.encode_text(text)
     plain = []
     speculative = []
     for seed in range(repeat):
@@ -213,7 +213,7 @@ def measure_task(llm: LLM, task: str, text: str, repeat: int) -> TaskRow:
 def _generate(llm: LLM, prompt: Prompt, *, seed: int, speculate: bool) -> RequestOutput:
     events: SimpleQueue[ReplyDelta | Exception] = SimpleQueue()
     options = Options(max_tokens=_TASK_MAX_TOKENS, seed=seed)
-    request = replace(llm.request(prompt, options, events.put), speculate=speculate)
+    request = replace(llm.make_request(prompt, options, events.put), speculate=speculate)
     llm.engine.submit(request)
     for _ in read_deltas(events):
         pass

@@ -13,8 +13,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from llmdeploy.errors import InputError
-from llmdeploy.progress import stage
-from llmdeploy.storage import cache_dir, replacing
+from llmdeploy.progress import progress_stage
+from llmdeploy.storage import atomic_write, cache_dir
 
 # A digest is the SHA-256 of the SHA-256 of each 8 MiB chunk, so that threads can share the work.
 DIGEST_PREFIX = "sha256-8m:"
@@ -29,12 +29,12 @@ _FINE_TICK_SECONDS = 0.02
 def content_digest(path: Path) -> str:
     """Returns the file's digest, and reads the file only if the cache has no valid one."""
     try:
-        return remembered_digest(path) or _hash_and_cache(path)
+        return cached_digest(path) or _hash_and_cache(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def remembered_digest(path: Path) -> str | None:
+def cached_digest(path: Path) -> str | None:
     """Returns the cached digest, or None if the file has not been hashed since its last write."""
     cache_file = _cache_file(path)
     if not cache_file.exists():
@@ -59,7 +59,7 @@ def _hash_and_cache(path: Path) -> str:
     signature = _stat_signature(stat)
     if _stat_signature(path.stat()) != signature:
         raise InputError(f"{path} changed while it was being read")
-    with replacing(_cache_file(path)) as temporary_path:
+    with atomic_write(_cache_file(path)) as temporary_path:
         temporary_path.write_text(f"{signature}\n{digest}")
     return digest
 
@@ -79,7 +79,7 @@ def _hash_file(path: Path) -> str:
         offsets = range(0, file_size, _CHUNK_BYTES)
         progress: AbstractContextManager[Callable[[float], None]]
         if file_size >= _MIN_BYTES_FOR_PROGRESS:
-            progress = stage(f"Hashing {path.name}", total=len(offsets))
+            progress = progress_stage(f"Hashing {path.name}", total=len(offsets))
         else:
             progress = nullcontext(lambda amount: None)
         with progress as advance:

@@ -26,13 +26,13 @@ class TensorInfo:
         return self.shape[-1] // block_weights * block_bytes
 
     @property
-    def rows(self) -> int:
+    def num_rows(self) -> int:
         """The number of rows, of all experts together."""
         return math.prod(self.shape[:-1])
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+        return self.num_rows * self.row_bytes
 
 
 @dataclass(frozen=True)

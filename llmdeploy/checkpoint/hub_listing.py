@@ -19,7 +19,7 @@ from llmdeploy.checkpoint.hub_cache import (
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.progress import log
 from llmdeploy.spec.recipe import HUB_PREFIX
-from llmdeploy.storage import cache_dir, replacing
+from llmdeploy.storage import atomic_write, cache_dir
 
 _RECHECK_SECONDS = 24 * 3600  # For this long, a branch or a tag is assumed not to have moved.
 _RETRY_SECONDS = 60
@@ -131,6 +131,6 @@ def _request_listing(repository: str, revision: str) -> _Listing:
     file_names = sorted(file.rfilename for file in info.siblings or ())
     commit = info.sha or revision
     for name in {revision, commit}:
-        with replacing(_cache_file(repository, name)) as temporary_path:
+        with atomic_write(_cache_file(repository, name)) as temporary_path:
             temporary_path.write_text(json.dumps([commit, file_names]))
     return _Listing(commit, file_names)

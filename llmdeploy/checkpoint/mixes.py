@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from llmdeploy.checkpoint.header import block_size
 from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD, layer_of
 
-FLOATS = ("F32", "F16", "BF16")
+FLOAT_TYPES = ("F32", "F16", "BF16")
 # This maps each mix to its base type.
-MIXES = {
+MIX_BASE_TYPES = {
     "Q8_0": "Q8_0",
     "Q6_K": "Q6_K",
     "Q5_K_M": "Q5_K",
@@ -20,17 +20,17 @@ MIXES = {
     "Q4_K_S": "Q4_K",
     "Q3_K_M": "Q3_K",
     "Q4_0": "Q4_0",
-    **{name: name for name in FLOATS},
+    **{name: name for name in FLOAT_TYPES},
 }
 # The keys are all types that the quantizer can make. Each maps to the type that takes its place in
 # a matrix whose rows are not a whole number of its blocks.
-FALLBACKS = {
+FALLBACK_TYPES = {
     "Q3_K": "Q4_0",
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
     "TQ2_0": "Q4_0",
-    **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *FLOATS), "F16"),
+    **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *FLOAT_TYPES), "F16"),
 }
 _VALUE_PROJECTIONS = ("attn_v", "attn_qkv", "attn_qkv_gate")
 _MIXTRAL_EXPERTS = 8
@@ -39,25 +39,25 @@ _MIXTRAL_EXPERTS = 8
 def type_that_fits(type_name: str, num_columns: int) -> str:
     """Returns the type, or its first fallback whose block size divides a row."""
     while num_columns % block_size(type_name)[0]:
-        type_name = FALLBACKS[type_name]
+        type_name = FALLBACK_TYPES[type_name]
     return type_name
 
 
 def mix_types(mix: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
     """Returns the type of each matrix in `shapes`, except for the routers of experts."""
-    base_type = MIXES[mix]
+    base_type = MIX_BASE_TYPES[mix]
     num_layers = 1 + max(layer_of(name) or 0 for name in shapes)
     output_matrix = LM_HEAD if LM_HEAD in shapes else EMBEDDING
     value_projections = [name for name in shapes if name.split(".")[-2] in _VALUE_PROJECTIONS]
     value_projections.sort(key=lambda name: layer_of(name) or 0)
     # With eight experts, as in Mixtral, attention is so small a part that it gets more bits.
-    boost_attention = mix not in FLOATS and any(
+    boost_attention = mix not in FLOAT_TYPES and any(
         "_exps" in name and shape[0] == _MIXTRAL_EXPERTS for name, shape in shapes.items()
     )
 
     def choose_type(name: str) -> str:
         if name == output_matrix:
-            return base_type if mix in ("Q8_0", *FLOATS) else "Q6_K"
+            return base_type if mix in ("Q8_0", *FLOAT_TYPES) else "Q6_K"
         if boost_attention and (name in value_projections or "attn_k." in name):
             return "Q8_0"
         if boost_attention and "attn_output" in name and base_type in ("Q3_K", "Q4_K"):
@@ -99,7 +99,7 @@ def _sensitive_matrix_type(
         return "Q5_K"
     if mix in ("Q4_K_M", "Q5_K_M") and _use_more_bits(index, count):
         return "Q6_K"
-    return MIXES[mix]
+    return MIX_BASE_TYPES[mix]
 
 
 def _use_more_bits(index: int, count: int) -> bool:

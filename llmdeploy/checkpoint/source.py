@@ -38,10 +38,10 @@ class Source:
         return read_gguf(folder, self.file) if self.file else read_safetensors(folder)
 
 
-def inspect(recipe: Recipe) -> tuple[Source, Header]:
+def inspect_source(recipe: Recipe) -> tuple[Source, Header]:
     """Returns the recipe's source, and the header with the types that quantizing will give."""
     quantization = recipe.quantization
-    source = locate(recipe.model.source, recipe.model.revision, quantization.weights)
+    source = locate_source(recipe.model.source, recipe.model.revision, quantization.weights)
     stored = source.header()
     is_safetensors = source.file is None
     mix = mix_to_apply(stored, source.file, quantization.weights)
@@ -51,7 +51,7 @@ def inspect(recipe: Recipe) -> tuple[Source, Header]:
     return replace(source, convert=convert, mix=mix), replace(stored, tensors=tensors)
 
 
-def locate(address: str, revision: str | None, weights: str | None) -> Source:
+def locate_source(address: str, revision: str | None, weights: str | None) -> Source:
     """Finds the model at a path or an hf:// address. `weights` picks among several GGUF files."""
     location, file = _split_address(address)
     folders = find_folders(location, revision)

@@ -25,9 +25,9 @@ class TensorReader(ExitStack):
         paths = {name: folder.fetch(name) for name in header.files}
         self._files = {name: self.enter_context(path.open("rb")) for name, path in paths.items()}
 
-    def rows(self, info: TensorInfo, first: int, count: int) -> np.ndarray:
+    def read_rows(self, info: TensorInfo, first: int, count: int) -> np.ndarray:
         """Returns `count` rows from row `first`, or fewer at the end: uint8 [rows, row_bytes]."""
-        data = np.empty((min(count, info.rows - first), info.row_bytes), np.uint8)
+        data = np.empty((min(count, info.num_rows - first), info.row_bytes), np.uint8)
         file = self._files[info.file]
         offset = info.offset + first * info.row_bytes
         if os.preadv(file.fileno(), [data.data], offset) < data.size:
@@ -35,7 +35,7 @@ class TensorReader(ExitStack):
         return data
 
 
-def to_floats(data: np.ndarray, type_name: str) -> np.ndarray:
+def dequantize_to_float32(data: np.ndarray, type_name: str) -> np.ndarray:
     """Dequantizes uint8 [rows, row_bytes] of any GGML type to float32 [rows, columns]."""
     if type_name == "BF16":  # This is several times faster than the gguf package.
         return data.view(ml_dtypes.bfloat16).astype(np.float32)

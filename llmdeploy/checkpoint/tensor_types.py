@@ -9,11 +9,17 @@ from gguf import LlamaFileType
 
 from llmdeploy.checkpoint.file_names import has_quantization
 from llmdeploy.checkpoint.header import Header
-from llmdeploy.checkpoint.mixes import FALLBACKS, FLOATS, MIXES, mix_types, type_that_fits
+from llmdeploy.checkpoint.mixes import (
+    FALLBACK_TYPES,
+    FLOAT_TYPES,
+    MIX_BASE_TYPES,
+    mix_types,
+    type_that_fits,
+)
 from llmdeploy.checkpoint.tensor_names import is_quantizable
 from llmdeploy.errors import RecipeError, suggest
 from llmdeploy.spec.recipe import Override, Quantization
-from pallas_kernels.format_limits import unmet_need
+from pallas_kernels.format_limits import unmet_requirement
 from pallas_kernels.formats import FORMATS
 
 _WEIGHTS_KEY = ("quantization", "weights")
@@ -31,8 +37,8 @@ def choose_tensor_types(
     stored: Header, quantization: Quantization, *, mix: str | None, is_safetensors: bool
 ) -> dict[str, str]:
     """Returns every tensor's type: that of an override, or of the mix, or else the stored one."""
-    if mix and mix not in MIXES:
-        problem = f"{mix} is neither stored nor made here; {suggest(mix, MIXES)}"
+    if mix and mix not in MIX_BASE_TYPES:
+        problem = f"{mix} is neither stored nor made here; {suggest(mix, MIX_BASE_TYPES)}"
         raise RecipeError(_WEIGHTS_KEY, problem)
     matrix_shapes = {
         name: info.shape
@@ -45,7 +51,7 @@ def choose_tensor_types(
     types = {name: info.type for name, info in stored.tensors.items()}
     for name, requested_type in requested_types.items():
         new_type = type_that_fits(requested_type, num_columns=matrix_shapes[name][-1])
-        if types[name] not in (new_type, *FLOATS) and not quantization.requantize:
+        if types[name] not in (new_type, *FLOAT_TYPES) and not quantization.requantize:
             raise RecipeError(
                 _WEIGHTS_KEY if mix else _OVERRIDES_KEY,
                 f"{stored.name} is already quantized ({_stored_mix(stored) or types[name]}), and "
@@ -67,10 +73,12 @@ def _override_types(overrides: Sequence[Override], matrices: Collection[str]) ->
         matches = [name for name in matrices if fnmatchcase(name, override.match)]
         if not matches:
             raise RecipeError((*key, "match"), f"'{override.match}' matches no matrix")
-        if override.type not in FALLBACKS:
-            problem = f"{override.type} is not made here; expected one of: {', '.join(FALLBACKS)}"
+        if override.type not in FALLBACK_TYPES:
+            problem = (
+                f"{override.type} is not made here; expected one of: {', '.join(FALLBACK_TYPES)}"
+            )
             raise RecipeError((*key, "type"), problem)
-        if need := unmet_need(FORMATS[override.type], "quantizer"):
+        if need := unmet_requirement(FORMATS[override.type], "quantizer"):
             problem = f"{override.type} is not made here: the quantizer needs {need}"
             raise RecipeError((*key, "type"), problem)
         types |= dict.fromkeys(matches, override.type)

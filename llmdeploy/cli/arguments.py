@@ -28,7 +28,7 @@ RankOption = Annotated[
 
 def resolve_rank(plan: Plan, rank: int | None) -> int:
     """Returns this host's rank. `--rank` may be left out only if the plan has a single host."""
-    num_hosts = plan.profile.hosts
+    num_hosts = plan.profile.num_hosts
     if rank is None and num_hosts == 1:
         return 0
     if rank is None or rank >= num_hosts:

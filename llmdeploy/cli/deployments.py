@@ -22,10 +22,10 @@ from llmdeploy.cli.arguments import (
 )
 from llmdeploy.cli.process_setup import prepare_process
 from llmdeploy.cli.render_plan import show_plan
-from llmdeploy.deploy.changes import changes, name_clash
+from llmdeploy.deploy.changes import name_clash, pending_changes
 from llmdeploy.deploy.foreground import claim_memory
-from llmdeploy.deploy.planning import Wanted, memory_of, wanted_from
-from llmdeploy.deploy.records import every_record, find_record, log_file, require_record
+from llmdeploy.deploy.planning import DesiredDeployment, memory_by_pool, plan_deployment
+from llmdeploy.deploy.records import all_records, find_record, log_file, require_record
 from llmdeploy.errors import InputError, MachineError
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.saved import plan_as_json, save_plan
@@ -44,7 +44,7 @@ def plan_command(
     out: Annotated[Path | None, typer.Option(help="Save the plan, for `apply`.")] = None,
 ) -> None:
     """Show what will fit and how fast it will run. Reads headers only, and starts nothing."""
-    desired = wanted_from(recipe, settings or [])
+    desired = plan_deployment(recipe, settings or [])
     # A saved plan must not depend on what else happens to be running now.
     plan = desired.alone if out else desired.plan
     if out and plan.fits:  # It is saved first, since whoever reads the output may stop early.
@@ -60,13 +60,13 @@ def plan_command(
         raise MachineError(plan.shortfall())
 
 
-def _print_pending_changes(desired: Wanted, file: TextIO) -> None:
+def _print_pending_changes(desired: DesiredDeployment, file: TextIO) -> None:
     """Says what `apply --detach` would do to the running deployment of this name, if any."""
     name = desired.plan.name
     record = find_record(name)
     if not record or not record.process():
         return
-    details = changes(record, desired)
+    details = pending_changes(record, desired)
     if not details:
         verdict = "Applying would change nothing."
     elif clash := name_clash(record, desired):
@@ -92,7 +92,7 @@ def apply(
     ] = None,
 ) -> None:
     """Load and compile the plan, then serve it in the recipe's mode."""
-    desired = wanted_from(recipe, settings or [], replacing=detach)
+    desired = plan_deployment(recipe, settings or [], replacing=detach)
     plan = desired.plan
     rank = resolve_rank(plan, rank)
     if (input_path or output_path) and plan.serving.mode != "batch":
@@ -105,7 +105,7 @@ def apply(
         record = deploy(desired, rank, replace=replace)
         print(record.url or record.name)
         return
-    with claim_memory(plan.name, memory_of(plan, rank)):
+    with claim_memory(plan.name, memory_by_pool(plan, rank)):
         prepare_process(plan)
         _run_in_foreground(plan, rank, input_path=input_path, output_path=output_path)
 
@@ -115,7 +115,7 @@ def _run_in_foreground(
 ) -> None:
     if rank != 0:  # Only rank 0 takes requests. The other hosts run the steps that it sends them.
         from llmdeploy.runner.startup import follow
-        from llmdeploy.serve.listening import announce_ready
+        from llmdeploy.serve.startup import announce_ready
 
         follow(plan, rank, on_ready=lambda: announce_ready(""))
     elif plan.serving.mode == "server":
@@ -123,7 +123,7 @@ def _run_in_foreground(
 
         serve(plan)
     elif plan.serving.mode == "chat":
-        from llmdeploy.serve.chat import run_chat
+        from llmdeploy.serve.terminal_chat import run_chat
 
         run_chat(plan)
     else:
@@ -135,7 +135,7 @@ def _run_in_foreground(
 @commands.command()
 def status(as_json: JsonOption = False) -> None:
     """List the deployments that `apply --detach` has started."""
-    rows = [record.status() for record in every_record()]
+    rows = [record.status() for record in all_records()]
     if as_json:
         print(json.dumps(rows, indent=1))
     else:

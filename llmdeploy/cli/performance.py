@@ -39,7 +39,7 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time the program that `apply` would run."""
-    from llmdeploy.bench.measure import Case, measure, measure_task, sized_for, tasks
+    from llmdeploy.bench.measure import Case, load_tasks, measure_case, measure_task, plan_for_cases
 
     combinations = product(
         _parse_counts("--prompt", prompt, minimum=1),
@@ -50,14 +50,16 @@ def bench(
         Case(prompt=prompt_tokens, gen=gen, depth=depth_tokens, streams=num_streams)
         for prompt_tokens, depth_tokens, num_streams in combinations
     ]
-    plan = sized_for(load_recipe(recipe, settings or ()), cases)
+    plan = plan_for_cases(load_recipe(recipe, settings or ()), cases)
     prepare_process(plan)
     with llmdeploy.load(plan) as llm:
         log.info("Timing %s on %s", plan.name, llm.backend)
-        case_rows = [measure(llm, case, repeat) for case in cases]
+        case_rows = [measure_case(llm, case, repeat) for case in cases]
         task_rows = []
         if plan.speculation:  # What speculation gains depends on the text, so real tasks are run.
-            task_rows = [measure_task(llm, name, text, repeat) for name, text in tasks().items()]
+            task_rows = [
+                measure_task(llm, name, text, repeat) for name, text in load_tasks().items()
+            ]
     if as_json:
         print(json.dumps([*map(asdict, case_rows), *map(asdict, task_rows)], indent=1))
     else:

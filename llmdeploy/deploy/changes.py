@@ -6,8 +6,8 @@ import os
 from collections import Counter
 from typing import Any
 
-from llmdeploy.deploy.planning import Wanted
-from llmdeploy.deploy.records import Record
+from llmdeploy.deploy.planning import DesiredDeployment
+from llmdeploy.deploy.records import DeploymentRecord
 from llmdeploy.errors import InputError
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.saved import read_plan
@@ -22,7 +22,7 @@ _SHOWN: Any = {
 }
 
 
-def name_clash(record: Record, wanted: Wanted) -> str | None:
+def name_clash(record: DeploymentRecord, wanted: DesiredDeployment) -> str | None:
     """Why `wanted` must not replace a deployment: it has that name only by its file's name."""
     new = wanted.plan
     if not new.default_name or not record.origin or _same_file(record.origin, wanted.origin):
@@ -57,7 +57,7 @@ def _readable_plan(path: str | os.PathLike[str]) -> Plan | None:
         return None
 
 
-def changes(record: Record, wanted: Wanted) -> list[str]:
+def pending_changes(record: DeploymentRecord, wanted: DesiredDeployment) -> list[str]:
     """A line for each difference, or none if the deployment is up to date."""
     if record.identity == wanted.identity(read_files=False):
         return []

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from llmdeploy.deploy.records import process_holding_file, state_folder
-from llmdeploy.spec.values import Strict
+from llmdeploy.spec.values import StrictModel
 
 
-class MemoryClaim(Strict):
+class MemoryClaim(StrictModel):
     """A running process's memory. The claim counts for as long as the process has its file open."""
 
     name: str

@@ -16,7 +16,7 @@ from llmdeploy.checkpoint.source import Source
 from llmdeploy.deploy.kubernetes_pod import MTLS_FOLDER, RECIPE_FILE, Json, pod_spec
 from llmdeploy.deploy.labels import dns_label
 from llmdeploy.plans.plan import Plan
-from llmdeploy.spec.loading import DETECTED_PROFILES, Loaded
+from llmdeploy.spec.loading import DETECTED_PROFILES, LoadedRecipe
 from llmdeploy.spec.recipe import DEFAULT_API_KEY_VARIABLE, DEFAULT_PORT
 
 _COORDINATOR_PORT = 8476
@@ -33,7 +33,7 @@ _STORAGE_FACTOR = 1.1
 _STORAGE_EXTRA_GIB = 4
 
 
-def render_manifests(loaded: Loaded, plan: Plan, image: str) -> str:
+def render_manifests(loaded: LoadedRecipe, plan: Plan, image: str) -> str:
     """Returns all resources as one YAML stream."""
     name = dns_label(plan.name)
     recipe = _recipe_for_pods(loaded, plan, name)
@@ -42,7 +42,7 @@ def render_manifests(loaded: Loaded, plan: Plan, image: str) -> str:
     # With this in their template, the pods restart whenever the recipe changes.
     annotations = {"llmdeploy/recipe": hashlib.sha256(recipe_yaml.encode()).hexdigest()[:16]}
     workload = {
-        "replicas": plan.profile.hosts,
+        "replicas": plan.profile.num_hosts,
         "selector": {"matchLabels": _labels(name)},
         "template": {
             "metadata": {"labels": _labels(name), "annotations": annotations},
@@ -126,7 +126,7 @@ class _ReadableDumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
-def _recipe_for_pods(loaded: Loaded, plan: Plan, name: str) -> Json:
+def _recipe_for_pods(loaded: LoadedRecipe, plan: Plan, name: str) -> Json:
     """Returns a recipe that extends no file, pins the plan's choices, and suits the Service."""
     data = loaded.document.data
     serving = loaded.recipe.serving
@@ -155,7 +155,7 @@ def _pin(source: Source) -> Json:
     return {"source": str(Path(source.location, source.file or ""))}
 
 
-def _profile_for_pods(loaded: Loaded, name: str) -> Json | str:
+def _profile_for_pods(loaded: LoadedRecipe, name: str) -> Json | str:
     """Returns the profile written out, or `auto` or `cpu` if a pod is to detect its own machine."""
     stated = loaded.document.data.get("profile", {})
     parent = stated.get("extends", "auto").strip().lower()

@@ -11,8 +11,8 @@ from llmdeploy.deploy.processes import DRAIN_SECONDS
 from llmdeploy.deploy.systemd import memory_limit_mib
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.saved import local_files
-from llmdeploy.runner.machine_check import local_pools
-from llmdeploy.serve.listening import DRAIN, READY_FILE
+from llmdeploy.runner.machine_check import local_gpu_memory
+from llmdeploy.serve.startup import DRAIN_SIGNAL, READY_FILE_VARIABLE
 
 Json = dict[str, Any]
 RECIPE_FILE = "recipe.yaml"
@@ -57,7 +57,7 @@ def _environment(plan: Plan, recipe: Json, name: str) -> list[Json]:
     variables: list[Json] = [
         {"name": "LLMDEPLOY_CACHE", "value": "/cache/llmdeploy"},
         {"name": "HF_HOME", "value": "/cache/hub"},
-        {"name": READY_FILE, "value": _READY_PATH},
+        {"name": READY_FILE_VARIABLE, "value": _READY_PATH},
     ]
     # The Secret holds a single API key as `api-key`, and each of a list under its variable's name.
     api_key_env = recipe["serving"].get("api_key_env") or ()
@@ -75,10 +75,10 @@ def _environment(plan: Plan, recipe: Json, name: str) -> list[Json]:
 
 
 def _resources(plan: Plan) -> Json:
-    memory_mib = max(memory_limit_mib(plan, rank) for rank in range(plan.profile.hosts))
+    memory_mib = max(memory_limit_mib(plan, rank) for rank in range(plan.profile.num_hosts))
     resources: Json = {"cpu": plan.kernels.threads, "memory": f"{memory_mib}Mi"}
     if plan.kernels.on_gpu:
-        resources[_GPU_RESOURCES[plan.kernels.backend]] = len(local_pools(plan, 0))
+        resources[_GPU_RESOURCES[plan.kernels.backend]] = len(local_gpu_memory(plan, 0))
     return resources
 
 
@@ -106,7 +106,7 @@ def _drain_hook() -> Json:
 
     The ready file holds a URL only in a pod that serves HTTP. The sleep ends with the container.
     """
-    drain = f"kill -s {DRAIN.name.removeprefix('SIG')} 1 && sleep {DRAIN_SECONDS}"
+    drain = f"kill -s {DRAIN_SIGNAL.name.removeprefix('SIG')} 1 && sleep {DRAIN_SECONDS}"
     return {"exec": {"command": ["sh", "-c", f"if test -s {_READY_PATH}; then {drain}; fi"]}}
 
 

@@ -13,13 +13,13 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from llmdeploy.deploy.changes import changes, name_clash
-from llmdeploy.deploy.planning import Wanted, memory_of
+from llmdeploy.deploy.changes import name_clash, pending_changes
+from llmdeploy.deploy.planning import DesiredDeployment, memory_by_pool
 from llmdeploy.deploy.processes import ERROR_PREFIX, start_process, stop_process
 from llmdeploy.deploy.records import (
-    Record,
+    DeploymentRecord,
+    deployment_folder,
     find_record,
-    folder_of,
     lock_deployment,
     log_file,
     require_record,
@@ -31,10 +31,10 @@ from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.saved import plan_as_json
 from llmdeploy.progress import log
-from llmdeploy.quantize.convert import runnable
+from llmdeploy.quantize.convert import prepare_gguf
 from llmdeploy.runner.machine_check import check_machine
-from llmdeploy.serve.listening import api_keys, bind
-from llmdeploy.storage import replacing
+from llmdeploy.serve.startup import bind_socket, read_api_keys
+from llmdeploy.storage import atomic_write
 from llmdeploy.text.tokenizer import Tokenizer
 
 _MAX_LOG_BYTES = 16 << 20  # A larger log is rotated at the next start.
@@ -42,7 +42,7 @@ _STARTUP_POLL_SECONDS = 0.1
 _HEALTH_CHECK_TIMEOUT_SECONDS = 30
 
 
-def deploy(desired: Wanted, rank: int, *, replace: bool = False) -> Record:
+def deploy(desired: DesiredDeployment, rank: int, *, replace: bool = False) -> DeploymentRecord:
     """Makes the deployment run the desired plan, and returns its record once it is healthy.
 
     If it already does, nothing is restarted. `replace` allows stopping a deployment that has the
@@ -53,7 +53,7 @@ def deploy(desired: Wanted, rank: int, *, replace: bool = False) -> Record:
     if plan.serving.mode != "server":
         raise InputError(f"--detach runs a server, and this recipe's mode is {plan.serving.mode}")
     name = plan.name if rank == 0 else f"{plan.name}-rank{rank}"
-    keys = api_keys(plan.serving) if rank == 0 else []  # Only rank 0 serves HTTP.
+    keys = read_api_keys(plan.serving) if rank == 0 else []  # Only rank 0 serves HTTP.
     with lock_deployment(name) as lock_descriptor:
         old = find_record(name)
         # This same version may still be starting, if the command that started it was killed.
@@ -69,16 +69,18 @@ def deploy(desired: Wanted, rank: int, *, replace: bool = False) -> Record:
         if old and old.process() and not replace:
             _refuse_name_clash(old, desired)
         if running:
-            for change in changes(running, desired) or ["it does not answer, or has another key"]:
+            for change in pending_changes(running, desired) or [
+                "it does not answer, or has another key"
+            ]:
                 log.info("Change: %s", change)
         _prepare(plan, rank, running)
-        new = Record(
+        new = DeploymentRecord(
             name=name,
             run=uuid.uuid4().hex,
             pid=1,  # This stands in until it has a process.
             rank=rank,
             identity=identity,
-            memory=memory_of(plan, rank),
+            memory=memory_by_pool(plan, rank),
             origin=desired.origin,
         )
         _write_plan_file(new, plan)
@@ -99,20 +101,20 @@ def destroy(name: str) -> None:
             switcher.kill()
     with lock_deployment(name):
         stop_process(require_record(name), drain=False)
-        shutil.rmtree(folder_of(name))
+        shutil.rmtree(deployment_folder(name))
 
 
-def _refuse_name_clash(old: Record, desired: Wanted) -> None:
+def _refuse_name_clash(old: DeploymentRecord, desired: DesiredDeployment) -> None:
     if reason := name_clash(old, desired):
         raise InputError(reason)
 
 
-def _prepare(plan: Plan, rank: int, running: Record | None) -> None:
+def _prepare(plan: Plan, rank: int, running: DeploymentRecord | None) -> None:
     """Does all that can fail or take long, while the old version still serves."""
     check_machine(plan, rank)
     old_version_has_port = running and urlsplit(running.url or "").port == plan.serving.port
     if rank == 0 and not old_version_has_port:
-        bind(plan.serving).close()
+        bind_socket(plan.serving).close()
     _fetch_and_check_model(plan)
     if plan.draft:
         _fetch_and_check_model(plan.draft)
@@ -122,7 +124,7 @@ def _prepare(plan: Plan, rank: int, running: Record | None) -> None:
 
 def _fetch_and_check_model(model_plan: ModelPlan) -> None:
     """Downloads the model, quantizes it if the plan says so, and tries its tokenizer."""
-    stored = runnable(model_plan)
+    stored = prepare_gguf(model_plan)
     if stored is None:  # Its weights are random.
         return
     folder, header = stored
@@ -131,13 +133,13 @@ def _fetch_and_check_model(model_plan: ModelPlan) -> None:
     Tokenizer(header)
 
 
-def _write_plan_file(record: Record, plan: Plan) -> None:
-    folder_of(record.name).mkdir(exist_ok=True)
-    with replacing(record.plan_file) as temporary_path:
+def _write_plan_file(record: DeploymentRecord, plan: Plan) -> None:
+    deployment_folder(record.name).mkdir(exist_ok=True)
+    with atomic_write(record.plan_file) as temporary_path:
         temporary_path.write_text(plan_as_json(plan), encoding="utf-8")
 
 
-def _is_healthy(record: Record, keys: list[str]) -> bool:
+def _is_healthy(record: DeploymentRecord, keys: list[str]) -> bool:
     """Tells whether the server answers, and accepts each of these API keys."""
     url = record.url
     if not url:

@@ -6,9 +6,9 @@ import hashlib
 import os
 from dataclasses import dataclass
 
-from llmdeploy.checkpoint.digests import content_digest, remembered_digest
+from llmdeploy.checkpoint.digests import cached_digest, content_digest
 from llmdeploy.deploy.foreground import live_claims
-from llmdeploy.deploy.records import every_record
+from llmdeploy.deploy.records import all_records
 from llmdeploy.errors import InputError
 from llmdeploy.planner.occupancy import Neighbour, beside_others
 from llmdeploy.planner.planner import make_plan
@@ -16,12 +16,12 @@ from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.saved import check_pins, local_files, read_plan
 from llmdeploy.plans.serialization import to_saved
 from llmdeploy.plans.sites import CPU, HOST, host_pool
-from llmdeploy.runner.machine_check import local_pools
+from llmdeploy.runner.machine_check import local_gpu_memory
 from llmdeploy.spec.loading import load_recipe
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DesiredDeployment:
     """The deployment that a command asks for."""
 
     alone: Plan  # on an empty machine
@@ -33,13 +33,13 @@ class Wanted:
 
         Without `read_files` it is quick, and a file written since its last hashing counts as new.
         """
-        digest = content_digest if read_files else remembered_digest
+        digest = content_digest if read_files else cached_digest
         digests = [digest(path) for path in local_files(self.alone)]
         text = to_saved(self.alone).model_dump_json(exclude={"notices", "digests"}) + repr(digests)
         return hashlib.sha256(text.encode()).hexdigest()
 
 
-def wanted_from(name: str, settings: list[str], *, replacing: bool = True) -> Wanted:
+def plan_deployment(name: str, settings: list[str], *, replacing: bool = True) -> DesiredDeployment:
     """With `replacing`, the deployment of the same name would give its memory back."""
     loaded = None
     if saved := read_plan(name):
@@ -51,7 +51,9 @@ def wanted_from(name: str, settings: list[str], *, replacing: bool = True) -> Wa
         loaded = load_recipe(name, settings)
         alone = make_plan(loaded)
         origin = loaded.origin
-    return Wanted(alone, beside_others(alone, loaded, _neighbours(alone, replacing)), origin)
+    return DesiredDeployment(
+        alone, beside_others(alone, loaded, _neighbours(alone, replacing)), origin
+    )
 
 
 def _neighbours(plan: Plan, replacing: bool) -> list[Neighbour]:
@@ -68,7 +70,7 @@ def _neighbours(plan: Plan, replacing: bool) -> list[Neighbour]:
             ready=record.ready_file.exists(),
             replaced=replacing and record.name == plan.name,
         )
-        for record in every_record()
+        for record in all_records()
         if record.pid != os.getpid() and record.process()
     ]
     deployment_pids = {neighbour.pid for neighbour in neighbours}  # those have a claim too
@@ -95,8 +97,8 @@ def _physical_name(pool: str) -> str:
     return f"gpu:{card}" if card else pool
 
 
-def memory_of(plan: Plan, rank: int) -> dict[str, int]:
+def memory_by_pool(plan: Plan, rank: int) -> dict[str, int]:
     """What the plan holds on one host, by the pools' physical names."""
-    pools = [] if plan.kernels.backend == CPU else local_pools(plan, rank)
+    pools = [] if plan.kernels.backend == CPU else local_gpu_memory(plan, rank)
     gpus = {_physical_name(f"gpu:{n}"): pool.total for n, pool in enumerate(pools)}
     return gpus | {HOST: plan.memory[host_pool(rank)].total}

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from llmdeploy.deploy.records import Record, folder_of, log_file
+from llmdeploy.deploy.records import DeploymentRecord, deployment_folder, log_file
 from llmdeploy.errors import InputError, LlmdeployError, MachineError
 from llmdeploy.progress import log
-from llmdeploy.serve.listening import DRAIN, READY_FILE
+from llmdeploy.serve.startup import DRAIN_SIGNAL, READY_FILE_VARIABLE
 
 POLL_SECONDS = 0.05
 DRAIN_SECONDS = 15 * 60  # A server gets this long to finish the requests in flight.
@@ -26,10 +26,10 @@ _EXIT_POLL_SECONDS = 0.02
 
 
 def start_process(
-    record: Record,
+    record: DeploymentRecord,
     environment: Mapping[str, str],
     while_waiting: Callable[[], None] = lambda: None,
-) -> Record:
+) -> DeploymentRecord:
     """Runs the record's plan file. Once that is ready, returns the record as saved, with a pid."""
     record.ready_file.unlink(missing_ok=True)
     with log_file(record.name).open("ab") as output:
@@ -53,7 +53,7 @@ def start_process(
     return record
 
 
-def stop_process(record: Record, *, drain: bool) -> dict[str, str]:
+def stop_process(record: DeploymentRecord, *, drain: bool) -> dict[str, str]:
     """Stops the deployment's process, and returns the environment that it had, or {}.
 
     With `drain`, a server first finishes the requests in flight.
@@ -64,7 +64,7 @@ def stop_process(record: Record, *, drain: bool) -> dict[str, str]:
     signals_and_timeouts = [(signal.SIGTERM, _STOP_SECONDS), (signal.SIGKILL, _STOP_SECONDS)]
     if drain and record.url:
         log.info("Letting the requests in flight finish ...")
-        signals_and_timeouts.insert(0, (DRAIN, DRAIN_SECONDS))
+        signals_and_timeouts.insert(0, (DRAIN_SIGNAL, DRAIN_SECONDS))
     environment = {}
     with suppress(psutil.NoSuchProcess):
         environment = process.environ()
@@ -85,7 +85,7 @@ def with_package_on_path(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _spawn_paused(
-    record: Record, log_descriptor: int, environment: Mapping[str, str]
+    record: DeploymentRecord, log_descriptor: int, environment: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     """Starts a shell that turns into the server once it reads a line from its standard input.
 
@@ -101,7 +101,7 @@ def _spawn_paused(
             stderr=log_descriptor,
             pass_fds=[plan_file.fileno()],
             start_new_session=True,
-            env=with_package_on_path(environment) | {READY_FILE: str(record.ready_file)},
+            env=with_package_on_path(environment) | {READY_FILE_VARIABLE: str(record.ready_file)},
         )
 
 
@@ -120,9 +120,9 @@ def _startup_error(name: str, exit_status: int, log_offset: int) -> LlmdeployErr
     return error
 
 
-def _remove_files_of_other_runs(record: Record) -> None:
+def _remove_files_of_other_runs(record: DeploymentRecord) -> None:
     for pattern in ("*.plan.json", "*.ready"):
-        for path in folder_of(record.name).glob(pattern):
+        for path in deployment_folder(record.name).glob(pattern):
             if not path.name.startswith(record.run):
                 path.unlink()
 

@@ -26,14 +26,14 @@ from pydantic import Field
 from llmdeploy.deploy.labels import hashed_label
 from llmdeploy.errors import InputError, suggest
 from llmdeploy.progress import log
-from llmdeploy.spec.values import Strict
-from llmdeploy.storage import replacing
+from llmdeploy.spec.values import StrictModel
+from llmdeploy.storage import atomic_write
 
 RECORD_FORMAT = 1
 _RECORD_FILE = "record.json"
 
 
-class Record(Strict):
+class DeploymentRecord(StrictModel):
     """What `apply --detach` has started under one name. The field names are a stored format."""
 
     format: Literal[1] = 1
@@ -48,11 +48,11 @@ class Record(Strict):
 
     @property
     def plan_file(self) -> Path:
-        return folder_of(self.name) / f"{self.run}.plan.json"
+        return deployment_folder(self.name) / f"{self.run}.plan.json"
 
     @property
     def ready_file(self) -> Path:
-        return folder_of(self.name) / f"{self.run}.ready"
+        return deployment_folder(self.name) / f"{self.run}.ready"
 
     def process(self) -> psutil.Process | None:
         """Returns the deployment's process, or None if it has ended."""
@@ -87,25 +87,25 @@ class Record(Strict):
         }
 
     def save(self) -> None:
-        with replacing(folder_of(self.name) / _RECORD_FILE) as temporary_path:
+        with atomic_write(deployment_folder(self.name) / _RECORD_FILE) as temporary_path:
             temporary_path.write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
 
-def find_record(name: str) -> Record | None:
-    return _read_record(folder_of(name) / _RECORD_FILE)
+def find_record(name: str) -> DeploymentRecord | None:
+    return _read_record(deployment_folder(name) / _RECORD_FILE)
 
 
-def require_record(name: str) -> Record:
+def require_record(name: str) -> DeploymentRecord:
     """Returns the deployment's record, or raises an error that suggests another name."""
     if record := find_record(name):
         return record
     message = f"there is no deployment '{name}'"
-    if names := [record.name for record in every_record()]:
+    if names := [record.name for record in all_records()]:
         message += f"; {suggest(name, names)}"
     raise InputError(message)
 
 
-def every_record() -> list[Record]:
+def all_records() -> list[DeploymentRecord]:
     """Returns the records of all deployments. One that cannot be read gives only a warning."""
     records = []
     for path in sorted(_deployments_folder().glob(f"*/{_RECORD_FILE}")):
@@ -117,12 +117,12 @@ def every_record() -> list[Record]:
     return records
 
 
-def _read_record(path: Path) -> Record | None:
+def _read_record(path: Path) -> DeploymentRecord | None:
     try:
         data = json.loads(path.read_bytes())
         if isinstance(data, dict) and data.get("format", RECORD_FORMAT) != RECORD_FORMAT:
             raise InputError(f"{path} has format {data['format']!r:.20}, from a later release")
-        return Record.model_validate(data)
+        return DeploymentRecord.model_validate(data)
     except FileNotFoundError:
         return None
     except InputError:  # It is a ValueError too, and must not be reworded below.
@@ -142,17 +142,17 @@ def _deployments_folder() -> Path:
     return state_folder() / "deployments"
 
 
-def folder_of(name: str) -> Path:
+def deployment_folder(name: str) -> Path:
     """Returns the folder of the deployment with this name, which need not exist."""
     return _deployments_folder() / hashed_label(name)
 
 
 def log_file(name: str) -> Path:
-    return folder_of(name) / "log"
+    return deployment_folder(name) / "log"
 
 
 def switcher_pid_file(name: str) -> Path:
-    return folder_of(name) / "switcher.pid"
+    return deployment_folder(name) / "switcher.pid"
 
 
 def switcher_process(name: str) -> psutil.Process | None:
@@ -183,7 +183,7 @@ def lock_deployment(name: str) -> Iterator[int]:
     A child process can inherit that. The lock is held until every process has closed it.
     """
     _deployments_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(f"{folder_of(name)}.lock", "ab") as lock_file:
+    with open(f"{deployment_folder(name)}.lock", "ab") as lock_file:
         try:
             fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

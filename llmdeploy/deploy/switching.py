@@ -26,7 +26,7 @@ from llmdeploy.deploy.processes import (
     stop_process,
     with_package_on_path,
 )
-from llmdeploy.deploy.records import Record, find_record, log_file, switcher_pid_file
+from llmdeploy.deploy.records import DeploymentRecord, find_record, log_file, switcher_pid_file
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.progress import log
 
@@ -40,7 +40,9 @@ if os.fork() == 0:
 """
 
 
-def switch_to(new: Record, lock_descriptor: int, while_waiting: Callable[[], None]) -> Record:
+def switch_to(
+    new: DeploymentRecord, lock_descriptor: int, while_waiting: Callable[[], None]
+) -> DeploymentRecord:
     """Starts a switcher from the command, and returns the saved record once `new` is ready."""
     with log_file(new.name).open("ab") as output:
         switcher = subprocess.Popen(
@@ -71,7 +73,7 @@ def switch_to(new: Record, lock_descriptor: int, while_waiting: Callable[[], Non
     outcome = json.loads(outcome_json)
     if "error" in outcome:
         raise LlmdeployError(outcome["error"])
-    return Record.model_validate(outcome["record"])
+    return DeploymentRecord.model_validate(outcome["record"])
 
 
 def switcher_main() -> None:
@@ -88,14 +90,14 @@ def switcher_main() -> None:
                 return  # The command ended before it had sent the whole record.
             outcome: dict[str, object]
             try:
-                record = _replace_or_restore(Record.model_validate_json(record_json))
+                record = _replace_or_restore(DeploymentRecord.model_validate_json(record_json))
                 outcome = {"record": record.model_dump()}
             except LlmdeployError as error:
                 outcome = {"error": str(error)}
         os.write(sys.stdout.fileno(), json.dumps(outcome).encode())
 
 
-def _replace_or_restore(new: Record) -> Record:
+def _replace_or_restore(new: DeploymentRecord) -> DeploymentRecord:
     old = find_record(new.name)
     assert old
     old_environment = stop_process(old, drain=True)

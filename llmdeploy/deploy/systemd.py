@@ -16,7 +16,7 @@ from llmdeploy.deploy.labels import dns_label
 from llmdeploy.errors import InputError
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.sites import host_pool
-from llmdeploy.serve.listening import DRAIN
+from llmdeploy.serve.startup import DRAIN_SIGNAL
 
 # These decide which GPUs the plan means, and where its files are. None of them is a secret.
 _INHERITED_VARIABLES = (
@@ -120,9 +120,9 @@ def _service_section(
         "RestartSec": 5,
         # A MachineError does restart the unit, since at boot the GPU's driver may only be late.
         "RestartPreventExitStatus": InputError.status,
-        "KillSignal": DRAIN.name if serves_http else None,
+        "KillSignal": DRAIN_SIGNAL.name if serves_http else None,
         # While the model loads, the drain signal has no handler yet, and so it ends the process.
-        "SuccessExitStatus": f"{_SIGTERM_EXIT_STATUS} {DRAIN.name}",
+        "SuccessExitStatus": f"{_SIGTERM_EXIT_STATUS} {DRAIN_SIGNAL.name}",
         "MemoryMax": f"{memory_limit_mib(plan, rank)}M",
         "LimitMEMLOCK": "infinity" if plan.kernels.on_gpu else None,
         "NoNewPrivileges": "yes",

@@ -66,7 +66,7 @@ class OutputProcessor:
 
 
 def _append_token(sequence: SequenceState, token: int) -> None:
-    if sequence.grammar and (error := sequence.grammar.accept(token)):
+    if sequence.grammar and (error := sequence.grammar.accept_token(token)):
         _fail(sequence, error)
         return
     sequence.tokens.append(token)
@@ -108,5 +108,5 @@ def _explain_nan(plan: ModelPlan) -> str:
         return "a weight is not finite, or an activation passed float32's range"
     return (
         f"unless the model file is damaged, a value overflowed the {cache.name} KV cache, "
-        f"which holds up to {cache.largest:,.0f}. Set quantization.kv_cache to bf16 or f32"
+        f"which holds up to {cache.max_magnitude:,.0f}. Set quantization.kv_cache to bf16 or f32"
     )

@@ -98,7 +98,7 @@ class PrefixCachePolicy:
 
     def _back_out_of_image(self, sequence: SequenceState, position: int) -> int:
         """Where an image's tokens attend to each other, a cache hit must not end inside one."""
-        if self._capacity.image_span:
+        if self._capacity.bidirectional_image_tokens:
             for image in sequence.request.images:
                 if image.start < position < image.end:
                     return image.start

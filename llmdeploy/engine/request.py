@@ -13,7 +13,7 @@ import numpy as np
 from llmdeploy.engine.thinking_budget import ThinkingBudget
 from llmdeploy.images.loading import PromptImage
 from llmdeploy.spec.recipe import Sampling
-from llmdeploy.text.grammar import Matcher
+from llmdeploy.text.grammar import GrammarMatcher
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +49,9 @@ class Request:
     sampling: Sampling
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    grammar: Matcher | None = None  # requests may share one, since the engine works on a fork
+    grammar: GrammarMatcher | None = (
+        None  # requests may share one, since the engine works on a fork
+    )
     thinking_budget: ThinkingBudget | None = None
 
     use_prefix_cache: bool = True  # whether it may read the prefix cache, and add to it

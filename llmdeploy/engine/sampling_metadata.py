@@ -54,7 +54,7 @@ def build_grammar_masks(
         sequence = scheduled.sequence
         end_row = first_row + scheduled.chunk.logit_rows
         if sequence.grammar and end_row > first_row and not sequence.has_ended:
-            sequence.grammar.fill(masks[first_row:end_row], scheduled.draft_tokens)
+            sequence.grammar.fill_bitmasks(masks[first_row:end_row], scheduled.draft_tokens)
         first_row = end_row
     return masks
 

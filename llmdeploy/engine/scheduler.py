@@ -141,7 +141,7 @@ class Scheduler:
 
     def _min_chunk_tokens(self, sequence: SequenceState) -> int:
         """Where an image's tokens attend to each other, they must all be in one step."""
-        if self._capacity.image_span and (image := sequence.current_image):
+        if self._capacity.bidirectional_image_tokens and (image := sequence.current_image):
             return image.end - image.start
         return 1
 

@@ -12,7 +12,7 @@ from llmdeploy.engine.kv_cache_manager import Page
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.thinking_budget import ThinkingTracker
 from llmdeploy.images.loading import PromptImage
-from llmdeploy.text.grammar import Constraint
+from llmdeploy.text.grammar import TokenConstraint
 
 
 class EncodedImage(NamedTuple):
@@ -32,7 +32,7 @@ class SequenceState:
 
         # Written by the OutputProcessor: the text so far, and what may follow it.
         self.tokens = list(request.prompt)  # the prompt, then each generated token
-        self.grammar: Constraint | None = request.grammar.fork() if request.grammar else None
+        self.grammar: TokenConstraint | None = request.grammar.fork() if request.grammar else None
         self.thinking: ThinkingTracker | None = None
         if request.thinking_budget:
             self.thinking = ThinkingTracker(request.thinking_budget)

@@ -9,7 +9,7 @@ import numpy as np
 
 from llmdeploy.errors import InputError
 from llmdeploy.runner.sampling_metadata import MASK_WORD_BITS
-from llmdeploy.text.grammar import Constraint, allows
+from llmdeploy.text.grammar import TokenConstraint, is_token_allowed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class ThinkingTracker:
         self._has_started_thinking = False
         self.allows_drafts = True
 
-    def constrain_next_token(self, grammar: Constraint | None) -> Constraint | None:
+    def constrain_next_token(self, grammar: TokenConstraint | None) -> TokenConstraint | None:
         """Takes the constraint on the last token, and returns the constraint on the next one."""
         if isinstance(grammar, ForcedTokens):
             if grammar.remaining:
@@ -57,20 +57,20 @@ class ForcedTokens:
     It forces only the first row of a step, so it must not be combined with draft tokens.
     """
 
-    def __init__(self, tokens: Sequence[int], grammar: Constraint | None) -> None:
+    def __init__(self, tokens: Sequence[int], grammar: TokenConstraint | None) -> None:
         self.remaining = list(tokens)
         self.grammar = grammar
 
-    def fill(self, masks: np.ndarray, draft: Sequence[int]) -> None:
+    def fill_bitmasks(self, masks: np.ndarray, draft: Sequence[int]) -> None:
         if self.grammar:
-            self.grammar.fill(masks, draft)
+            self.grammar.fill_bitmasks(masks, draft)
         # The grammar may first need the rest of a character, and then the token has to wait.
-        if self.remaining and allows(masks[0], self.remaining[0]):
+        if self.remaining and is_token_allowed(masks[0], self.remaining[0]):
             word, bit = divmod(self.remaining[0], MASK_WORD_BITS)
             masks[0] = 0
             masks.view(np.uint32)[0, word] = 1 << bit
 
-    def accept(self, token: int) -> InputError | None:
+    def accept_token(self, token: int) -> InputError | None:
         if self.remaining and self.remaining[0] == token:
             del self.remaining[0]
-        return self.grammar.accept(token) if self.grammar else None
+        return self.grammar.accept_token(token) if self.grammar else None

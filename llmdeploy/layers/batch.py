@@ -78,8 +78,8 @@ class ForwardBatch:
         sequences = SequenceTable(
             live=jnp.stack([self.sequence_ends[-1], (self.num_tokens > 0).sum()]),
             table=jnp.stack(columns, 1),
-            owner=self.sequence_of_token,
-            kept=self.num_tokens - self.num_draft_tokens if self.may_hold_drafts else None,
+            token_sequences=self.sequence_of_token,
+            num_kept=self.num_tokens - self.num_draft_tokens if self.may_hold_drafts else None,
         )
         return SequenceMetadata(sequences, self.num_accepted, self.num_rejected)
 

@@ -101,7 +101,7 @@ def _apply_accepted_drafts(block: GatedDeltaNet, scope: Scope) -> jax.Array:
     first_accepted = entry_end - metadata.num_rejected - metadata.num_accepted
     past_the_start = jnp.ones_like(slot)  # position 0 would clear the state
     table = jnp.stack([first_accepted, metadata.num_accepted, past_the_start, slot], 1)
-    accepted = replace(metadata.sequences, table=table, kept=None)
+    accepted = replace(metadata.sequences, table=table, num_kept=None)
     qkv = qkv.reshape(len(updates), -1, heads.head_dim)
     _, recurrent = scope.ops.delta_rule(
         qkv, log_decay, beta, scope.state["recurrent"], heads, accepted

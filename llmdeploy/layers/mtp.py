@@ -1,7 +1,8 @@
 """The input of a multi-token prediction (MTP) layer.
 
 The layer reads a token's embedding and the final hidden state of the token before it, and predicts
-the token after. Every ordinary step runs it to keep its KV cache current. An MTP step runs it alone.
+the token after. Every ordinary step runs it, to keep its KV cache current. An MTP step runs it
+alone.
 """
 
 from __future__ import annotations

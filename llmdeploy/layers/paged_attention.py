@@ -53,8 +53,8 @@ def attention_metadata(
     return AttentionMetadata(
         live=jnp.stack([batch.sequence_ends[-1], (count > 0).sum()]),
         tiles=jnp.stack([first_token, count, first_position, sequence], 1),
-        pages=page_tables,
-        slots=pages * PAGE_SIZE + positions % PAGE_SIZE,
+        page_table=page_tables,
+        slot_mapping=pages * PAGE_SIZE + positions % PAGE_SIZE,
         cos=cos,
         sin=sin,
         tile_tokens=tile_tokens,
@@ -91,7 +91,7 @@ def _mrope_positions(batch: ForwardBatch) -> jax.Array:
 def _cos_and_sin(
     heads: Heads, rope: Rope, positions: jax.Array, divisors: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """[tokens, head_dim] each, such that RoPE is x * cos + x[heads.partners] * sin."""
+    """[tokens, head_dim] each, such that RoPE is x * cos + x[heads.rope_partners] * sin."""
     index = np.arange(heads.head_dim)
     num_pairs = heads.rotary_dim // 2
     pair = np.minimum(index // 2, num_pairs - 1) if heads.interleaved_rope else index % num_pairs
@@ -101,6 +101,6 @@ def _cos_and_sin(
     if positions.shape[1] > 1:
         positions = positions[:, rope.mrope_axes(heads.rotary_dim)[pair]]
     angles = positions * frequencies[pair]
-    signs = np.sign(index - heads.partners)  # 0 for the values that RoPE leaves alone
+    signs = np.sign(index - heads.rope_partners)  # 0 for the values that RoPE leaves alone
     cos = jnp.where(signs != 0, rope.mscale * jnp.cos(angles), 1)
     return cos, jnp.sin(angles) * (rope.mscale * signs).astype(np.float32)

@@ -80,8 +80,10 @@ def _attention_metadata(block: VisionAttention, scope: Scope) -> AttentionMetada
     return AttentionMetadata(
         live=jnp.stack([num_patches, (count > 0).sum()]),
         tiles=jnp.stack([offset, count, first_patch + offset, sequence], 1),
-        pages=jnp.arange(num_pages)[None],
-        slots=jnp.minimum(first_patch + jnp.arange(padded_patches), num_pages * PAGE_SIZE - 1),
+        page_table=jnp.arange(num_pages)[None],
+        slot_mapping=jnp.minimum(
+            first_patch + jnp.arange(padded_patches), num_pages * PAGE_SIZE - 1
+        ),
         cos=cos,
         sin=sin,
         tile_tokens=tile_tokens,

@@ -18,14 +18,14 @@ from llmdeploy.engine.request import Request
 from llmdeploy.engine.thinking_budget import ThinkingBudget
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.llm.logprobs import compute_logprobs
-from llmdeploy.llm.messages import read_chat
+from llmdeploy.llm.messages import parse_chat
 from llmdeploy.llm.options import Options
 from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.spec.recipe import Sampling
-from llmdeploy.text.grammar import Matcher
-from llmdeploy.text.prompting import Prompt, Prompter
-from llmdeploy.text.reply import Reply, ReplyDelta
+from llmdeploy.text.detokenizer import Detokenizer, ReplyDelta
+from llmdeploy.text.grammar import GrammarMatcher
+from llmdeploy.text.prompt_processor import Prompt, PromptProcessor
 
 # A listener is called on the engine's thread, with what each token adds or with a failure.
 Listener = Callable[[ReplyDelta | Exception], object]
@@ -45,14 +45,14 @@ class LLM:
         opened = open_model(plan)
         self.backend = opened.describe_backend()
         # This comes before the weights, so that a tokenizer that cannot be used fails early.
-        self.prompter = Prompter(
+        self.prompt_processor = PromptProcessor(
             opened.header(),
             plan.model.vocab_size,
             plan.capacity.context,
             plan.projector.model if plan.projector else None,
             plan.serving.image_sources,
         )
-        self.tokenizer = self.prompter.tokenizer
+        self.tokenizer = self.prompt_processor.tokenizer
         self._engine: Engine | None = Engine(load_model(opened))
         for pool, usage in self.memory().items():
             log.info(describe_memory(pool, usage, plan.memory[pool]))
@@ -95,7 +95,7 @@ class LLM:
             return False
 
         request = Request(
-            prompt=self.prompter.checked(tokens, room=0),
+            prompt=self.prompt_processor.validate_prompt_ids(tokens, room=0),
             max_tokens=1,
             sampling=Sampling(),
             use_prefix_cache=False,
@@ -110,38 +110,42 @@ class LLM:
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Iterator[str]:
         """Streams the continuation of text or token ids. `options` are the fields of `Options`."""
-        return self._stream_text(self.prompter.of_text(prompt), Options(**options))
+        return self._stream_text(self.prompt_processor.encode_text(prompt), Options(**options))
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
         """Streams the assistant's answer, without its reasoning, to messages in OpenAI's form."""
-        return self._stream_text(self.prompter.of_chat(read_chat(messages)), Options(**options))
+        return self._stream_text(
+            self.prompt_processor.encode_chat(parse_chat(messages)), Options(**options)
+        )
 
     def _stream_text(self, prompt: Prompt, options: Options) -> Iterator[str]:
-        return (delta.text for delta in self.pieces(prompt, options) if delta.text)
+        return (delta.text for delta in self.stream(prompt, options) if delta.text)
 
-    def pieces(self, prompt: Prompt, options: Options) -> Iterator[ReplyDelta]:
+    def stream(self, prompt: Prompt, options: Options) -> Iterator[ReplyDelta]:
         """Yields a delta for each token. Closing the iterator cancels the request."""
         events: SimpleQueue[ReplyDelta | Exception] = SimpleQueue()
-        request = self.request(prompt, options, events.put)
+        request = self.make_request(prompt, options, events.put)
         self.engine.submit(request)
         try:
             yield from read_deltas(events)
         finally:
             request.cancel()
 
-    def request(self, prompt: Prompt, options: Options, listener: Listener) -> Request:
+    def make_request(self, prompt: Prompt, options: Options, listener: Listener) -> Request:
         """Builds a request for `engine.submit`."""
-        grammar = self.prompter.matcher(prompt, options.format)
-        return self.request_with_grammar(prompt, options, listener, grammar)
+        grammar = self.prompt_processor.compile_grammar(prompt, options.structured_output)
+        return self.make_request_with_grammar(prompt, options, listener, grammar)
 
-    def request_with_grammar(
-        self, prompt: Prompt, options: Options, listener: Listener, grammar: Matcher | None
+    def make_request_with_grammar(
+        self, prompt: Prompt, options: Options, listener: Listener, grammar: GrammarMatcher | None
     ) -> Request:
         """Takes the options' grammar already compiled, so that several requests can share it."""
         context_left = self.plan.capacity.context - len(prompt.ids)
         max_tokens = min(options.max_tokens or context_left, context_left)
         reply = self._start_reply(prompt, options, max_tokens)
-        self.prompter.known(options.logit_bias)  # refuses tokens that are not in the vocabulary
+        self.prompt_processor.validate_token_ids(
+            options.logit_bias
+        )  # refuses tokens that are not in the vocabulary
         thinking_budget = self._thinking_budget(options, reply)
         pending_logits: list[np.ndarray] = []  # those of the token that is about to arrive
 
@@ -151,7 +155,7 @@ class LLM:
                 logprobs = compute_logprobs(pending_logits.pop(), token, options.logprobs)
             delta = reply.add(token, logprobs)
             listener(delta)
-            return not delta.finish
+            return not delta.finish_reason
 
         return Request(
             prompt=prompt.ids,
@@ -169,20 +173,22 @@ class LLM:
             on_logits=None if options.logprobs is None else pending_logits.append,
         )
 
-    def _start_reply(self, prompt: Prompt, options: Options, max_tokens: int) -> Reply:
-        reply = self.prompter.reply(prompt, max_tokens, options.stops, options.ignore_eos)
-        reply.stop_token_ids = set(self.prompter.known(options.stop_token_ids))
-        reply.include_stop = options.include_stop_str_in_output
+    def _start_reply(self, prompt: Prompt, options: Options, max_tokens: int) -> Detokenizer:
+        reply = self.prompt_processor.make_detokenizer(
+            prompt, max_tokens, options.stops, options.ignore_eos
+        )
+        reply.stop_token_ids = set(self.prompt_processor.validate_token_ids(options.stop_token_ids))
+        reply.include_stop_string = options.include_stop_str_in_output
         reply.show_control = not options.skip_special_tokens
         return reply
 
-    def _thinking_budget(self, options: Options, reply: Reply) -> ThinkingBudget | None:
+    def _thinking_budget(self, options: Options, reply: Detokenizer) -> ThinkingBudget | None:
         if options.thinking_budget is None:
             return None
         return ThinkingBudget(
             max_tokens=options.thinking_budget,
-            closing_tokens=self.prompter.thought_ending(),
-            is_thinking=lambda: reply.reader.thinking,
+            closing_tokens=self.prompt_processor.reasoning_end_ids(),
+            is_thinking=lambda: reply.parser.is_reasoning,
             max_draft_tokens=self.plan.capacity.draft_tokens,
         )
 
@@ -194,5 +200,5 @@ def read_deltas(events: SimpleQueue[ReplyDelta | Exception]) -> Iterator[ReplyDe
         if isinstance(event, Exception):
             raise event
         yield event
-        if event.finish:
+        if event.finish_reason:
             return

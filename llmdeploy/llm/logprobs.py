@@ -6,7 +6,7 @@ from array import array
 
 import numpy as np
 
-from llmdeploy.text.reply import Logprobs
+from llmdeploy.text.detokenizer import Logprobs
 
 _MIN_LOGPROB = -9999.0  # OpenAI reports this for an impossible token, since JSON has no infinity
 

@@ -11,9 +11,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, Validati
 
 from llmdeploy.errors import InputError
 from llmdeploy.llm.request_model import FailFastList, Item, RequestModel, describe_validation_error
-from llmdeploy.text.chat import IMAGE_MARK, MAX_MESSAGES, TOO_MANY_MESSAGES, Chat, Tool, Turn
-from llmdeploy.text.dialects import Call
+from llmdeploy.text.chat import IMAGE_MARK, MAX_MESSAGES, TOO_MANY_MESSAGES, Chat, ChatMessage, Tool
 from llmdeploy.text.json_values import Json
+from llmdeploy.text.tool_call_formats import ToolCall
 
 # The prefix cache keeps every prompt that it can, so keys that ask for caching change nothing.
 CACHE_HINT_KEYS = {"cache_control", "prompt_cache_breakpoint"}
@@ -176,15 +176,15 @@ class Message(RequestModel):
     tool_calls: FailFastList[_ToolCall] = []
     tool_call_id: str = ""
 
-    def to_chat_message(self) -> Turn:
+    def to_chat_message(self) -> ChatMessage:
         if self.content is None and self.role != "assistant":
             raise InputError(f"a message of the role {self.role} needs its content")
-        return Turn(
+        return ChatMessage(
             role=self.role,
             content=(self.content or "") + self.refusal,
             reasoning=self.reasoning_content or self.reasoning,
             tool_calls=[
-                (call.id, Call(call.function.name, call.function.arguments))
+                (call.id, ToolCall(call.function.name, call.function.arguments))
                 for call in self.tool_calls
             ],
             tool_call_id=self.tool_call_id,
@@ -192,7 +192,7 @@ class Message(RequestModel):
         )
 
 
-def read_chat(messages: Sequence[Mapping[str, Any]]) -> Chat:
+def parse_chat(messages: Sequence[Mapping[str, Any]]) -> Chat:
     """Parses a list of messages in OpenAI's form, as the Python API takes them."""
     try:
         parsed = TypeAdapter(FailFastList[Message]).validate_python(messages)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from llmdeploy.engine.sampling_metadata import MAX_LOGIT_BIASES
 from llmdeploy.errors import InputError
 from llmdeploy.spec.recipe import Sampling
-from llmdeploy.text.reply_grammar import Format
+from llmdeploy.text.reply_grammar import StructuredOutput
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000  # characters
@@ -77,8 +77,8 @@ class Options:
         return self.stop or ()
 
     @property
-    def format(self) -> Format:
-        return Format(self.json_schema, self.grammar, self.regex)
+    def structured_output(self) -> StructuredOutput:
+        return StructuredOutput(self.json_schema, self.grammar, self.regex)
 
     def sampling(self, defaults: Sampling) -> Sampling:
         """Returns the defaults, overridden by the sampling options that are set."""

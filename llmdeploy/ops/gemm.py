@@ -55,11 +55,11 @@ class GemmOps(XlaOps):
         qkv: jax.Array,
         cache: KVCache,
         heads: Heads,
-        at: AttentionMetadata,
+        metadata: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
-        return attention.attend(self.operand_type, qkv, cache, heads, at, sinks, norms)
+        return attention.attend(self.operand_type, qkv, cache, heads, metadata, sinks, norms)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
-        return sizes.attention_tile(heads, tokens)
+        return sizes.attention_tile_tokens(heads, tokens)

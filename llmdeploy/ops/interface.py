@@ -41,7 +41,7 @@ class Ops(ComposedOps, Protocol):
         qkv: jax.Array,
         cache: KVCache,
         heads: Heads,
-        at: AttentionMetadata,
+        metadata: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
@@ -54,7 +54,7 @@ class Ops(ComposedOps, Protocol):
                 keys and values. Latent attention leaves out the values.
             cache: This layer's KV cache.
             heads: The sizes of the heads, and the kind of attention.
-            at: Where each token lies in its sequence and in the cache.
+            metadata: Where each token lies in its sequence and in the cache.
             sinks: float32 [num_heads]: for each head, a further logit in the softmax that has no
                 value.
             norms: The RMS norms of the query heads and of the key heads, applied before RoPE.
@@ -69,7 +69,7 @@ class Ops(ComposedOps, Protocol):
         weight: jax.Array,
         history: jax.Array,
         heads: DeltaHeads,
-        runs: SequenceTable,
+        sequences: SequenceTable,
         epsilon: float,
     ) -> jax.Array:
         """The delta net's causal depthwise convolution, SiLU, and L2 norm of queries and keys.
@@ -80,7 +80,7 @@ class Ops(ComposedOps, Protocol):
             history: float32 [sequences, kernel size - 1, conv_dim]: the inputs before each
                 sequence's first token in this step, oldest first.
             heads: How the channels divide into queries, keys and values.
-            runs: Which tokens form a sequence.
+            sequences: Which tokens form a sequence.
             epsilon: Is added to the sum of squares in the L2 norms.
 
         Returns:
@@ -95,7 +95,7 @@ class Ops(ComposedOps, Protocol):
         beta: jax.Array,
         states: jax.Array,
         heads: DeltaHeads,
-        runs: SequenceTable,
+        sequences: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
         """The gated delta net's recurrence. For each token and value head, with its state S:
 
@@ -110,7 +110,7 @@ class Ops(ComposedOps, Protocol):
             states: float32 [slots, num_v_heads, head_dim, head_dim]. Each family orders a slot's
                 values in its own way. A sequence at position 0 starts from zeros.
             heads: The numbers and the size of the heads.
-            runs: Which tokens form a sequence, and the slot of its state.
+            sequences: Which tokens form a sequence, and the slot of its state.
 
         Returns:
             float32 [tokens, num_v_heads, head_dim], and the updated states.

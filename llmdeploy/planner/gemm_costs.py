@@ -49,7 +49,7 @@ class GemmTimes:
 
     def seconds_per_weight(self, rows: int) -> float:
         """To multiply a weight with so many rows, beside the time to read it once."""
-        if rows <= sizes.FUSED_ROWS:
+        if rows <= sizes.MAX_FUSED_TOKENS:
             return rows / (_FUSED_WEIGHTS_PER_SECOND * self.kernels.processors)
         bytes_moved = 2 * _operand_bytes(self.kernels) + _UNPACKED_BYTES
         return bytes_moved / self.bandwidth + 2 * rows / self.operations
@@ -64,7 +64,7 @@ class GemmTimes:
         padded_tokens = self.padded_step(tokens).tokens
         if sizes.experts_are_fused(padded_tokens, experts.top_k, experts.num_local_experts):
             return padded_tokens * experts.top_k / experts.num_experts, 1
-        tile = sizes.expert_tile(padded_tokens, experts.top_k, experts.num_local_experts)
+        tile = sizes.expert_tile_tokens(padded_tokens, experts.top_k, experts.num_local_experts)
         full_tiles = tokens * experts.top_k / experts.num_experts / tile
         # Routing is uneven, so an expert's last tile is half empty.
         return max(touched, full_tiles + touched / 2), tile
@@ -79,11 +79,11 @@ class GemmTimes:
         products = 2 * (heads.head_dim + heads.v_head_dim) / self.operations
         per_query_and_key = heads.num_heads * (_SCORE_BYTES / self.bandwidth + products)
 
-        tile = sizes.attention_tile(heads, self.padded_step(tokens).tokens)
+        tile = sizes.attention_tile_tokens(heads, self.padded_step(tokens).tokens)
         if tile == 1 or tokens == sequences:
             chunk_keys = sizes.DECODE_PAGES * PAGE_SIZE
             keys = tokens * (visible + chunk_keys)
-            batches = keys / (sizes.decode_batches(heads, tokens)[1] * chunk_keys)
+            batches = keys / (sizes.decode_batch_sizes(heads, tokens)[1] * chunk_keys)
             passes = math.ceil(batches) if batches > 1 else 0  # a single batch needs no loop
             launching = passes * self._launch_seconds(_DECODE_ATTENTION_LAUNCHES)
             return keys * (per_key + per_query_and_key) + launching
@@ -106,7 +106,7 @@ class GemmTimes:
 
     def layer_launch_seconds(self, works: Sequence[Work], tokens: int, sequences: int) -> float:
         launches = _LAYER_LAUNCHES + sum(work.extra_gemm_launches for work in works)
-        if self.padded_step(tokens).tokens > sizes.FUSED_ROWS:
+        if self.padded_step(tokens).tokens > sizes.MAX_FUSED_TOKENS:
             launches *= 3  # dequantizing and scaling have launches of their own
         seconds = self._launch_seconds(launches)
         if tokens > 1 and any(work.recurrence for work in works):
@@ -127,7 +127,7 @@ def recurrence_passes(tokens: int, sequences: int) -> int:
 
 def dequantized_bytes(kernels: Kernels, weights: int) -> float:
     """The scratch while a matrix of so many weights is multiplied."""
-    return min(weights, sizes.DECODED_AT_ONCE) * (_operand_bytes(kernels) + 0.5)
+    return min(weights, sizes.DEQUANTIZED_AT_ONCE) * (_operand_bytes(kernels) + 0.5)
 
 
 def attention_bytes(heads: Heads, kernels: Kernels, capacity: Capacity) -> float:
@@ -139,14 +139,14 @@ def attention_bytes(heads: Heads, kernels: Kernels, capacity: Capacity) -> float
     per_key = heads.num_kv_heads * (heads.head_dim + heads.v_head_dim) * per_value
     per_query_and_key = heads.num_heads * (4 + operand)
 
-    tile = sizes.attention_tile(heads, step.tokens)
+    tile = sizes.attention_tile_tokens(heads, step.tokens)
     running_outputs = 12 * tile * heads.num_heads * heads.v_head_dim
     prefill = (
         sizes.PREFILL_PAGES * PAGE_SIZE * (per_key + tile * per_query_and_key) + running_outputs
     )
 
-    queries = max(step.sequences, sizes.FUSED_ROWS)
-    keys = sizes.decode_batches(heads, queries)[1] * sizes.DECODE_PAGES * PAGE_SIZE
+    queries = max(step.sequences, sizes.MAX_FUSED_TOKENS)
+    keys = sizes.decode_batch_sizes(heads, queries)[1] * sizes.DECODE_PAGES * PAGE_SIZE
     decode = keys * (per_key + 2 * per_query_and_key)
     masks = queries * capacity.context
     return max(prefill, decode) + masks
@@ -154,14 +154,14 @@ def attention_bytes(heads: Heads, kernels: Kernels, capacity: Capacity) -> float
 
 def experts_bytes(experts: RoutedExperts, hidden_size: int, kernels: Kernels, tokens: int) -> float:
     operand = _operand_bytes(kernels)
-    tile = sizes.expert_tile(tokens, experts.top_k, experts.num_local_experts)
+    tile = sizes.expert_tile_tokens(tokens, experts.top_k, experts.num_local_experts)
     pairs = tokens * experts.top_k  # of a token and one of its experts
     intermediate_size = experts.intermediate_size
 
     def batch_bytes(rows: int, columns: int) -> float:
         matrix = rows * columns * (operand + _UNPACKED_BYTES)
         activations = tile * (4 * rows + operand * columns)
-        tiles = sizes.expert_tiles_at_once(experts.num_local_experts, tile, rows, columns)
+        tiles = sizes.expert_tiles_per_batch(experts.num_local_experts, tile, rows, columns)
         return tiles * (matrix + activations)
 
     up = pairs * 4 * intermediate_size + batch_bytes(2 * intermediate_size, hidden_size)

@@ -6,9 +6,9 @@ from llmdeploy.errors import RecipeError
 from llmdeploy.plans.capacity import Capacity, StepShape
 from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.spec.profile import Profile
-from llmdeploy.spec.recipe import Family, Recipe
+from llmdeploy.spec.recipe import KernelFamily, Recipe
 from pallas_kernels.arithmetic import round_up
-from pallas_kernels.gpu_sizes import MOST_DEQUANTIZED_BYTES
+from pallas_kernels.gpu_sizes import MAX_DEQUANTIZED_BYTES
 
 # The CPU kernels skip padding, so they need few sizes; plain XLA and cuBLAS compute all of it.
 _STEP_TOKENS = {
@@ -50,14 +50,14 @@ def choose_kernels(recipe: Recipe, profile: Profile) -> tuple[Kernels, Kernels]:
     )
     if family == "pallas":
         smallest_card = min(card.memory.value for card in profile.cards)
-        limit = min(int(_MAX_DEQUANTIZED_FRACTION * smallest_card), MOST_DEQUANTIZED_BYTES)
+        limit = min(int(_MAX_DEQUANTIZED_FRACTION * smallest_card), MAX_DEQUANTIZED_BYTES)
         kernels = kernels.model_copy(update={"tiles": profile.tiles, "dequantized_bytes": limit})
         if gpu.backend == "emulated":
             kernels = kernels.model_copy(update=_EMULATED_CARD)
     return kernels, cpu_kernels
 
 
-def _check_profile_has(family: Family, profile: Profile) -> None:
+def _check_profile_has(family: KernelFamily, profile: Profile) -> None:
     gpu = profile.gpu
     if family == "gemm" and gpu is None:
         raise RecipeError(
@@ -90,8 +90,13 @@ def step_shapes(
         if size <= largest_useful and (size <= largest_decode or size >= _SMALLEST_PREFILL_STEP)
     ]
     # An image whose tokens attend to each other must fit one step, beside the decoding requests.
-    if capacity.image_span and sizes[-1] < capacity.image_span + parallel:
-        sizes.append(round_up(capacity.image_span + parallel, _SMALLEST_PREFILL_STEP))
+    if (
+        capacity.bidirectional_image_tokens
+        and sizes[-1] < capacity.bidirectional_image_tokens + parallel
+    ):
+        sizes.append(
+            round_up(capacity.bidirectional_image_tokens + parallel, _SMALLEST_PREFILL_STEP)
+        )
     smallest_with_images = min(_SMALLEST_PREFILL_STEP, sizes[-1])
     return tuple(
         StepShape(

@@ -11,10 +11,10 @@ from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.ops.cpu import sizes as cpu_sizes
 from llmdeploy.plans.model_plan import ModelPlan, PlacedTensor
 from llmdeploy.plans.sites import CPU
-from llmdeploy.spec.recipe import Family
+from llmdeploy.spec.recipe import KernelFamily
 from llmdeploy.units import format_bytes
 from pallas_kernels import gpu_sizes
-from pallas_kernels.format_limits import unmet_need
+from pallas_kernels.format_limits import unmet_requirement
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_BLOCK, CACHE_TYPES
 
@@ -45,7 +45,7 @@ _MULTIPLES = {
 }
 
 
-def head_dim_multiple(family: Family) -> int:
+def head_dim_multiple(family: KernelFamily) -> int:
     """What a vision encoder pads its heads to. Plain XLA gains from the CPU's alignment too."""
     return max(_MULTIPLES[family].v_head_dim, _MULTIPLES["cpu"].v_head_dim)
 
@@ -56,16 +56,16 @@ def weight_type_problem(type_name: str, plan: ModelPlan) -> str | None:
         return f"which is not supported; llmdeploy runs {', '.join(FORMATS)}"
     weight_format = FORMATS[type_name]
     for family in (plan.kernels.family, plan.cpu_kernels.family):
-        if need := unmet_need(weight_format, family):
+        if need := unmet_requirement(weight_format, family):
             problem = f"which the {family} kernels cannot run: they need {need}"
-            if unmet_need(weight_format, "xla"):
+            if unmet_requirement(weight_format, "xla"):
                 return problem
             return f"{problem}. Set `kernels: xla` to run it slowly"
     return None
 
 
 def check_sizes(
-    family: Family,
+    family: KernelFamily,
     model: BlockModel,
     tensors: Mapping[str, TensorInfo | PlacedTensor],
     cache_type: str,

@@ -113,7 +113,7 @@ def pool_capacities(plan: ModelPlan, limits: Limits, totals: Mapping[str, int]) 
         sizes[pool] = profile.host.memory.value - limits.taken.get(pool, 0)
     if profile.link.kind == "shared" and GPU in sizes:
         # With unified memory, the GPU gets what the host's own needs leave.
-        for rank in range(profile.hosts):
+        for rank in range(profile.num_hosts):
             gpu_pool = f"gpu:{rank}"
             shared = sizes[host_pool(rank)] - limits.taken.get(gpu_pool, 0)
             sizes[gpu_pool] = max(0, min(sizes[gpu_pool], shared - totals[host_pool(rank)]))
@@ -152,7 +152,7 @@ def _pinned_gaps(sizes: Sequence[int]) -> int:
 
 
 def _host_pools(plan: ModelPlan) -> list[str]:
-    hosts = 1 if plan.kernels.backend == CPU else plan.profile.hosts
+    hosts = 1 if plan.kernels.backend == CPU else plan.profile.num_hosts
     return [host_pool(rank) for rank in range(hosts)]
 
 

@@ -10,7 +10,7 @@ from llmdeploy.planner.memory import Limits, pool_capacities, usable_bytes
 from llmdeploy.planner.planner import make_plan
 from llmdeploy.plans.plan import Plan
 from llmdeploy.spec import machine
-from llmdeploy.spec.loading import Loaded
+from llmdeploy.spec.loading import LoadedRecipe
 from llmdeploy.units import format_bytes
 
 # A desktop's use of its card wavers. A new plan leaves it one or two such margins to grow by, and
@@ -30,12 +30,14 @@ class Neighbour:
     replaced: bool  # it will give its memory back
 
 
-def plan_here(loaded: Loaded) -> Plan:
+def plan_here(loaded: LoadedRecipe) -> Plan:
     """A plan for this process to run now."""
     return beside_others(make_plan(loaded), loaded)
 
 
-def beside_others(alone: Plan, loaded: Loaded | None, neighbours: Sequence[Neighbour] = ()) -> Plan:
+def beside_others(
+    alone: Plan, loaded: LoadedRecipe | None, neighbours: Sequence[Neighbour] = ()
+) -> Plan:
     """`alone` is the plan for an empty machine.
 
     With its recipe as `loaded`, it is planned again. Without, only whether it fits can change.
@@ -70,20 +72,22 @@ def beside_others(alone: Plan, loaded: Loaded | None, neighbours: Sequence[Neigh
     return plan.model_copy(update={"notices": tuple(dict.fromkeys([*plan.notices, *notices]))})
 
 
-def _cards_of(plan: Plan) -> list[machine.Card]:
+def _cards_of(plan: Plan) -> list[machine.DetectedGpu]:
     try:
         return machine.cards() if plan.kernels.on_gpu else []
     except MachineError:  # a broken driver must not stop planning for another machine
         return []
 
 
-def _is_this_machine(plan: Plan, cards: Sequence[machine.Card]) -> bool:
+def _is_this_machine(plan: Plan, cards: Sequence[machine.DetectedGpu]) -> bool:
     if plan.kernels.on_gpu:
         return any(card.architecture == plan.kernels.target for card in cards)
     return plan.profile.host.name == machine.processor_name()
 
 
-def _held_by_other_programs(card: machine.Card, pool: str, neighbours: Sequence[Neighbour]) -> int:
+def _held_by_other_programs(
+    card: machine.DetectedGpu, pool: str, neighbours: Sequence[Neighbour]
+) -> int:
     """What is in use, less the plans of deployments that stay and all that others give back."""
     by_pid = machine.memory_by_process(card) if neighbours and card.used else {}
     held = card.used

@@ -22,8 +22,8 @@ from llmdeploy.planner.unplaced import UnplacedModel, read_model
 from llmdeploy.plans.model_plan import Kernels, ModelPlan
 from llmdeploy.plans.plan import Plan, RuleMatch
 from llmdeploy.plans.sites import ALL_GPUS, CPU, cards_of
-from llmdeploy.spec.loading import Loaded
-from llmdeploy.spec.recipe import Interface, Recipe, Sampling, Serving
+from llmdeploy.spec.loading import LoadedRecipe
+from llmdeploy.spec.recipe import Recipe, Sampling, Serving, ServingInterface
 
 # The recipe's sampling keys, and their names under `general.sampling.` in a GGUF file.
 _GGUF_SAMPLING_KEYS = {
@@ -36,7 +36,7 @@ _GGUF_SAMPLING_KEYS = {
 }
 
 
-def make_plan(loaded: Loaded, taken: Mapping[str, int] | None = None) -> Plan:
+def make_plan(loaded: LoadedRecipe, taken: Mapping[str, int] | None = None) -> Plan:
     """`taken` is the memory of each pool that other processes hold."""
     try:
         return _make_plan(loaded, taken or {})
@@ -44,7 +44,7 @@ def make_plan(loaded: Loaded, taken: Mapping[str, int] | None = None) -> Plan:
         raise loaded.document.error(error.key, str(error)) from None
 
 
-def _make_plan(loaded: Loaded, taken: Mapping[str, int]) -> Plan:
+def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
     recipe = loaded.recipe
     unplaced, header = read_model(recipe, loaded.profile)
     draft = draft_model_of(recipe, loaded.profile, header)
@@ -137,7 +137,7 @@ def _rule_matches(
     )
 
 
-def _interface(serving: Serving, header: Header) -> Interface:
+def _interface(serving: Serving, header: Header) -> ServingInterface:
     """Sampling settings come from the recipe, else from the model's file if they are valid."""
     sampling = serving.sampling
     for name, key in _GGUF_SAMPLING_KEYS.items():
@@ -145,8 +145,8 @@ def _interface(serving: Serving, header: Header) -> Interface:
         if name not in serving.sampling.model_fields_set and isinstance(value, int | float):
             with suppress(ValidationError):
                 sampling = Sampling(**sampling.model_dump() | {name: round(value, 6)})
-    fields = {name: getattr(serving, name) for name in Interface.model_fields}
-    return Interface(**fields | {"sampling": sampling})
+    fields = {name: getattr(serving, name) for name in ServingInterface.model_fields}
+    return ServingInterface(**fields | {"sampling": sampling})
 
 
 def _check_placement(plan: ModelPlan, header: Header) -> None:
@@ -155,6 +155,6 @@ def _check_placement(plan: ModelPlan, header: Header) -> None:
         check_sizes(plan.cpu_kernels.family, plan.model, header.tensors, plan.capacity.cache_type)
     if plan.profile.cluster and plan.head_site not in (CPU, ALL_GPUS):
         (card,) = cards_of(plan.head_site, plan.profile)
-        if plan.profile.host_of(card) != 0:
+        if plan.profile.rank_of_gpu(card) != 0:
             head = plan.model.head.anchor
             raise InputError(f"rank 0 serves, so {head} must be on one of its GPUs")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from llmdeploy.arch.from_header import read_vision_config
 from llmdeploy.arch.tensors import TensorSpec
 from llmdeploy.arch.vision import VisionConfig
-from llmdeploy.checkpoint.source import Source, locate
+from llmdeploy.checkpoint.source import Source, locate_source
 from llmdeploy.errors import InputError, RecipeError
 from llmdeploy.planner.kernel_limits import check_sizes, head_dim_multiple, weight_type_problem
 from llmdeploy.planner.unplaced import Places, never_loaded, place_tensor
@@ -108,7 +108,7 @@ def _locate(recipe: Recipe, model_source: Source) -> Source:
     if recipe.model.source.startswith(HUB_PREFIX) and not name.startswith((HUB_PREFIX, "/")):
         source = Source(model_source.location, model_source.commit, name)
     else:
-        source = locate(name, None, None)
+        source = locate_source(name, None, None)
     if not source.file or not name.lower().endswith(".gguf"):
         raise InputError("name a .gguf file")
     return source

@@ -120,7 +120,7 @@ def _cpu_work_per_weight(weight_format: Format, rows: float, instruction_set: st
         return (
             0.55 * rows + 6 if multiplies_as_int16(weight_format, instruction_set, rows) else rows
         )
-    unpacking = 88 / weight_format.run if weight_format.grid else 2
+    unpacking = 88 / weight_format.grid_entry_size if weight_format.grid else 2
     per_row = 1.0
     if weight_format.minimum:
         per_row += 0.12
@@ -198,7 +198,7 @@ def link_rate(profile: Profile, ideal: bool = False) -> float:
     if link.kind == "shared":
         rate = profile.cards[0].bandwidth.value
     elif link.kind == "separate":
-        rate = min(rate, profile.host.bandwidth.value * profile.hosts / len(profile.cards))
+        rate = min(rate, profile.host.bandwidth.value * profile.num_hosts / len(profile.cards))
     return rate if ideal else rate * _LINK_EFFICIENCY
 
 

@@ -16,8 +16,8 @@ from llmdeploy.plans.capacity import Capacity, StepShape
 from llmdeploy.plans.model_plan import Kernels, ModelPlan, ProjectorPlan
 from pallas_kernels import reference_sizes
 from pallas_kernels.arithmetic import ceil_div, round_up
-from pallas_kernels.gemm.sizes import FUSED_ROWS
-from pallas_kernels.gpu_sizes import estimated_sorted_rows, gemm_bytes
+from pallas_kernels.gemm.sizes import MAX_FUSED_TOKENS
+from pallas_kernels.gpu_sizes import dequantized_weight_bytes, estimated_sorted_rows
 from pallas_kernels.heads import PAGE_SIZE, Heads
 
 _FLOAT = 4  # bytes
@@ -185,7 +185,9 @@ def _gemm_route_bytes(plan: ModelPlan, works: set[Work]) -> int:
         products.append((hidden_size, work.intermediate_size, _FLOAT))
     peak = 0
     for rows, columns, result_bytes in products:
-        if matrix_bytes := gemm_bytes(tokens, rows * columns, plan.kernels.dequantized_bytes):
+        if matrix_bytes := dequantized_weight_bytes(
+            tokens, rows * columns, plan.kernels.dequantized_bytes
+        ):
             peak = max(peak, matrix_bytes + tokens * (rows * result_bytes + 2 * columns))
     return peak
 
@@ -194,7 +196,7 @@ def _xla_dequantized_bytes(plan: ModelPlan, kernels: Kernels) -> int:
     """The reference kernels dequantize a piece of a matrix at a time, in three float32 copies."""
     mlp_sizes = [work.intermediate_size for work in _all_works(plan) if not work.experts]
     rows = max([plan.model.vocab_size, *mlp_sizes])
-    at_once = reference_sizes.DECODED_AT_ONCE["gpu" if kernels.on_gpu else "cpu"]
+    at_once = reference_sizes.DEQUANTIZED_AT_ONCE["gpu" if kernels.on_gpu else "cpu"]
     return 3 * _FLOAT * min(rows * plan.model.hidden_size, at_once)
 
 
@@ -202,9 +204,9 @@ def _head_bytes(plan: ModelPlan, kernels: Kernels, step: StepShape) -> float:
     """What the head and then the sampler need beside the logits."""
     weights = plan.model.vocab_size * plan.model.hidden_size
     dequantized: float = 0
-    if kernels.family == "gemm" and step.logit_rows > FUSED_ROWS:
+    if kernels.family == "gemm" and step.logit_rows > MAX_FUSED_TOKENS:
         dequantized = gemm_costs.dequantized_bytes(kernels, weights)
     elif kernels.family == "pallas":
-        dequantized = gemm_bytes(step.logit_rows, weights, kernels.dequantized_bytes)
+        dequantized = dequantized_weight_bytes(step.logit_rows, weights, kernels.dequantized_bytes)
     sampled_rows = step.logit_rows if kernels.on_gpu else 1  # a CPU samples row by row
     return max(dequantized, _LOGIT_COPIES * _FLOAT * plan.model.vocab_size * sampled_rows)

@@ -124,8 +124,10 @@ class Search:
             cache_type=cache_type or self.recipe.quantization.kv_cache,
             steps=(),
             prefix_cache=serving.prefix_cache,
-            image_span=vision.max_image_tokens if vision and vision.family.bidirectional else 0,
-            draft_tokens=serving.speculative.most if serving.speculative else 0,
+            bidirectional_image_tokens=vision.max_image_tokens
+            if vision and vision.family.bidirectional
+            else 0,
+            draft_tokens=serving.speculative.max_draft_tokens if serving.speculative else 0,
         )
         steps = step_shapes(plan.kernels, capacity, plan.model.hidden_size if vision else 0)
         return capacity.model_copy(update={"steps": steps})

@@ -1,4 +1,4 @@
-"""How a model may be split among a profile's GPUs: by layers, or by tensor or expert parallelism."""
+"""How a model may be split among GPUs: by layers, or by tensor or expert parallelism."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import RecipeError
 from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.plans.sites import CPU, HOST
-from llmdeploy.spec.recipe import Recipe, Split
+from llmdeploy.spec.recipe import Recipe, SplitMode
 
 
 def allowed_splits(
     recipe: Recipe, plan: ModelPlan, rules_on_model: Sequence[int]
-) -> list[Split | None]:
+) -> list[SplitMode | None]:
     """None is the first GPU alone. Rules outside `rules_on_model` match only the projector."""
     num_gpus = 0 if plan.kernels.backend == CPU else len(plan.profile.cards)
     # Under tensor parallelism the whole step runs on all GPUs, so no rule may name a single site.
@@ -32,7 +32,7 @@ def allowed_splits(
         return [None]
     if recipe.shares:
         return ["layer"]
-    splits: list[Split | None] = []
+    splits: list[SplitMode | None] = []
     if not plan.profile.cluster and not naming_a_site:
         splits.append(None)
     splits.append("layer")
@@ -63,7 +63,7 @@ def _check_gpus_exist(
         raise RecipeError(("split",), f"a {recipe.split} split needs several GPUs, and {available}")
 
 
-def apply_split(plan: ModelPlan, header: Header, split: Split | None) -> ModelPlan:
+def apply_split(plan: ModelPlan, header: Header, split: SplitMode | None) -> ModelPlan:
     model = plan.model
     if split in ("tensor", "expert"):
         model = shard_where_possible(

@@ -11,7 +11,7 @@ from functools import cached_property
 from llmdeploy.arch.from_header import read_model_config
 from llmdeploy.arch.tensors import Role, TensorSpec
 from llmdeploy.checkpoint.header import Header, TensorInfo
-from llmdeploy.checkpoint.source import inspect
+from llmdeploy.checkpoint.source import inspect_source
 from llmdeploy.errors import InputError
 from llmdeploy.planner.kernel_choice import choose_kernels
 from llmdeploy.planner.kernel_limits import check_sizes, weight_type_problem
@@ -27,7 +27,7 @@ OffloadUnit = list[TensorSpec]  # matrices of one layer that leave the GPU toget
 
 def read_model(recipe: Recipe, profile: Profile) -> tuple[ModelPlan, Header]:
     """A plan that has its model and kernels, but no capacity or placement yet."""
-    source, header = inspect(recipe)
+    source, header = inspect_source(recipe)
     speculative = recipe.serving.speculative
     model = read_model_config(
         header, with_mtp_layer=bool(speculative and speculative.type == "mtp")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from llmdeploy.arch.state import StateSpec
-from llmdeploy.spec.values import Strict
+from llmdeploy.spec.values import StrictModel
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import PAGE_SIZE
 
 
-class StepShape(Strict):
+class StepShape(StrictModel):
     """A size that the step is compiled for. A batch is padded to the first that holds it."""
 
     tokens: int
@@ -18,14 +18,16 @@ class StepShape(Strict):
     mtp: bool = False  # it runs only the model's MTP layer
 
 
-class Capacity(Strict):
+class Capacity(StrictModel):
     context: int  # tokens of one request
     parallel: int  # requests that run at once, each in a slot
     cache_tokens: int  # of the KV cache, which all requests share
     cache_type: str
     steps: tuple[StepShape, ...]  # from the smallest up
     prefix_cache: bool = False
-    image_span: int = 0  # if an image's tokens all attend to each other, the most that one has
+    bidirectional_image_tokens: int = (
+        0  # if an image's tokens all attend to each other, the most that one has
+    )
     draft_tokens: int = 0  # the most that a step verifies for one request
 
     @property

@@ -16,8 +16,8 @@ from llmdeploy.checkpoint.source import Source
 from llmdeploy.plans.capacity import Capacity, StepShape
 from llmdeploy.plans.sites import CPU, HOST
 from llmdeploy.spec.profile import Backend, Profile
-from llmdeploy.spec.recipe import Family, Split, Weights
-from llmdeploy.spec.values import Strict
+from llmdeploy.spec.recipe import KernelFamily, SplitMode, WeightsMode
+from llmdeploy.spec.values import StrictModel
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
@@ -29,8 +29,8 @@ from pallas_kernels.tiles import Tile
 _ALL_LOGITS_TOKENS = 64  # in the step that gives every token's logits
 
 
-class Kernels(Strict):
-    family: Family
+class Kernels(StrictModel):
+    family: KernelFamily
     backend: Backend | Literal["cpu"]
     target: str  # an instruction set, or a GPU architecture
     threads: int  # on the host
@@ -71,14 +71,14 @@ class PlacedTensor:
         return sum(self.bytes.values())
 
 
-class PlacedModel(Strict):
+class PlacedModel(StrictModel):
     """What the planner counts and the loader allocates, for any model of blocks."""
 
-    # Whether a tensor's planned type may differ from the file's. Otherwise a converted file is made.
+    # Whether a tensor's planned type may differ from the file's. If not, the file is converted.
     quantizes_on_load: ClassVar[bool] = False
 
     source: Source
-    weights: Weights = "stored"
+    weights: WeightsMode = "stored"
     profile: Profile
     kernels: Kernels
     model: InstanceOf[BlockModel]
@@ -120,7 +120,7 @@ class ModelPlan(PlacedModel):
     model: InstanceOf[ModelConfig]
     cpu_kernels: Kernels  # for what a plan with GPUs leaves to the CPU
     capacity: Capacity
-    split: Split | None
+    split: SplitMode | None
 
     def kernels_at(self, site: str) -> Kernels:
         return self.cpu_kernels if site == CPU else self.kernels

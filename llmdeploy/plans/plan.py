@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.plans.model_plan import ModelPlan, ProjectorPlan
-from llmdeploy.spec.recipe import Interface, Speculation
-from llmdeploy.spec.values import Strict
+from llmdeploy.spec.recipe import ServingInterface, SpeculationType
+from llmdeploy.spec.values import StrictModel
 from llmdeploy.units import format_bytes
 
 
-class Memory(Strict):
+class Memory(StrictModel):
     """One pool's bytes."""
 
     capacity: int
@@ -23,7 +23,7 @@ class Memory(Strict):
         return self.weights + self.cache + self.scratch + self.reserve
 
 
-class RuleMatch(Strict):
+class RuleMatch(StrictModel):
     """The tensors that a placement rule matched."""
 
     rule: str
@@ -32,7 +32,7 @@ class RuleMatch(Strict):
     bytes: int
 
 
-class Speed(Strict):
+class Speed(StrictModel):
     prompt: int
     depth: int
     streams: int
@@ -59,8 +59,8 @@ class Plan(ModelPlan):
     remedies: tuple[str, ...]  # settings, each of which would make it fit
     notices: tuple[str, ...]
     profile_commits: dict[str, str]
-    serving: Interface
-    speculation: Speculation | None
+    serving: ServingInterface
+    speculation: SpeculationType | None
     draft: ModelPlan | None
     projector: ProjectorPlan | None
     digests: dict[str, str] = {}  # of the model's files on this machine, in a saved plan

@@ -17,7 +17,7 @@ from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.schema import PLAN_FORMAT, SavedPlan
 from llmdeploy.plans.serialization import from_saved, to_saved
 from llmdeploy.progress import log
-from llmdeploy.storage import replacing
+from llmdeploy.storage import atomic_write
 
 MAX_PLAN_BYTES = 32 << 20
 # Release 0.2 pinned a file by the digest of so many samples of it.
@@ -34,7 +34,7 @@ def save_plan(plan: Plan, path: Path) -> None:
         raise InputError(f"{path} exists and is not a saved plan, so it is left alone")
     # Notices are about the moment of planning, and would make equal plans differ.
     pinned = plan.model_copy(update={"digests": _digests(plan), "notices": ()})
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(plan_as_json(pinned) + "\n", encoding="utf-8")
 
 

@@ -15,8 +15,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from llmdeploy.spec.profile import Backend, Profile
-from llmdeploy.spec.recipe import Family, Interface, Speculation, Split, Weights
-from llmdeploy.spec.values import Strict
+from llmdeploy.spec.recipe import (
+    KernelFamily,
+    ServingInterface,
+    SpeculationType,
+    SplitMode,
+    WeightsMode,
+)
+from llmdeploy.spec.values import StrictModel
 from pallas_kernels.tiles import Tile
 
 PLAN_FORMAT = 2
@@ -24,7 +30,7 @@ Site = Annotated[str, Field(pattern=r"^(cpu|gpus|gpu:\d+)$")]
 CacheTypeName = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 
 
-class SavedSource(Strict):
+class SavedSource(StrictModel):
     location: str  # a folder, or hf://owner/repository
     commit: str | None
     file: str | None  # a GGUF file in it; None for safetensors
@@ -32,8 +38,8 @@ class SavedSource(Strict):
     mix: str | None  # the quantization that is made
 
 
-class SavedKernels(Strict):
-    family: Family
+class SavedKernels(StrictModel):
+    family: KernelFamily
     backend: Backend | Literal["cpu"]
     target: str
     threads: PositiveInt
@@ -43,14 +49,14 @@ class SavedKernels(Strict):
     dequantized_bytes: NonNegativeInt
 
 
-class SavedStep(Strict):
+class SavedStep(StrictModel):
     tokens: PositiveInt
     sequences: PositiveInt
     logit_rows: PositiveInt
     images: bool
 
 
-class SavedCapacity(Strict):
+class SavedCapacity(StrictModel):
     context: PositiveInt
     parallel: PositiveInt
     cache_tokens: PositiveInt
@@ -61,7 +67,7 @@ class SavedCapacity(Strict):
     steps: list[SavedStep] = Field(min_length=1)
 
 
-class SavedTensor(Strict):
+class SavedTensor(StrictModel):
     type: str
     shape: list[NonNegativeInt] = Field(min_length=1)
     site: Site
@@ -69,25 +75,25 @@ class SavedTensor(Strict):
     bytes: dict[str, NonNegativeInt]
 
 
-class SavedModel(Strict):
+class SavedModel(StrictModel):
     metadata: dict[str, Any]  # the GGUF keys that describe the architecture
     mtp_layer: bool  # whether the layer for multi-token prediction is loaded
     sharded: list[str]  # the output matrix of each block that is split among GPUs
 
 
-class SavedModelPlan(Strict):
+class SavedModelPlan(StrictModel):
     source: SavedSource
-    weights: Weights
+    weights: WeightsMode
     kernels: SavedKernels
     cpu_kernels: SavedKernels
     capacity: SavedCapacity
-    split: Split | None
+    split: SplitMode | None
     model: SavedModel
     layer_sites: list[Site]
     tensors: dict[str, SavedTensor]
 
 
-class SavedProjector(Strict):
+class SavedProjector(StrictModel):
     source: SavedSource
     metadata: dict[str, Any]
     site: Site
@@ -99,7 +105,7 @@ class SavedProjector(Strict):
     tensors: dict[str, SavedTensor]
 
 
-class SavedMemory(Strict):
+class SavedMemory(StrictModel):
     capacity: int
     weights: int
     cache: int
@@ -107,14 +113,14 @@ class SavedMemory(Strict):
     reserve: int
 
 
-class SavedRule(Strict):
+class SavedRule(StrictModel):
     rule: str
     to: str
     tensors: int
     bytes: int
 
 
-class SavedSpeed(Strict):
+class SavedSpeed(StrictModel):
     prompt: int
     depth: int
     streams: int
@@ -129,7 +135,7 @@ class SavedPrediction(SavedSpeed):
     assumed: list[str]
 
 
-class SavedSummary(Strict):
+class SavedSummary(StrictModel):
     format: Literal[2]
     name: str
     default_name: bool
@@ -141,8 +147,8 @@ class SavedSummary(Strict):
     notices: list[str]
     profile: Profile
     profile_commits: dict[str, str]
-    serving: Interface
-    speculation: Speculation | None
+    serving: ServingInterface
+    speculation: SpeculationType | None
     digests: dict[str, str]
 
 

@@ -33,5 +33,5 @@ def pools_of(site: str, profile: Profile, pinned: bool = False) -> list[str]:
     if site == CPU:
         return [HOST]
     if pinned:
-        return [host_pool(profile.host_of(card)) for card in cards_of(site, profile)]
+        return [host_pool(profile.rank_of_gpu(card)) for card in cards_of(site, profile)]
     return [f"gpu:{card}" for card in cards_of(site, profile)]

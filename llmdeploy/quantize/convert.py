@@ -15,13 +15,15 @@ from llmdeploy.checkpoint.source import Source
 from llmdeploy.errors import InputError
 from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.quantize.gguf_writer import write_gguf
-from llmdeploy.storage import cache_dir, replacing
+from llmdeploy.storage import atomic_write, cache_dir
 
-Stored = tuple[Folder, Header] | None  # This is a GGUF file to load, or None for random weights.
+GgufToLoad = (
+    tuple[Folder, Header] | None
+)  # This is a GGUF file to load, or None for random weights.
 _CONVERTER_VERSION = 1  # Raise this whenever the same inputs should give another file.
 
 
-def runnable(model_plan: ModelPlan) -> Stored:
+def prepare_gguf(model_plan: ModelPlan) -> GgufToLoad:
     """Returns the GGUF file to load, and first converts or quantizes if the plan says so."""
     source = model_plan.source
     if model_plan.weights == "random":
@@ -57,7 +59,7 @@ def _convert_once(
             abandoned.unlink()
         for name in header.files:
             folder.fetch(name)
-        with replacing(path) as temporary_path:
+        with atomic_write(path) as temporary_path:
             write_gguf(temporary_path, source, header, types=types, num_threads=num_threads)
             if folder.fingerprint(header.files) != fingerprint:
                 raise InputError(f"{header.name} changed while it was being converted")

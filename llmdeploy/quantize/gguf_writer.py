@@ -17,10 +17,10 @@ from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.checkpoint.hf_config import read_hf_config
 from llmdeploy.checkpoint.source import Source
-from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
+from llmdeploy.checkpoint.tensor_data import TensorReader, dequantize_to_float32
 from llmdeploy.checkpoint.tensor_names import EMBEDDING, ROPE_DIVISORS
 from llmdeploy.errors import InputError
-from llmdeploy.progress import stage
+from llmdeploy.progress import progress_stage
 from llmdeploy.quantize.hub_vocabulary import add_vocabulary
 from llmdeploy.quantize.quantizer import quantize
 from pallas_kernels.arithmetic import round_up
@@ -97,7 +97,7 @@ def _write_tensors(
         TensorReader(folder, header) as reader,
         path.open("r+b") as file,
         ThreadPoolExecutor(num_threads) as pool,
-        stage(title, total_bytes) as advance,
+        progress_stage(title, total_bytes) as advance,
     ):
         for name, info in header.tensors.items():
             offset = _pad_to_alignment(file)
@@ -138,17 +138,17 @@ class _TensorConversion:
         return max(1, num_rows // row_multiple) * row_multiple
 
     def run(self, pool: ThreadPoolExecutor) -> None:
-        first_rows = range(0, self.source.rows, self.rows_per_chunk)
+        first_rows = range(0, self.source.num_rows, self.rows_per_chunk)
         underflows = list(pool.map(self._convert_chunk, first_rows))
         if all(underflows):  # A few tiny rows are harmless beside larger ones.
             raise self._out_of_range_error("small")
 
     def _convert_chunk(self, first_row: int) -> bool:
         """Writes one chunk of rows. Returns whether its values are too small for the new type."""
-        data = self.reader.rows(self.source, first_row, self.rows_per_chunk)
+        data = self.reader.read_rows(self.source, first_row, self.rows_per_chunk)
         underflowed = False
         if self.target.type != self.source.type or self.rope_head_dim:
-            values = to_floats(data, self.source.type)
+            values = dequantize_to_float32(data, self.source.type)
             max_magnitude = max(values.max(), -values.min())
             if not np.isfinite(max_magnitude):
                 raise InputError(f"the tensor {self.name} holds NaN or infinite values")
@@ -192,7 +192,7 @@ def _encode(values: np.ndarray, type_name: str) -> np.ndarray:
 def _relative_error(values: np.ndarray, encoded: np.ndarray, type_name: str) -> float:
     exact = values.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        error = to_floats(encoded.view(np.uint8), type_name) - exact
+        error = dequantize_to_float32(encoded.view(np.uint8), type_name) - exact
     return float(np.linalg.norm(error) / np.linalg.norm(exact))
 
 

@@ -10,7 +10,7 @@ from gguf import GGUFWriter, SpecialVocab, TokenType
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.checkpoint.hf_config import read_json_object
 from llmdeploy.errors import InputError
-from llmdeploy.text.pre_tokenizers import GPT2, PRE_TOKENIZERS
+from llmdeploy.text.pre_tokenizers import GPT2_PATTERN, PRE_TOKENIZERS
 
 Json = dict[str, Any]
 _TOKENIZER_FILE = "tokenizer.json"
@@ -104,7 +104,7 @@ def _pre_tokenizer_name(tokenizer: Json, display_name: str) -> str:
             patterns.append(r"\p{N}")
         elif step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
             if step.get("use_regex", True):
-                patterns.append(GPT2)
+                patterns.append(GPT2_PATTERN)
         else:
             # A step without a pattern matches no known one, and its type appears in the error.
             patterns.append(step.get("pattern", {}).get("Regex", step["type"]))

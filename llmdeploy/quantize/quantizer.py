@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F16, I16, I32, Function, Value, Vectors, vector
+from llmdeploy.ops.cpu.codegen import F16, I16, I32, Function, Value, Vectors, vector
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.quantize.scale_search import (
     LANES,

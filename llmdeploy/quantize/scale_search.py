@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llmdeploy.ops.cpu.code import F16, F32, Function, Operand, Value, Variable, Vectors, vector
+from llmdeploy.ops.cpu.codegen import F16, F32, Function, Operand, Value, Variable, Vectors, vector
 from pallas_kernels.formats import Field, Format
 
 LANES = 16
@@ -82,7 +82,7 @@ class ScaleSearch:
             for values, extreme, value in zip(ideal_values, extremes, fit, strict=True):
                 values[group] = value
                 is_larger = value.apply("fabs") > extreme.get().apply("fabs")
-                extreme.set(is_larger.choose(value, extreme.get()))
+                extreme.set(is_larger.select(value, extreme.get()))
 
         # The group with the extreme value gets the multiplier of the largest magnitude.
         block_values = [self._zero, self._zero]
@@ -158,7 +158,7 @@ class ScaleSearch:
             return ScaleAndMinimum(max_magnitude / highest_level, self._zero)
         # Levels such as -8 to 7 reach further below zero than above. So the weight of the largest
         # magnitude gets the lowest level, and the scale's sign makes that work for either sign.
-        extreme = (highest.get() + lowest.get() > 0.0).choose(highest.get(), lowest.get())
+        extreme = (highest.get() + lowest.get() > 0.0).select(highest.get(), lowest.get())
         return ScaleAndMinimum(extreme / (-float(self._codes.zero) - stretch), self._zero)
 
     def _least_squares_fit(self, group: Value, fit: ScaleAndMinimum) -> ScaleAndMinimum:
@@ -234,9 +234,9 @@ class _BestCandidate:
 
     def update(self, error: Value, candidate: ScaleAndMinimum) -> None:
         is_better = error < self._error.get()
-        self._error.set(is_better.choose(error, self._error.get()))
-        self._scale.set(is_better.choose(candidate.scale, self._scale.get()))
-        self._minimum.set(is_better.choose(candidate.minimum, self._minimum.get()))
+        self._error.set(is_better.select(error, self._error.get()))
+        self._scale.set(is_better.select(candidate.scale, self._scale.get()))
+        self._minimum.set(is_better.select(candidate.minimum, self._minimum.get()))
 
     def get(self) -> ScaleAndMinimum:
         return ScaleAndMinimum(self._scale.get(), self._minimum.get())
@@ -260,4 +260,4 @@ def _nearest_level(value: Value, field: Field) -> Value:
 
 
 def _reciprocal_or_zero(value: Value) -> Value:
-    return (value.apply("fabs") > _SMALLEST_DIVISOR).choose(1.0 / value, 0.0)
+    return (value.apply("fabs") > _SMALLEST_DIVISOR).select(1.0 / value, 0.0)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from llmdeploy.arch.tensors import TensorSpec, Weight
 from llmdeploy.layers.layer import LayerState
 from llmdeploy.plans.model_plan import PlacedModel
-from llmdeploy.runner.sites import Sites
+from llmdeploy.runner.sites import PlanT, Sites
 from pallas_kernels.matrix import Matrix
 
 State = list[LayerState]  # for each of the plan's `layers_with_state`
@@ -57,19 +57,19 @@ def state_specs(plan: PlacedModel) -> State:
     ]
 
 
-def placed_weight_specs(sites: Sites) -> dict[str, Any]:
+def placed_weight_specs(sites: Sites[PlanT]) -> dict[str, Any]:
     """As `weight_specs`, for all devices together and with their shardings."""
     plan = sites.plan
     specs = {}
     for spec, weight in all_weights(plan):
         tensor = plan.tensors[spec.name]
-        specs[weight.name] = sites.placed(
+        specs[weight.name] = sites.global_specs(
             weight_spec(plan, spec, weight), tensor.site, tensor.pinned
         )
     return specs
 
 
-def placed_state_specs(sites: Sites) -> State:
+def placed_state_specs(sites: Sites[PlanT]) -> State:
     """As `state_specs`, for all devices together and with their shardings."""
     layers = zip(state_specs(sites.plan), sites.plan.layers_with_state, strict=True)
-    return [sites.placed(specs, site) for specs, (_, site) in layers]
+    return [sites.global_specs(specs, site) for specs, (_, site) in layers]

@@ -34,7 +34,7 @@ def open_devices(plan: Plan, rank: int = 0) -> Devices:
     configure_jax()
     kernels = plan.kernels
     num_gpus = len(plan.profile.cards)
-    gpus_per_host = num_gpus // plan.profile.hosts
+    gpus_per_host = num_gpus // plan.profile.num_hosts
     if kernels.on_gpu:
         _configure_gpu_allocator(plan, rank)
     elif kernels.backend == "emulated":
@@ -46,7 +46,7 @@ def open_devices(plan: Plan, rank: int = 0) -> Devices:
     if kernels.backend == "cpu":
         return Devices(cpu)
     gpus: list[jax.Device] = []
-    for host in range(plan.profile.hosts):
+    for host in range(plan.profile.num_hosts):
         if kernels.on_gpu:
             host_gpus = start_platform(kernels.backend, host)
         else:  # emulated GPUs are the CPU devices after the first
@@ -57,7 +57,7 @@ def open_devices(plan: Plan, rank: int = 0) -> Devices:
     return Devices(cpu, gpus)
 
 
-def describe(plan: Plan, devices: Devices) -> str:
+def describe_devices(plan: Plan, devices: Devices) -> str:
     """Names the hardware and the kernels that run the plan, for messages."""
     used_gpus = {index for site in plan.sites for index in cards_of(site, plan.profile)}
     if not used_gpus:

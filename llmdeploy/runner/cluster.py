@@ -33,7 +33,7 @@ _DOWNLOAD_TIMEOUT_SECONDS = 6 * 3600
 _COMPARED_DIGEST_BYTES = 8
 
 # The commands that rank 0 broadcasts. Any other command is the index of a step shape to run.
-COPY = -1  # copy within the KV cache
+COPY_STATE_COMMAND = -1  # copy within the KV cache
 _HEARTBEAT = -2
 _STOP = -3
 
@@ -72,7 +72,7 @@ class Peers:
         self.broadcast(_STOP)
 
     @contextmanager
-    def needed(self) -> Iterator[None]:
+    def reporting_lost_peer(self) -> Iterator[None]:
         """Wraps work that needs every host, and reports its failure as the loss of a peer."""
         yield
 
@@ -98,7 +98,7 @@ class ClusterPeers(Peers):
     def _check_same_plan(self, plan: ModelPlan) -> None:
         digest = np.array(list(cluster_digest(plan)[:_COMPARED_DIGEST_BYTES]), np.int32)
         # The first collective waits only 30 s, and one host may still be fetching the model.
-        with self.needed():
+        with self.reporting_lost_peer():
             jax_private.wait_at_barrier("model", _DOWNLOAD_TIMEOUT_SECONDS)
         differences = self._from_rank_zero(digest) != digest
         if self._all_reduce(differences.astype(np.int32)).any():
@@ -108,7 +108,7 @@ class ClusterPeers(Peers):
         """Returns the sum of every host's vector."""
         shape = (self._one_row_per_host.num_devices, len(values))
         row = jax.device_put(values[None], self._device)
-        with self.needed():
+        with self.reporting_lost_peer():
             rows = jax.make_array_from_single_device_arrays(shape, self._one_row_per_host, [row])
             total = np.asarray(self._sum_rows(rows).addressable_data(0))
         self._last_message_time = time.monotonic()
@@ -119,7 +119,7 @@ class ClusterPeers(Peers):
         return self._all_reduce(values if self._rank == 0 else np.zeros_like(values))
 
     @contextmanager
-    def needed(self) -> Iterator[None]:
+    def reporting_lost_peer(self) -> Iterator[None]:
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -142,8 +142,8 @@ class ClusterPeers(Peers):
             if command == _HEARTBEAT:
                 continue
             payload = self._from_rank_zero(np.zeros(payload_size, np.int32))
-            with self.needed():
-                if command == COPY:
+            with self.reporting_lost_peer():
+                if command == COPY_STATE_COMMAND:
                     runner.copy(StateCopy(*payload))
                 else:
                     jax.block_until_ready(runner.run(runner.shapes[command], payload))

@@ -17,10 +17,10 @@ from jax.sharding import Sharding
 from llmdeploy.arch.tensors import TensorSpec, Weight
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.checkpoint.header import Header
-from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
+from llmdeploy.checkpoint.tensor_data import TensorReader, dequantize_to_float32
 from llmdeploy.errors import InputError
 from llmdeploy.plans.model_plan import PlacedModel
-from llmdeploy.progress import stage
+from llmdeploy.progress import progress_stage
 from llmdeploy.runner.array_specs import (
     State,
     all_weights,
@@ -28,7 +28,7 @@ from llmdeploy.runner.array_specs import (
     state_specs,
     weight_spec,
 )
-from llmdeploy.runner.sites import Sites
+from llmdeploy.runner.sites import PlanT, Sites
 from llmdeploy.runner.weight_rows import ReadRows, random_rows, stored_rows
 from llmdeploy.spec.machine import usable_threads
 from pallas_kernels.arithmetic import round_up
@@ -41,7 +41,7 @@ _ALIGNMENT = 64  # what XLA needs to use host memory in place
 
 
 def load_weights(
-    sites: Sites, stored: tuple[Folder, Header] | None, label: str = "Loading weights"
+    sites: Sites[PlanT], stored: tuple[Folder, Header] | None, label: str = "Loading weights"
 ) -> dict[str, Any]:
     """Without a stored model, the weights are random. A weight that another host holds is None."""
     plan = sites.plan
@@ -52,7 +52,7 @@ def load_weights(
             _check_unchanged(plan, stored[1])
             file = stack.enter_context(TensorReader(*stored)), stored[1]
         pool = stack.enter_context(ThreadPoolExecutor(min(plan.kernels.threads, usable_threads())))
-        advance = stack.enter_context(stage(label, total_bytes / plan.profile.hosts))
+        advance = stack.enter_context(progress_stage(label, total_bytes / plan.profile.num_hosts))
         loader = _Loader(plan, file, pool)
 
         def load_share(spec: TensorSpec, weight: Weight, rank: int, place: Sharding) -> jax.Array:
@@ -64,13 +64,13 @@ def load_weights(
         weights = {}
         # Pinned weights come last, to fill the pinned regions that staged the other copies.
         for spec, weight in sorted(all_weights(plan), key=lambda w: plan.tensors[w[0].name].pinned):
-            assemble = partial(sites.assembled, share=partial(load_share, spec, weight))
+            assemble = partial(sites.assemble_shards, share=partial(load_share, spec, weight))
             weights[weight.name] = jax.tree.map(assemble, placed[weight.name])
         loader.wait_for_copy()
     return weights
 
 
-def allocate_state(sites: Sites) -> State:
+def allocate_state(sites: Sites[PlanT]) -> State:
     """The KV cache and recurrent states. An array that another host holds is None."""
 
     def allocate(site: str, spec: jax.ShapeDtypeStruct) -> Any:
@@ -78,7 +78,7 @@ def allocate_state(sites: Sites) -> State:
             with jax.default_device(*place.device_set):
                 return jax.device_put(sites.ops(site).allocate(spec), place)
 
-        return sites.assembled(sites.placed(spec, site), allocate_share)
+        return sites.assemble_shards(sites.global_specs(spec, site), allocate_share)
 
     layers = zip(state_specs(sites.plan), sites.plan.layers_with_state, strict=True)
     return [jax.tree.map(partial(allocate, site), specs) for specs, (_, site) in layers]
@@ -137,7 +137,7 @@ class _Loader:
             return np.zeros(weight.shape, np.float32)
         if not spec.is_matrix:
             rows = read(0, math.prod(weight.shape[:-1]))
-            return to_floats(rows, tensor.type).reshape(weight.shape)
+            return dequantize_to_float32(rows, tensor.type).reshape(weight.shape)
         matrix = weight_spec(plan, spec, weight)
         if plan.kernels_at(tensor.site).on_gpu:
             words = np.empty(matrix.words.shape, np.int32)

@@ -30,7 +30,7 @@ from llmdeploy.runner import pickling
 from llmdeploy.runner.kernel_compiling import precompile_kernels
 from llmdeploy.runner.plan_keys import model_plan_key
 from llmdeploy.runner.sites import Sites
-from llmdeploy.runner.stages import Schedule, Stage
+from llmdeploy.runner.staged_function import Schedule, Stage
 from llmdeploy.runner.workers import JobFailed, Worker
 from llmdeploy.storage import cache_dir, source_digest
 
@@ -68,7 +68,7 @@ def package_versions() -> list[str]:
     return sorted({f"{package['Name']} {package['Version']}" for package in relevant})
 
 
-def lowered_step(
+def load_lowered_step(
     sites: Sites[ModelPlan], shape: StepShape, pool: Executor | None = None
 ) -> Schedule:
     """Returns the step from the cache on disk, after waiting for a worker if it is not there.

@@ -14,8 +14,8 @@ from llmdeploy.runner.exporting import export_function, lowering_for
 from llmdeploy.runner.lowering import LoweringJob
 from llmdeploy.runner.model_runner import trace_step
 from llmdeploy.runner.sites import Devices, Sites
-from llmdeploy.runner.stages import Stage
-from llmdeploy.storage import replacing
+from llmdeploy.runner.staged_function import Stage
+from llmdeploy.storage import atomic_write
 
 
 def save_step(job: LoweringJob) -> None:
@@ -38,5 +38,5 @@ def save_step(job: LoweringJob) -> None:
         schedule = trace_step(Sites(job.plan, Devices(cpu, gpus)), job.shape)
         stages = [replace(stage, function=export_stage(stage)) for stage in schedule.stages]
     saved = replace(schedule, stages=stages), list(set(cpu_kernels))
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(pickling.dumps(saved, [cpu, *gpus]))

@@ -26,17 +26,19 @@ def check_machine(plan: Plan, rank: int = 0) -> None:
         _check_processor(plan)
 
 
-def local_pools(plan: Plan, rank: int) -> list[Memory]:
+def local_gpu_memory(plan: Plan, rank: int) -> list[Memory]:
     """Returns the planned memory of each GPU of host `rank`."""
     profile = plan.profile
-    local_gpus = [index for index in range(len(profile.cards)) if profile.host_of(index) == rank]
+    local_gpus = [
+        index for index in range(len(profile.cards)) if profile.rank_of_gpu(index) == rank
+    ]
     return [plan.memory[f"gpu:{index}"] for index in local_gpus]
 
 
 def _check_gpus(plan: Plan, rank: int) -> None:
     architecture = plan.kernels.target
     cards = machine.cards()
-    pools = local_pools(plan, rank)
+    pools = local_gpu_memory(plan, rank)
     suitable_cards = [card for card in cards[: len(pools)] if card.architecture == architecture]
     if len(suitable_cards) < len(pools):
         expected = f"{plan.profile.gpus[0].name} ({architecture})"
@@ -83,7 +85,7 @@ def allocator_settings(plan: Plan, rank: int, environment: Mapping[str, str]) ->
     Those that the user has set are left out. By default, JAX would take three quarters of each
     card, and pin at most 64 GiB of host memory.
     """
-    pools_and_cards = zip(local_pools(plan, rank), machine.cards(), strict=False)
+    pools_and_cards = zip(local_gpu_memory(plan, rank), machine.cards(), strict=False)
     used = [(pool, card) for pool, card in pools_and_cards if pool.total]
     for pool, card in used:
         if pool.total > card.free:

@@ -17,11 +17,11 @@ from llmdeploy.plans.capacity import StepShape
 from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.runner.array_specs import placed_state_specs, placed_weight_specs
 from llmdeploy.runner.batch import SequenceChunk, StateCopy, pack
-from llmdeploy.runner.cluster import COPY, Peers
+from llmdeploy.runner.cluster import COPY_STATE_COMMAND, Peers
 from llmdeploy.runner.loader import allocate_state
-from llmdeploy.runner.lowering import lowered_step
+from llmdeploy.runner.lowering import load_lowered_step
 from llmdeploy.runner.sites import Sites
-from llmdeploy.runner.stages import Schedule, Staged
+from llmdeploy.runner.staged_function import Schedule, StagedFunction
 from llmdeploy.runner.state_copy import copy_state
 from llmdeploy.runner.step import input_specs, step
 
@@ -38,8 +38,8 @@ def trace_step(sites: Sites[ModelPlan], shape: StepShape) -> Schedule:
     )
 
 
-def stage_step(sites: Sites[ModelPlan], shape: StepShape) -> Staged:
-    return sites.staged(trace_step(sites, shape))
+def stage_step(sites: Sites[ModelPlan], shape: StepShape) -> StagedFunction:
+    return sites.prepare(trace_step(sites, shape))
 
 
 class ModelRunner:
@@ -52,7 +52,7 @@ class ModelRunner:
         # Other hosts are told which step to run by its index here.
         self.shapes = [*plan.step_shapes, plan.all_logits_shape]
         self._no_tokens_sampled = np.zeros(plan.capacity.steps[-1].logit_rows, np.int32)
-        self._lowering: dict[StepShape, Future[Staged]] = {}
+        self._lowering: dict[StepShape, Future[StagedFunction]] = {}
         for shape in reversed(plan.step_shapes):  # the largest takes longest
             if plan.lowers_in_workers:
                 self._lowering[shape] = pool.submit(self._lower_in_worker, shape, pool)
@@ -67,10 +67,12 @@ class ModelRunner:
             copy_spec,
             start=plan.layer_sites[0],
         )
-        self._copy_state = _start_compiling(sites.staged(copy), pool)
+        self._copy_state = _start_compiling(sites.prepare(copy), pool)
 
-    def _lower_in_worker(self, shape: StepShape, pool: Executor) -> Staged:
-        return _start_compiling(self.sites.staged(lowered_step(self.sites, shape, pool)), pool)
+    def _lower_in_worker(self, shape: StepShape, pool: Executor) -> StagedFunction:
+        return _start_compiling(
+            self.sites.prepare(load_lowered_step(self.sites, shape, pool)), pool
+        )
 
     def set_weights(self, weights: dict[str, Any]) -> None:
         """A weight that another host holds is None, and keeps its place in the list."""
@@ -82,7 +84,7 @@ class ModelRunner:
         return jax.tree.leaves(allocate_state(self.sites), is_leaf=lambda leaf: leaf is None)
 
     @cached_property
-    def steps(self) -> dict[StepShape, Staged]:
+    def steps(self) -> dict[StepShape, StagedFunction]:
         """From the smallest up. It waits until all are lowered."""
         return {shape: self._lowering[shape].result() for shape in self.plan.step_shapes}
 
@@ -119,29 +121,29 @@ class ModelRunner:
         if last_sampled is None:
             last_sampled = self._no_tokens_sampled
         self.peers.broadcast(self.shapes.index(shape), packed_batch)
-        with self.peers.needed():
+        with self.peers.reporting_lost_peer():
             (logits,) = staged(self.weights, self.state, packed_batch, last_sampled)
         # Under tensor parallelism every device has all the logits, and the first one samples.
         return logits.addressable_data(0) if self.plan.model.tp_size > 1 else logits
 
     def copy(self, copy: StateCopy) -> None:
         packed_copy = np.array(copy, np.int32)
-        self.peers.broadcast(COPY, packed_copy)
+        self.peers.broadcast(COPY_STATE_COMMAND, packed_copy)
         self._copy_state([], self.state, packed_copy)
 
     def scratch(self) -> Counter[Sharding]:
         """XLA's own count of the most that any step needs, in each place."""
         peak: Counter[Sharding] = Counter()
         for staged in (*self.steps.values(), self._copy_state):
-            peak |= staged.scratch()
+            peak |= staged.scratch_bytes()
         return peak
 
     @cached_property
-    def _all_logits_step(self) -> Staged:
+    def _all_logits_step(self) -> StagedFunction:
         with ThreadPoolExecutor(1) as pool:
             return _start_compiling(stage_step(self.sites, self.plan.all_logits_shape), pool)
 
 
-def _start_compiling(staged: Staged, pool: Executor) -> Staged:
+def _start_compiling(staged: StagedFunction, pool: Executor) -> StagedFunction:
     staged.compile(pool)
     return staged

@@ -21,7 +21,7 @@ from llmdeploy.plans.model_plan import PlacedModel
 from llmdeploy.plans.sites import ALL_GPUS, CPU, cards_of
 from llmdeploy.runner.kernels import ops_for
 from llmdeploy.runner.split_tree import SplitTree
-from llmdeploy.runner.stages import Schedule, Staged
+from llmdeploy.runner.staged_function import Schedule, StagedFunction
 from llmdeploy.runner.staging import cut_into_stages
 
 PlanT = TypeVar("PlanT", bound=PlacedModel)
@@ -97,7 +97,7 @@ class Sites(Generic[PlanT]):
         mesh = jax.sharding.Mesh(np.array(devices), TP_AXIS)
         return jax.NamedSharding(mesh, jax.P(TP_AXIS), memory_kind=memory_kind)
 
-    def placed(self, specs: Any, site: str, pinned: bool = False) -> Any:
+    def global_specs(self, specs: Any, site: str, pinned: bool = False) -> Any:
         """Turns the specs of one device's shards into those of the site's global arrays.
 
         The shards of several devices are concatenated along the first axis.
@@ -111,7 +111,7 @@ class Sites(Generic[PlanT]):
 
         return jax.tree.map(global_spec, specs)
 
-    def assembled(
+    def assemble_shards(
         self, spec: jax.ShapeDtypeStruct, share: Callable[[int, Sharding], jax.Array]
     ) -> Any:
         """Builds the global array of `spec`, or None if its one device is another host's.
@@ -153,8 +153,8 @@ class Sites(Generic[PlanT]):
             )
         return cut_into_stages(function, arguments, self.sharding(start))
 
-    def staged(self, schedule: Schedule) -> Staged:
+    def prepare(self, schedule: Schedule) -> StagedFunction:
         """Prepares a schedule to be compiled, each stage with its own site's compiler options."""
         sites = {*self.plan.sites, *self.plan.layer_sites}
         options = {self.sharding(site): self.ops(site).compiler_options for site in sites}
-        return Staged(schedule, options)
+        return StagedFunction(schedule, options)

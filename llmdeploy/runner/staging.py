@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import Sharding
 
-from llmdeploy.runner.stages import Instruction, Schedule, Stage, Transfer
+from llmdeploy.runner.staged_function import Instruction, Schedule, Stage, Transfer
 
 Spec = jax.ShapeDtypeStruct
 # The parts of a jaxpr.
@@ -96,10 +96,12 @@ class _ScheduleBuilder:
         return Schedule(
             stages=self._stages,
             instructions=self._instructions,
-            arguments=len(self._argument_specs),
-            registers=len(self._registers),
-            results=[self._registers[variable, self._origins[variable]] for variable in results],
-            state_arrays=len(self._state),
+            num_arguments=len(self._argument_specs),
+            num_registers=len(self._registers),
+            result_registers=[
+                self._registers[variable, self._origins[variable]] for variable in results
+            ],
+            num_state_arrays=len(self._state),
         )
 
     def _assign_equations(self) -> list[tuple[Sharding, Equation]]:

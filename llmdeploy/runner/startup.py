@@ -13,14 +13,14 @@ from jax.errors import JaxRuntimeError
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.plans.plan import Plan
-from llmdeploy.progress import log, stage
-from llmdeploy.quantize.convert import Stored, runnable
+from llmdeploy.progress import log, progress_stage
+from llmdeploy.quantize.convert import GgufToLoad, prepare_gguf
 from llmdeploy.runner import backend
 from llmdeploy.runner.batch import StateCopy
 from llmdeploy.runner.cluster import ClusterPeers, Peers
 from llmdeploy.runner.draft_sampler import DraftSampler
 from llmdeploy.runner.image_encoder import ImageEncoder
-from llmdeploy.runner.kernel_check.first_start import KernelCheck
+from llmdeploy.runner.kernel_check.startup_check import KernelCheck
 from llmdeploy.runner.loader import load_weights
 from llmdeploy.runner.model_runner import ModelRunner
 from llmdeploy.runner.sampler import Sampler
@@ -35,13 +35,13 @@ class OpenedModel:
 
     plan: Plan
     devices: Devices
-    stored: Stored  # None for random weights
+    stored: GgufToLoad  # None for random weights
 
     def header(self) -> Header:
         return self.stored[1] if self.stored else self.plan.source.header()
 
     def describe_backend(self) -> str:
-        return backend.describe(self.plan, self.devices)
+        return backend.describe_devices(self.plan, self.devices)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class LoadedModel:
 def open_model(plan: Plan, rank: int = 0) -> OpenedModel:
     """Checks the machine first, since the model may then have to be fetched and quantized."""
     devices = backend.open_devices(plan, rank)
-    return OpenedModel(plan=plan, devices=devices, stored=runnable(plan))
+    return OpenedModel(plan=plan, devices=devices, stored=prepare_gguf(plan))
 
 
 def load_model(opened: OpenedModel) -> LoadedModel:
@@ -83,11 +83,11 @@ def load_model(opened: OpenedModel) -> LoadedModel:
         runners = [runner, draft_runner] if draft_runner else [runner]
         with _kernel_check(plan, runners, rank=0):
             if draft_runner:
-                draft_stored = runnable(draft_runner.plan)
+                draft_stored = prepare_gguf(draft_runner.plan)
                 draft_runner.set_weights(load_weights(draft_runner.sites, draft_stored))
             runner.set_weights(load_weights(runner.sites, opened.stored))
 
-        with stage("Compiling", 1) as advance:
+        with progress_stage("Compiling", 1) as advance:
             draft_sampler = None
             if draft_runner:
                 draft_sampler = DraftSampler(draft_runner, pool, mtp=False)
@@ -117,7 +117,7 @@ def follow(plan: Plan, rank: int, on_ready: Callable[[], None]) -> None:
         runner = ModelRunner(Sites(plan, opened.devices), pool, Peers())
         with _kernel_check(plan, [runner], rank):
             runner.set_weights(load_weights(runner.sites, opened.stored))
-        with stage("Compiling", 1) as advance:
+        with progress_stage("Compiling", 1) as advance:
             _wait_for(runner.jobs, advance)
     log.info("Following rank 0 as rank %d, on %s", rank, opened.describe_backend())
     on_ready()

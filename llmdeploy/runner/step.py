@@ -79,7 +79,7 @@ class _Forward:
             ring_pages=plan.capacity.ring_pages,
             may_hold_drafts=plan.capacity.draft_tokens > 0,
             may_hold_images=shape.image_embed_dim > 0,
-            bidirectional_images=plan.capacity.image_span > 0,
+            bidirectional_images=plan.capacity.bidirectional_image_tokens > 0,
             rope_divisors=self._weights.get(ROPE_DIVISORS),
             **dict(zip(CHUNK_FIELDS, self._inputs.chunk_fields.T, strict=True)),
         )

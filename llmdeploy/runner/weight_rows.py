@@ -11,7 +11,7 @@ import numpy as np
 
 from llmdeploy.arch.tensors import Role, TensorSpec, Weight
 from llmdeploy.checkpoint.header import TensorInfo
-from llmdeploy.checkpoint.tensor_data import TensorReader, to_floats
+from llmdeploy.checkpoint.tensor_data import TensorReader, dequantize_to_float32
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.random_blocks import random_blocks
 
@@ -31,7 +31,9 @@ def stored_rows(
     padding = weight.matrix_shape(type_name)[-1] - weight.shape[-1]
 
     def read_and_quantize(first: int, count: int) -> np.ndarray:
-        values = np.pad(to_floats(read(first, count), info.type), ((0, 0), (0, padding)))
+        values = np.pad(
+            dequantize_to_float32(read(first, count), info.type), ((0, 0), (0, padding))
+        )
         return gguf.quantize(values, gguf.GGMLQuantizationType[type_name])
 
     return read_and_quantize
@@ -39,8 +41,8 @@ def stored_rows(
 
 def _share_of(reader: TensorReader, info: TensorInfo, weight: Weight, rank: int) -> ReadRows:
     if not weight.rows and not weight.shard:
-        return lambda first, count: reader.rows(info, first, count)
-    row_numbers = np.arange(info.rows).reshape(info.shape[:-1])
+        return lambda first, count: reader.read_rows(info, first, count)
+    row_numbers = np.arange(info.num_rows).reshape(info.shape[:-1])
     row_bytes: np.ndarray | slice = slice(None)
     if weight.rows:
         row_numbers = row_numbers[..., weight.rows.indices()]
@@ -55,7 +57,9 @@ def _share_of(reader: TensorReader, info: TensorInfo, weight: Weight, rank: int)
     def read_share(first: int, count: int) -> np.ndarray:
         wanted = row_numbers[first : first + count]
         consecutive_runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-        rows = np.vstack([reader.rows(info, int(run[0]), len(run)) for run in consecutive_runs])
+        rows = np.vstack(
+            [reader.read_rows(info, int(run[0]), len(run)) for run in consecutive_runs]
+        )
         return np.ascontiguousarray(rows[:, row_bytes])
 
     return read_share

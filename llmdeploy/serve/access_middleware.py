@@ -15,7 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmdeploy.serve.http_errors import HttpError, error_response
-from llmdeploy.spec.recipe import Interface, is_loopback
+from llmdeploy.spec.recipe import ServingInterface, is_loopback
 
 # Under this name, the ASGI scope records which of the API keys the request gave.
 API_KEY_INDEX = "llmdeploy.key_index"
@@ -31,7 +31,7 @@ class AccessMiddleware:
     def __init__(
         self,
         app: ASGIApp,
-        serving: Interface,
+        serving: ServingInterface,
         api_keys: Sequence[str],
         public_paths: Collection[str],
     ) -> None:

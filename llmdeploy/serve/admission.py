@@ -36,7 +36,7 @@ class AdmissionController:
         self.output_bytes = 0
 
 
-class Ticket:
+class Reservation:
     """One request's share of the totals. Leaving its `with` block releases all of it."""
 
     def __init__(self, controller: AdmissionController) -> None:
@@ -46,7 +46,7 @@ class Ticket:
         self._output_bytes = 0
         self._closed = False  # Other threads may still call in afterwards, which must not count.
 
-    def __enter__(self) -> Ticket:
+    def __enter__(self) -> Reservation:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -69,7 +69,7 @@ class Ticket:
                 self._num_sequences += count
                 controller.num_sequences += count
 
-    def free_place(self) -> None:
+    def release_sequence(self) -> None:
         """Frees a sequence's place as soon as it ends, whether or not its client has read it."""
         with self._controller.lock:
             if not self._closed:
@@ -92,7 +92,7 @@ class Ticket:
                 self._prompt_bytes += num_bytes
                 controller.prompt_bytes += num_bytes
 
-    def hold_answer(self, num_bytes: int) -> None:
+    def reserve_output_bytes(self, num_bytes: int) -> None:
         """Counts new output. Once outputs fill their memory, a request above its share fails."""
         controller = self._controller
         limit = controller.max_output_bytes

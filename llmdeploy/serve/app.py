@@ -35,7 +35,7 @@ GENERATE_ROUTES: dict[str, type[GenerateRequest]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
     "/v1/responses": ResponsesRequest,
-    "/v1/messages": anthropic.Messages,
+    "/v1/messages": anthropic.MessagesRequest,
     "/chat/completions": ChatCompletionRequest,
     "/responses": ResponsesRequest,
     "/completion": llama_server.LlamaCompletionRequest,

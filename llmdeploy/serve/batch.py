@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm.api import LLM
 from llmdeploy.plans.plan import Plan
-from llmdeploy.progress import log, stage
+from llmdeploy.progress import log, progress_stage
 from llmdeploy.serve.app import GENERATE_ROUTES
 from llmdeploy.serve.batch_input import InputLine, read_input_lines
 from llmdeploy.serve.batch_output import StoredResult, open_results
@@ -44,7 +44,7 @@ def run_batch(plan: Plan, source: Path | None = None, target: Path | None = None
             num_remaining = None if num_lines is None else num_lines - num_answered
             with LLM(plan) as llm:
                 log.info("Running a batch with %s on %s", plan.name, llm.backend)
-                with stage("Answering", num_remaining, counted=True) as advance:
+                with progress_stage("Answering", num_remaining, counted=True) as advance:
 
                     def write(line: InputLine, result: Json) -> None:
                         nonlocal num_answered, num_failed

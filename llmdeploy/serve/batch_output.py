@@ -23,7 +23,7 @@ from llmdeploy.errors import InputError
 from llmdeploy.plans.model_identity import model_identity
 from llmdeploy.plans.plan import Plan
 from llmdeploy.serve.batch_input import InputLine, short_digest
-from llmdeploy.storage import replacing
+from llmdeploy.storage import atomic_write
 from llmdeploy.text.json_values import Json
 
 _RESULT_ID = re.compile(r"batch_req_(?P<number>\d+)_(?P<line>[0-9a-f]+)(?:_(?P<setup>[0-9a-f]+))?")
@@ -159,7 +159,7 @@ class ResultFile(ResultStream):
         """Rewrites the file with one result for each line, in the input's order."""
         if not self._needs_compacting:
             return
-        with replacing(self._path.resolve()) as new_path, new_path.open("wb") as new_file:
+        with atomic_write(self._path.resolve()) as new_path, new_path.open("wb") as new_file:
             shutil.copymode(self._path, new_path)
             for _, result in sorted(self._results.items()):
                 self._file.seek(result.offset)

@@ -17,7 +17,7 @@ from llmdeploy.errors import LlmdeployError
 from llmdeploy.llm.api import LLM
 from llmdeploy.progress import log
 from llmdeploy.serve.access_middleware import API_KEY_INDEX
-from llmdeploy.serve.admission import AdmissionController, Ticket
+from llmdeploy.serve.admission import AdmissionController, Reservation
 from llmdeploy.serve.body_reader import BodyReader
 from llmdeploy.serve.http_errors import error_body, error_response, error_status
 from llmdeploy.serve.job import Job
@@ -56,7 +56,7 @@ class GenerateEndpoint:
         job: Job | None = None
         writer = ResponseWriter(send, is_disconnected=lambda: bool(job and job.cancelled))
         try:
-            with Ticket(self.admission) as reservation, ExitStack() as cleanup:
+            with Reservation(self.admission) as reservation, ExitStack() as cleanup:
                 prepare = partial(self._prepare, reservation, scope.get(API_KEY_INDEX))
                 request, job = await self.body_reader.process(Request(scope, receive), prepare)
                 cleanup.callback(job.cancel)
@@ -84,7 +84,7 @@ class GenerateEndpoint:
                 job.release()
 
     def _prepare(
-        self, reservation: Ticket, api_key_index: int | None, body: bytearray
+        self, reservation: Reservation, api_key_index: int | None, body: bytearray
     ) -> tuple[GenerateRequest, Job]:
         """Runs on a worker thread. A full queue refuses the request before any parsing."""
         reservation.reserve_sequences(1)
@@ -93,7 +93,9 @@ class GenerateEndpoint:
         try:
             if len(job.choices) > 1:
                 reservation.reserve_sequences(len(job.choices) - 1)
-            reservation.reserve_prompt_bytes(job.size + _GENERATE_BYTES_PER_BODY_BYTE * len(body))
+            reservation.reserve_prompt_bytes(
+                job.initial_bytes + _GENERATE_BYTES_PER_BODY_BYTE * len(body)
+            )
         except LlmdeployError:
             job.release()
             raise
@@ -110,7 +112,7 @@ class TokenizerEndpoint:
     admission: AdmissionController
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Ticket(self.admission) as reservation:
+        with Reservation(self.admission) as reservation:
 
             def handle(body: bytearray) -> Json:
                 reservation.reserve_prompt_bytes(_TOKENIZER_BYTES_PER_BODY_BYTE * len(body))

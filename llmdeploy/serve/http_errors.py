@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm.request_model import describe_validation_error
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.prompting import PromptTooLong
+from llmdeploy.text.prompt_processor import PromptTooLong
 
 _ERROR_TYPES = {
     401: "authentication_error",

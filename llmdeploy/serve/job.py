@@ -15,10 +15,10 @@ from llmdeploy.engine.request import Request
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm.api import LLM
 from llmdeploy.llm.options import Options
-from llmdeploy.serve.admission import Ticket
-from llmdeploy.text.dialects import Call, Json
-from llmdeploy.text.prompting import Prompt
-from llmdeploy.text.reply import ReplyDelta
+from llmdeploy.serve.admission import Reservation
+from llmdeploy.text.detokenizer import ReplyDelta
+from llmdeploy.text.prompt_processor import Prompt
+from llmdeploy.text.tool_call_formats import Json, ToolCall
 
 MAX_PROMPT_TOKENS = 1 << 22  # in one API request, counting a prompt once for each of its choices
 _TICK_SECONDS = 0.03
@@ -43,24 +43,26 @@ class Choice:
 
     index: int
     request: Request
-    pieces: list[ReplyDelta] = field(default_factory=list)
-    calls: list[tuple[str, Call]] = field(default_factory=list)  # each tool call with its id
-    length: int = 0  # characters of text
+    deltas: list[ReplyDelta] = field(default_factory=list)
+    tool_calls: list[tuple[str, ToolCall]] = field(
+        default_factory=list
+    )  # each tool call with its id
+    text_length: int = 0  # characters of text
 
     @property
     def text(self) -> str:
-        return "".join(delta.text for delta in self.pieces)
+        return "".join(delta.text for delta in self.deltas)
 
     @property
     def reasoning(self) -> str:
-        return "".join(delta.reasoning for delta in self.pieces)
+        return "".join(delta.reasoning for delta in self.deltas)
 
-    def new_calls(self, delta: ReplyDelta) -> list[tuple[int, str, Call]]:
+    def new_tool_calls(self, delta: ReplyDelta) -> list[tuple[int, str, ToolCall]]:
         """Returns the tool calls of the latest delta, each with its index and its id."""
-        first_index = len(self.calls) - len(delta.calls)
+        first_index = len(self.tool_calls) - len(delta.tool_calls)
         return [
             (index, call_id, call)
-            for index, (call_id, call) in enumerate(self.calls[first_index:], first_index)
+            for index, (call_id, call) in enumerate(self.tool_calls[first_index:], first_index)
         ]
 
 
@@ -68,35 +70,39 @@ class Choice:
 class Usage:
     """The integers count tokens."""
 
-    prompt: int  # includes the cached ones
-    cached: int
-    generated: int
-    decoded: int  # excludes each choice's first token, which comes from the prefill
+    prompt_tokens: int  # includes the cached ones
+    cached_tokens: int
+    generated_tokens: int
+    decoded_tokens: int  # excludes each choice's first token, which comes from the prefill
     prefill_seconds: float
     decode_seconds: float
-    drafted: int
-    accepted: int
+    draft_tokens: int
+    accepted_tokens: int
 
     @property
     def prefill_tps(self) -> float:
-        return (self.prompt - self.cached) / self.prefill_seconds if self.prefill_seconds else 0.0
+        return (
+            (self.prompt_tokens - self.cached_tokens) / self.prefill_seconds
+            if self.prefill_seconds
+            else 0.0
+        )
 
     @property
     def decode_tps(self) -> float:
-        return self.decoded / self.decode_seconds if self.decode_seconds else 0.0
+        return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
 
     def timings(self) -> Json:
         """Returns the `timings` object of llama-server's responses."""
         speculation: Json = {}
-        if self.drafted:
-            speculation = {"draft_n": self.drafted, "draft_n_accepted": self.accepted}
+        if self.draft_tokens:
+            speculation = {"draft_n": self.draft_tokens, "draft_n_accepted": self.accepted_tokens}
         return speculation | {
-            "cache_n": self.cached,
-            "prompt_n": self.prompt - self.cached,
+            "cache_n": self.cached_tokens,
+            "prompt_n": self.prompt_tokens - self.cached_tokens,
             "prompt_ms": 1e3 * self.prefill_seconds,
             "prompt_per_token_ms": 1e3 / self.prefill_tps if self.prefill_tps else 0.0,
             "prompt_per_second": self.prefill_tps,
-            "predicted_n": self.generated,
+            "predicted_n": self.generated_tokens,
             "predicted_ms": 1e3 * self.decode_seconds,
             "predicted_per_token_ms": 1e3 / self.decode_tps if self.decode_tps else 0.0,
             "predicted_per_second": self.decode_tps,
@@ -121,7 +127,7 @@ class Job:
         self._wake_on_next_token = False
         self._call_on_loop: Callable[..., object]
 
-        self._ticket: Ticket | None = None
+        self._ticket: Reservation | None = None
         self._unreported_bytes = 0  # held by deltas that the ticket does not count yet
         self._delta_bytes = _BYTES_PER_DELTA
         if options.logprobs is not None:
@@ -131,15 +137,21 @@ class Job:
         # them, so the rest are deferred until earlier ones end.
         self._max_concurrent = min(len(prompts) * n, llm.plan.capacity.parallel)
         # If there are several prompts they are raw text, on which the grammar does not depend.
-        grammar = llm.prompter.matcher(prompts[0], options.format, self._max_concurrent)
+        grammar = llm.prompt_processor.compile_grammar(
+            prompts[0], options.structured_output, self._max_concurrent
+        )
         num_prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         if num_prompt_tokens * n > MAX_PROMPT_TOKENS:
             raise InputError(f"n times the prompts' tokens is limited to {MAX_PROMPT_TOKENS:,}")
 
         # The bytes that the job holds before it has generated anything.
-        self.size = num_prompt_tokens * (_BYTES_PER_PROMPT_TOKEN + _BYTES_PER_COPIED_TOKEN * n)
+        self.initial_bytes = num_prompt_tokens * (
+            _BYTES_PER_PROMPT_TOKEN + _BYTES_PER_COPIED_TOKEN * n
+        )
         if grammar:
-            self.size += int(grammar.size * (1 + _GRAMMAR_FORK_SHARE * self._max_concurrent))
+            self.initial_bytes += int(
+                grammar.compiled_bytes * (1 + _GRAMMAR_FORK_SHARE * self._max_concurrent)
+            )
 
         self.choices: list[Choice] = []
         for prompt in prompts:
@@ -149,11 +161,11 @@ class Job:
                     choice_options = replace(options, seed=options.seed + seed_offset)
                 index = len(self.choices)
                 listener = partial(self._on_event, index)
-                request = llm.request_with_grammar(prompt, choice_options, listener, grammar)
+                request = llm.make_request_with_grammar(prompt, choice_options, listener, grammar)
                 self.choices.append(Choice(index, request))
         self._deferred = deque(choice.request for choice in self.choices[self._max_concurrent :])
 
-    def start(self, ticket: Ticket | None = None) -> None:
+    def start(self, ticket: Reservation | None = None) -> None:
         self._call_on_loop = asyncio.get_running_loop().call_soon_threadsafe
         self._ticket = ticket
         for choice in self.choices[: self._max_concurrent]:
@@ -172,7 +184,7 @@ class Job:
         self._deferred.clear()
         self._events.clear()
 
-    async def pieces(self) -> AsyncIterator[tuple[Choice, ReplyDelta]]:
+    async def deltas(self) -> AsyncIterator[tuple[Choice, ReplyDelta]]:
         """Yields each delta of each choice, after adding it to that choice."""
         num_unfinished = len(self.choices)
         while num_unfinished:
@@ -182,16 +194,16 @@ class Job:
             if isinstance(event, Exception):
                 raise event
             choice = self.choices[index]
-            choice.pieces.append(event)
-            choice.length += len(event.text)
-            choice.calls += [(new_id("call_"), call) for call in event.calls]
-            if event.finish:
+            choice.deltas.append(event)
+            choice.text_length += len(event.text)
+            choice.tool_calls += [(new_id("call_"), call) for call in event.tool_calls]
+            if event.finish_reason:
                 num_unfinished -= 1
             yield choice, event
 
-    async def finish(self) -> None:
+    async def wait_until_finished(self) -> None:
         """Waits until every choice is complete."""
-        async for _ in self.pieces():
+        async for _ in self.deltas():
             pass
 
     def usage(self, only: Choice | None = None) -> Usage:
@@ -206,14 +218,14 @@ class Job:
         decode_start = min((output.first_token_time for output in decoding), default=0.0)
         decode_end = max((output.last_token_time for output in decoding), default=0.0)
         return Usage(
-            prompt=sum(len(request.prompt) for request in first_requests),
-            cached=sum(request.output.num_cached_tokens for request in first_requests),
-            generated=sum(len(choice.pieces) for choice in choices),
-            decoded=sum(len(output.tokens) - 1 for output in decoding),
+            prompt_tokens=sum(len(request.prompt) for request in first_requests),
+            cached_tokens=sum(request.output.num_cached_tokens for request in first_requests),
+            generated_tokens=sum(len(choice.deltas) for choice in choices),
+            decoded_tokens=sum(len(output.tokens) - 1 for output in decoding),
             prefill_seconds=max([prefill_start, *prefill_ends]) - prefill_start,
             decode_seconds=decode_end - decode_start,
-            drafted=sum(output.num_draft_tokens for output in outputs),
-            accepted=sum(output.num_accepted_tokens for output in outputs),
+            draft_tokens=sum(output.num_draft_tokens for output in outputs),
+            accepted_tokens=sum(output.num_accepted_tokens for output in outputs),
         )
 
     async def _wait_for_events(self) -> None:
@@ -224,7 +236,7 @@ class Job:
         loop = asyncio.get_running_loop()
         if self.before_waiting:
             await self.before_waiting()
-        if any(choice.pieces for choice in self.choices):
+        if any(choice.deltas for choice in self.choices):
             next_tick = (loop.time() // _TICK_SECONDS + 1) * _TICK_SECONDS  # the same for all jobs
             timer = loop.call_at(next_tick, self._wakeup.set)
             await self._wakeup.wait()
@@ -241,19 +253,19 @@ class Job:
         if not isinstance(event, Exception):
             self._unreported_bytes += self._delta_bytes
             try:
-                if event.finish:
+                if event.finish_reason:
                     self._on_choice_finished()
                 elif self._unreported_bytes > _MAX_UNREPORTED_BYTES:
                     self._report_memory()
             except LlmdeployError as error:
                 event = error
         self._events.append((index, event))
-        if self._wake_on_next_token or isinstance(event, Exception) or event.finish:
+        if self._wake_on_next_token or isinstance(event, Exception) or event.finish_reason:
             self._call_on_loop(self._wakeup.set)
 
     def _on_choice_finished(self) -> None:
         if self._ticket:
-            self._ticket.free_place()
+            self._ticket.release_sequence()
         self._report_memory()
         if self._deferred:
             with suppress(IndexError):  # `release` may have emptied it just now
@@ -265,7 +277,7 @@ class Job:
         self._unreported_bytes = 0
         if self._ticket:
             try:
-                self._ticket.hold_answer(nbytes)
+                self._ticket.reserve_output_bytes(nbytes)
             except LlmdeployError:
                 self._cancel_requests()
                 raise

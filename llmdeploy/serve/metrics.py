@@ -62,11 +62,11 @@ class Metrics:
         if usage is None:
             log.info("%s %d", path, status)
             return
-        self._prompt_tokens.inc(usage.prompt)
-        self._cached_tokens.inc(usage.cached)
-        self._generated_tokens.inc(usage.generated)
-        self._drafted_tokens.inc(usage.drafted)
-        self._accepted_tokens.inc(usage.accepted)
+        self._prompt_tokens.inc(usage.prompt_tokens)
+        self._cached_tokens.inc(usage.cached_tokens)
+        self._generated_tokens.inc(usage.generated_tokens)
+        self._drafted_tokens.inc(usage.draft_tokens)
+        self._accepted_tokens.inc(usage.accepted_tokens)
         self._decode_seconds.inc(usage.decode_seconds)
         if usage.prefill_seconds:
             self._prefill_seconds.observe(usage.prefill_seconds)
@@ -75,9 +75,9 @@ class Metrics:
 
 def _describe_usage(usage: Usage) -> str:
     text = (
-        f"{usage.cached} cached + {usage.prompt - usage.cached} new tokens at "
-        f"{usage.prefill_tps:,.0f}/s, {usage.generated} generated at {usage.decode_tps:.1f}/s"
+        f"{usage.cached_tokens} cached + {usage.prompt_tokens - usage.cached_tokens} new tokens at "
+        f"{usage.prefill_tps:,.0f}/s, {usage.generated_tokens} generated at {usage.decode_tps:.1f}/s"
     )
-    if usage.drafted:
-        text += f", {usage.accepted} of {usage.drafted} drafted stood"
+    if usage.draft_tokens:
+        text += f", {usage.accepted_tokens} of {usage.draft_tokens} drafted stood"
     return text

@@ -15,8 +15,14 @@ from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.serve.app import create_app
 from llmdeploy.serve.connections import TimeoutHttpProtocol
-from llmdeploy.serve.listening import DRAIN, announce_ready, api_keys, bind, notify_systemd
 from llmdeploy.serve.memory_trimmer import MemoryTrimmer
+from llmdeploy.serve.startup import (
+    DRAIN_SIGNAL,
+    announce_ready,
+    bind_socket,
+    notify_systemd,
+    read_api_keys,
+)
 
 _SHUTDOWN_SECONDS = 3
 # Clients drop an idle connection sooner than this, so it is always they who close it.
@@ -27,9 +33,9 @@ _TICKS_PER_MEMORY_CHECK = 10
 
 
 def serve(plan: Plan) -> None:
-    keys = api_keys(plan.serving)
+    keys = read_api_keys(plan.serving)
     # The socket is bound first, so that a port that is taken fails before the model loads.
-    with bind(plan.serving) as listener, LLM(plan) as llm:
+    with bind_socket(plan.serving) as listener, LLM(plan) as llm:
         config = uvicorn.Config(
             create_app(llm, keys),
             http=TimeoutHttpProtocol,
@@ -46,7 +52,7 @@ def serve(plan: Plan) -> None:
         url = _api_url(listener)
         log.info("Serving %s on %s at %s", plan.name, llm.backend, url)
         server = _Server(config, llm)
-        signal.signal(DRAIN, server.drain)
+        signal.signal(DRAIN_SIGNAL, server.drain)
         announce_ready(url)
         server.run([listener])
 

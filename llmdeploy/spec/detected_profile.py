@@ -16,7 +16,7 @@ import psutil
 from llmdeploy.spec import machine
 from llmdeploy.spec.profile import MAX_CORES
 from llmdeploy.spec.syntax import read_toml
-from llmdeploy.storage import builtin_dir, cache_dir, replacing
+from llmdeploy.storage import atomic_write, builtin_dir, cache_dir
 
 ProfileData = dict[str, Any]  # A profile as its TOML file would hold it.
 _MIB = 1 << 20
@@ -62,7 +62,7 @@ def _detect_host() -> ProfileData:
     }
 
 
-def _gpu_sections(card: machine.Card) -> ProfileData:
+def _gpu_sections(card: machine.DetectedGpu) -> ProfileData:
     """Returns the `gpus`, `link` and `tiles` of a profile with just this GPU."""
     sections: ProfileData = {
         "gpus": {"0": _UNKNOWN_GPU_SPEEDS},
@@ -75,12 +75,12 @@ def _gpu_sections(card: machine.Card) -> ProfileData:
         "name": card.name,
         "backend": card.backend,
         "architecture": card.architecture,
-        "memory": f"{card.bytes // _MIB} MiB measured",
+        "memory": f"{card.total_bytes // _MIB} MiB measured",
     }
     return sections | {"gpus": {"0": sections["gpus"]["0"] | detected}}
 
 
-def _find_builtin_profile(card: machine.Card) -> ProfileData:
+def _find_builtin_profile(card: machine.DetectedGpu) -> ProfileData:
     """Returns the built-in profile of this model of GPU, or {} if there is none."""
     for path in sorted(builtin_dir("profiles").glob("*.toml")):
         data = read_toml(path).data
@@ -102,7 +102,7 @@ def _cached_bandwidth_gbps(processor_name: str, cores: int) -> str:
 
         with FileLock(f"{path}.lock"):
             if not path.exists():
-                with replacing(path) as temporary_path:
+                with atomic_write(path) as temporary_path:
                     temporary_path.write_text(f"{_measure_bandwidth(cores) / 1e9:.1f}")
     return path.read_text()
 

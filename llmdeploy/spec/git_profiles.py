@@ -16,7 +16,7 @@ from filelock import FileLock
 from llmdeploy.credentials import redact_credentials
 from llmdeploy.errors import InputError
 from llmdeploy.spec.git_remote import GitRemote, run_git
-from llmdeploy.storage import cache_dir, replacing
+from llmdeploy.storage import atomic_write, cache_dir
 
 _ADDRESS = re.compile(
     # The atomic group keeps the @ after a login from being taken for the one before a revision.
@@ -113,6 +113,6 @@ def _extract_file(commit_folder: Path, path: Path) -> Path:
         if blob.returncode:
             raise InputError(f"commit {commit:.12} has no file {name}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary_path:
+        with atomic_write(path) as temporary_path:
             temporary_path.write_bytes(blob.stdout)
     return path

@@ -36,7 +36,7 @@ class ResolvedProfile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedRecipe:
     """A validated recipe and its profile, which together are the planner's input."""
 
     recipe: Recipe
@@ -48,7 +48,7 @@ class Loaded:
     default_name: bool = False  # It is true if neither the file nor --set states a name.
 
 
-def load_recipe(recipe: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
+def load_recipe(recipe: RecipeLike, settings: Sequence[str] = ()) -> LoadedRecipe:
     """Loads a path, a built-in name or a dict. `settings` are KEY=VALUE, as for `--set`."""
     chain: tuple[Path, ...]
     if isinstance(recipe, Mapping):
@@ -83,7 +83,7 @@ def load_recipe(recipe: RecipeLike, settings: Sequence[str] = ()) -> Loaded:
         resolved = _resolve_profile(document.section("profile"))
     else:
         resolved = load_profile("auto")
-    return Loaded(
+    return LoadedRecipe(
         recipe=validated_recipe,
         profile=resolved.profile,
         notices=resolved.notices,

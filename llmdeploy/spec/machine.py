@@ -35,7 +35,7 @@ _REQUIRED_CPU_FEATURES: dict[InstructionSetName, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Card:
+class DetectedGpu:
     """A GPU of this machine, as its driver reports it. Sizes are in bytes."""
 
     name: str
@@ -47,14 +47,14 @@ class Card:
     id: str = ""  # nvidia-smi takes this as its --id.
 
     @property
-    def bytes(self) -> int:
+    def total_bytes(self) -> int:
         """The size of the GPU's memory, or of the host's if it shares that."""
         return self.memory or memory_bytes()
 
     @property
     def allocatable(self) -> int:
         """The total that CUDA reports. XLA's memory fraction is a fraction of this."""
-        return self.bytes - self.reserved
+        return self.total_bytes - self.reserved
 
     @property
     def free(self) -> int:
@@ -102,7 +102,7 @@ def _cgroup_limits(file_name: str) -> list[str]:
     return [limit for limit in limits if limit and not limit.startswith("max")]
 
 
-def cards() -> list[Card]:
+def cards() -> list[DetectedGpu]:
     """Lists the visible GPUs, in the order in which JAX numbers them."""
     gpus = _nvidia_cards() or _amd_cards()
     if re.search(r" /dev/(nvidia|kfd)", _read_or_empty(Path("/proc/self/maps"))):
@@ -111,7 +111,7 @@ def cards() -> list[Card]:
     return gpus
 
 
-def _nvidia_cards() -> list[Card]:
+def _nvidia_cards() -> list[DetectedGpu]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     all_hidden = visible is not None and visible.strip() in ("", "-1")
     if all_hidden or not shutil.which("nvidia-smi"):
@@ -135,7 +135,7 @@ def _nvidia_cards() -> list[Card]:
     for index, (name, major, minor, memory_columns) in enumerate(rows):
         # A GPU that shares the host's memory has "[N/A]" in place of the sizes.
         sizes = [int(size) * _MIB for size in re.findall(r"\d+", memory_columns)]
-        card = Card(
+        card = DetectedGpu(
             name=name,
             backend="cuda",
             architecture=f"sm_{major}{minor}",
@@ -149,7 +149,7 @@ def _nvidia_cards() -> list[Card]:
     return gpus
 
 
-def _amd_cards() -> list[Card]:
+def _amd_cards() -> list[DetectedGpu]:
     gpus = []
     for node in sorted(_AMD_NODES.glob("*")):
         properties = _read_or_empty(node / "properties")
@@ -162,7 +162,7 @@ def _amd_cards() -> list[Card]:
         if render_minor := re.search(r"drm_render_minor (\d+)", properties):
             used = _read_or_empty(_DRM / f"renderD{render_minor[1]}/device/mem_info_vram_used")
         gpus.append(
-            Card(
+            DetectedGpu(
                 name=f"AMD {architecture}",
                 backend="rocm",
                 architecture=architecture,
@@ -173,7 +173,7 @@ def _amd_cards() -> list[Card]:
     return gpus
 
 
-def memory_by_process(card: Card) -> dict[int, int]:
+def memory_by_process(card: DetectedGpu) -> dict[int, int]:
     """Returns the bytes that each pid holds on a GPU, as far as the driver reports them."""
     if card.backend != "cuda":
         return {}

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from llmdeploy.spec.recipe import Family
-from llmdeploy.spec.values import Bandwidth, ComputeRate, MemorySize, Strict, one_of_literal
+from llmdeploy.spec.recipe import KernelFamily
+from llmdeploy.spec.values import Bandwidth, ComputeRate, MemorySize, StrictModel, one_of_literal
 from pallas_kernels.tiles import KEY_PATTERN, Tile
 
 InstructionSetName = Literal["avx512-vnni", "avx2", "neon-i8mm", "neon-dot", "portable"]
@@ -30,7 +30,7 @@ def compute_capability(architecture: str) -> int:
     return int(architecture[len("sm_") :])
 
 
-class Host(Strict):
+class Host(StrictModel):
     """The processor and its memory."""
 
     name: str = "CPU"
@@ -44,7 +44,7 @@ class Host(Strict):
     matrix_float: ComputeRate | None = None
 
 
-class Gpu(Strict):
+class Gpu(StrictModel):
     """One model of GPU, of which a host has `count`."""
 
     name: str
@@ -70,7 +70,7 @@ class Gpu(Strict):
         return compute_capability(self.architecture) >= _OLDEST_PALLAS_CAPABILITY
 
 
-class Link(Strict):
+class Link(StrictModel):
     """How the GPUs are connected to the host and to each other."""
 
     kind: Annotated[LinkKind, one_of_literal(LinkKind)] = "separate"
@@ -78,7 +78,7 @@ class Link(Strict):
     peers: Bandwidth | None = None  # This is between two GPUs with a direct link, such as NVLink.
 
 
-class Cluster(Strict):
+class Cluster(StrictModel):
     """Several hosts, each as the rest of the profile describes."""
 
     hosts: int = Field(ge=2, le=64)
@@ -102,7 +102,7 @@ class Cluster(Strict):
         return self.model_dump(include={*MTLS_FILES, "mtls_peer_uri_prefix"}, exclude_none=True)
 
 
-class Profile(Strict):
+class Profile(StrictModel):
     """The machine that a plan is made for, which need not be this one."""
 
     name: str = "custom"
@@ -121,12 +121,12 @@ class Profile(Strict):
             raise ValueError("all GPUs must have one architecture, since JAX compiles for one")
         if self.cluster and not self.gpus:
             raise ValueError("several hosts need GPUs")
-        if self.link.kind == "shared" and len(self.cards) > self.hosts:
+        if self.link.kind == "shared" and len(self.cards) > self.num_hosts:
             raise ValueError("one pool of memory serves one GPU")
         return self
 
     @property
-    def hosts(self) -> int:
+    def num_hosts(self) -> int:
         """The number of hosts."""
         return self.cluster.hosts if self.cluster else 1
 
@@ -134,11 +134,11 @@ class Profile(Strict):
     def cards(self) -> list[Gpu]:
         """An entry for every physical GPU, host after host. The device gpu:N is item N."""
         cards_of_one_host = [gpu for _, gpu in sorted(self.gpus.items()) for _ in range(gpu.count)]
-        return cards_of_one_host * self.hosts
+        return cards_of_one_host * self.num_hosts
 
-    def host_of(self, card: int) -> int:
+    def rank_of_gpu(self, card: int) -> int:
         """Returns the rank of the host that has the GPU with this index in `cards`."""
-        return card * self.hosts // len(self.cards)
+        return card * self.num_hosts // len(self.cards)
 
     @property
     def gpu(self) -> Gpu | None:
@@ -146,7 +146,7 @@ class Profile(Strict):
         return self.gpus.get(0)
 
     @property
-    def best_kernels(self) -> Family:
+    def best_kernels(self) -> KernelFamily:
         """The fastest family of kernels that this machine can run."""
         if self.gpu is None or self.gpu.backend == "emulated":
             return "cpu"

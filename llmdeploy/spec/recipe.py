@@ -14,15 +14,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from llmdeploy.errors import suggest
 from llmdeploy.spec.api_key_variables import parse_variable_names, refuse_secrets
-from llmdeploy.spec.values import MemorySize, Strict, TokenCount, one_of, one_of_literal
+from llmdeploy.spec.values import MemorySize, StrictModel, TokenCount, one_of, one_of_literal
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_TYPES
 
 ServingMode = Literal["server", "chat", "batch"]
-Family = Literal["pallas", "gemm", "cpu", "xla"]  # These are the families of kernels.
-Weights = Literal["stored", "random"]
-Speculation = Literal["ngram", "draft", "mtp"]
-Split = Literal["layer", "tensor", "expert"]
+KernelFamily = Literal["pallas", "gemm", "cpu", "xla"]  # These are the families of kernels.
+WeightsMode = Literal["stored", "random"]
+SpeculationType = Literal["ngram", "draft", "mtp"]
+SplitMode = Literal["layer", "tensor", "expert"]
 HUB_PREFIX = "hf://"  # A source that starts with this is a repository on the Hugging Face hub.
 DEFAULT_PORT = 8080
 # `import` and `export` write this as `api_key_env` where a server needs a key and names none.
@@ -47,12 +47,12 @@ def _upper_case(text: str) -> str:
 
 
 # The `model` section says where the files are.
-class Model(Strict):
+class Model(StrictModel):
     source: str = Field(
         min_length=1, description="A .gguf file, a safetensors folder, or hf://owner/repository"
     )
     revision: str | None = Field(None, description="A branch, tag or commit of an hf:// source")
-    weights: Annotated[Weights, one_of_literal(Weights)] = Field(
+    weights: Annotated[WeightsMode, one_of_literal(WeightsMode)] = Field(
         "stored", description="random: true shapes and types, made in memory, for benchmarks"
     )
     projector: str | None = Field(None, min_length=1, description="A GGUF file, for image input")
@@ -66,13 +66,13 @@ class Model(Strict):
 
 
 # An item of `quantization.overrides` gives the matching matrices another type.
-class Override(Strict):
+class Override(StrictModel):
     match: str = Field(description="A glob on the whole tensor name")
     type: Annotated[str, one_of(FORMATS)]
 
 
 # The `quantization` section gives the types of the weights and of the KV cache.
-class Quantization(Strict):
+class Quantization(StrictModel):
     weights: Annotated[str, AfterValidator(_upper_case)] | None = Field(
         None, description="Picks the repository's file, or quantizes. Default: as stored"
     )
@@ -111,7 +111,7 @@ def _parse_layer_ranges(value: Any) -> tuple[tuple[int, int], ...]:
 
 
 # An item of `placement` sends the tensors that it selects to a device.
-class Rule(Strict):
+class Rule(StrictModel):
     match: str | None = Field(None, max_length=1000, description="A glob on the whole tensor name")
     regex: str | None = Field(None, max_length=4000, description="Searched for in the name")
     layers: (
@@ -137,7 +137,7 @@ class Rule(Strict):
 
 
 # `serving.sampling` holds the defaults for requests that do not state their own.
-class Sampling(Strict):
+class Sampling(StrictModel):
     temperature: float = Field(0.8, ge=0, le=100, description="0 always takes the likeliest token")
     top_k: int = Field(0, ge=0, lt=2**31, description="0 keeps every token")
     top_p: float = Field(1.0, ge=0, le=1)
@@ -149,8 +149,8 @@ class Sampling(Strict):
 
 
 # `serving.speculative` turns on speculative decoding, and says what proposes the draft tokens.
-class Speculative(Strict):
-    type: Annotated[Speculation, one_of_literal(Speculation)]
+class Speculative(StrictModel):
+    type: Annotated[SpeculationType, one_of_literal(SpeculationType)]
     max_tokens: int | None = Field(
         None, ge=1, le=MAX_DRAFT_TOKENS, description="Guessed for one step, at most"
     )
@@ -170,7 +170,7 @@ class Speculative(Strict):
         return self
 
     @property
-    def most(self) -> int:
+    def max_draft_tokens(self) -> int:
         """The most draft tokens that one step verifies for a request."""
         return self.max_tokens or _DEFAULT_DRAFT_TOKENS[self.type]
 
@@ -182,7 +182,7 @@ def _as_tuple(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 
 # These keys of `serving` say how clients reach the model. A plan keeps them as they are.
-class Interface(Strict):
+class ServingInterface(StrictModel):
     mode: Annotated[ServingMode, one_of_literal(ServingMode)] = "server"
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="0 takes any free port")
@@ -199,12 +199,12 @@ class Interface(Strict):
     sampling: Sampling = Sampling()
 
     @property
-    def key_variables(self) -> tuple[str, ...]:
+    def api_key_variables(self) -> tuple[str, ...]:
         """The names of the environment variables that hold the API keys."""
         return _as_tuple(self.api_key_env)
 
     @model_validator(mode="after")
-    def _check_access(self) -> Interface:
+    def _check_access(self) -> ServingInterface:
         is_exposed = self.mode == "server" and not is_loopback(self.host)
         if is_exposed and not self.api_key_env and not self.allow_unauthenticated:
             raise ValueError(
@@ -221,7 +221,7 @@ class Interface(Strict):
 
 
 # The whole `serving` section also has the sizes, which the planner settles if they are left out.
-class Serving(Interface):
+class Serving(ServingInterface):
     context: TokenCount | None = Field(None, description="Tokens for one request; never lowered")
     parallel: int | None = Field(None, ge=1, le=MAX_PARALLEL, description="Requests run at once")
     cache_tokens: TokenCount | None = Field(None, description="Default: context x parallel")
@@ -242,7 +242,7 @@ class Serving(Interface):
         return self
 
 
-class Recipe(Strict):
+class Recipe(StrictModel):
     name: str = Field("model", min_length=1, max_length=200, description="Default: the file's stem")
     model: Model
     quantization: Quantization = Quantization()
@@ -252,7 +252,9 @@ class Recipe(Strict):
         description="auto (this machine), a built-in name, a .toml path, or a map with `extends`",
         json_schema_extra={"type": ["string", "object"]},
     )
-    kernels: Annotated[Family | Literal["auto"], one_of(("auto", *get_args(Family)))] = "auto"
+    kernels: Annotated[
+        KernelFamily | Literal["auto"], one_of(("auto", *get_args(KernelFamily)))
+    ] = "auto"
     serving: Serving = Serving()
     gpu_memory: MemorySize | None = Field(
         None, description="The most to use of each GPU, as 24 GiB"
@@ -261,7 +263,7 @@ class Recipe(Strict):
         (), max_length=MAX_PLACEMENT_RULES, description="First match wins"
     )
     gpu_layers: int | None = Field(None, ge=0, description="All but the last so many go to the CPU")
-    split: Annotated[Split | Literal["auto"], one_of(("auto", *get_args(Split)))] = "auto"
+    split: Annotated[SplitMode | Literal["auto"], one_of(("auto", *get_args(SplitMode)))] = "auto"
     shares: tuple[Annotated[float, Field(ge=0, le=1e9)], ...] = Field(
         (), description="The ratio in which the GPUs share the layers"
     )

@@ -12,7 +12,7 @@ from llmdeploy.errors import suggest
 
 
 # The base of every schema. It is immutable, and refuses unknown keys, NaN and infinity.
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -64,7 +64,7 @@ _FIGURE = re.compile(
 )
 
 
-class Figure(Strict):
+class Figure(StrictModel):
     """A hardware quantity and how it is known, which is written as "936 GB/s published"."""
 
     value: float = Field(gt=0)  # It is in bytes, bytes a second or operations a second.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmdeploy.errors import InputError
-from llmdeploy.text.dialects import Call, ToolSchemas
 from llmdeploy.text.json_values import Json
+from llmdeploy.text.tool_call_formats import ToolCall, ToolSchemas
 
 # A message's content is one string. An image appears in it as its URL between two of these marks.
 IMAGE_MARK = "\ufdd1"
@@ -43,13 +43,13 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatMessage:
     """One message of a conversation."""
 
     role: str  # system, user, assistant or tool
     content: str = ""
     reasoning: str = ""
-    tool_calls: Sequence[tuple[str, Call]] = ()  # pairs of an id and a call
+    tool_calls: Sequence[tuple[str, ToolCall]] = ()  # pairs of an id and a call
     tool_call_id: str = ""  # In a tool's message, this is the call that it answers.
     name: str = ""  # the speaker's name
 
@@ -58,7 +58,7 @@ class Turn:
 class Chat:
     """The messages and tools of a request, and the settings that shape its prompt."""
 
-    messages: Sequence[Turn]
+    messages: Sequence[ChatMessage]
     tools: Sequence[Tool] = ()
     tool_choice: str = "auto"  # auto, none or required
     required_tool_name: str | None = None  # set if `tool_choice` requires one particular tool

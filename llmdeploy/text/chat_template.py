@@ -36,7 +36,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._renderer = _Renderer(
-            source=tokenizer.template,
+            source=tokenizer.chat_template,
             bos_token=tokenizer.bos_token,
             eos_token=tokenizer.eos_token,
             control_pattern=tokenizer.control_pattern,

@@ -27,47 +27,47 @@ _LEXER_STATES_PER_REQUEST = 250_000
 _MIN_LEXER_STATES = 10_000
 
 
-class Constraint(Protocol):
+class TokenConstraint(Protocol):
     """What the engine asks about the tokens that may come next in a sequence."""
 
-    def fill(self, masks: np.ndarray, draft: Sequence[int]) -> None:
+    def fill_bitmasks(self, masks: np.ndarray, draft: Sequence[int]) -> None:
         """Writes a bitmask for the next token, and one for the token after each draft token."""
 
-    def accept(self, token: int) -> InputError | None:
+    def accept_token(self, token: int) -> InputError | None:
         """Advances past a sampled token. Returns an error if the sequence cannot go on."""
 
 
-class Matcher:
-    """Tracks one sequence's position in a compiled grammar. It is a `Constraint`."""
+class GrammarMatcher:
+    """Tracks one sequence's position in a compiled grammar. It is a `TokenConstraint`."""
 
     def __init__(self, compiled: LLMatcher, end_of_turn_ids: set[int], size: int) -> None:
         self._compiled = compiled
         self._end_of_turn_ids = end_of_turn_ids
-        self.size = size  # the compiled grammar's bytes, which all forks share
+        self.compiled_bytes = size  # the compiled grammar's bytes, which all forks share
 
-    def fork(self) -> Matcher:
+    def fork(self) -> GrammarMatcher:
         """Returns a matcher for another sequence, at the start of the same grammar."""
-        return Matcher(self._compiled, self._end_of_turn_ids, self.size)
+        return GrammarMatcher(self._compiled, self._end_of_turn_ids, self.compiled_bytes)
 
     @cached_property
     def _state(self) -> LLMatcher:
         """The copy is made at the first token, so a sequence in the queue holds no memory."""
         return self._compiled.deep_copy()
 
-    def fill(self, masks: np.ndarray, draft: Sequence[int]) -> None:
+    def fill_bitmasks(self, masks: np.ndarray, draft: Sequence[int]) -> None:
         """The rows after a draft token that ends the turn or breaks the grammar are not written."""
         state = self._state
         num_consumed = 0
         for mask, token in zip(masks, [*draft, None], strict=True):
             state.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-            if token is None or token in self._end_of_turn_ids or not allows(mask, token):
+            if token is None or token in self._end_of_turn_ids or not is_token_allowed(mask, token):
                 break
             if state.consume_token(token):
                 num_consumed += 1
         if num_consumed:
             state.rollback(num_consumed)
 
-    def accept(self, token: int) -> InputError | None:
+    def accept_token(self, token: int) -> InputError | None:
         """A grammar can exceed llguidance's limits halfway, and then the request must fail."""
         state = self._state
         if not state.is_error() and (token in self._end_of_turn_ids or state.consume_token(token)):
@@ -75,7 +75,7 @@ class Matcher:
         return grammar_error(state.get_error())
 
 
-def allows(mask: np.ndarray, token: int) -> bool:
+def is_token_allowed(mask: np.ndarray, token: int) -> bool:
     """Whether the token's bit is set in a bitmask of 32-bit words."""
     return bool((mask[token // 32] >> (token % 32)) & 1)
 
@@ -91,7 +91,7 @@ class GrammarCompiler:
         self._special_tokens: SpecialTokens = ()
         self._lock = threading.Lock()
 
-    def compile(self, grammars: list[Json], num_concurrent: int = 1) -> Matcher:
+    def compile(self, grammars: list[Json], num_concurrent: int = 1) -> GrammarMatcher:
         """The first of `grammars` describes the whole output, and may refer to the others.
 
         `num_concurrent` is how many forks of the result may run at the same time.
@@ -112,7 +112,7 @@ class GrammarCompiler:
             raise grammar_error(compiled.get_error())
         if warnings := compiled.get_grammar_warnings():
             raise grammar_error(warnings[0])
-        return Matcher(compiled, self._tokenizer.end_of_turn_ids, num_bytes)
+        return GrammarMatcher(compiled, self._tokenizer.end_of_turn_ids, num_bytes)
 
     def _build_token_trie(self) -> LLTokenizer:
         tokenizer = self._tokenizer

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llmdeploy.text.dialects import HARMONY, LLAMA, Call, ToolCallFormat, ToolSchemas
+from llmdeploy.text.tool_call_formats import HARMONY, LLAMA, ToolCall, ToolCallFormat, ToolSchemas
 
 # Where the prompt leaves the model. "undecided": it may still begin to reason. "reasoning": the
 # prompt has opened the reasoning already. "answer": no reasoning will come.
@@ -24,7 +24,7 @@ class ParsedOutput:
 
     reasoning: str = ""
     text: str = ""
-    tool_calls: list[Call] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 def partial_match_start(text: str, markers: Iterable[str]) -> int:
@@ -75,7 +75,7 @@ class OutputParser:
         return self._output
 
     @property
-    def thinking(self) -> bool:
+    def is_reasoning(self) -> bool:
         """Whether the model is in the middle of its reasoning."""
         return self._state == "reasoning"
 

@@ -15,7 +15,7 @@ class PreTokenizer:
     adds_bos: bool = False  # the default for files that do not say
 
 
-GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
@@ -72,15 +72,15 @@ _KIMI = r"\p{Han}+|" + _gpt4o_style(
 
 # Each key lists all the names of one family.
 _FAMILIES = {
-    ("gpt-2",): PreTokenizer((GPT2,)),
-    ("smollm", "starcoder"): PreTokenizer((_ONE_DIGIT, GPT2)),
+    ("gpt-2",): PreTokenizer((GPT2_PATTERN,)),
+    ("smollm", "starcoder"): PreTokenizer((_ONE_DIGIT, GPT2_PATTERN)),
     ("llama-bpe", "llama3", "llama-v3"): PreTokenizer(
         (_llama3_style(_UP_TO_THREE_DIGITS),), ignore_merges=True, adds_bos=True
     ),
     ("smaug-bpe", "dbrx"): PreTokenizer((_llama3_style(_UP_TO_THREE_DIGITS),)),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_llama3_style(_ONE_DIGIT),)),
     ("qwen35",): PreTokenizer((_llama3_style(_ONE_DIGIT, letters=r"\p{L}\p{M}"),)),
-    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
+    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]{3}")),
     ("kimi-k2",): PreTokenizer((_KIMI,)),
     ("deepseek-coder",): PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK_AND_OTHER_SCRIPTS, _ONE_DIGIT)

@@ -9,12 +9,12 @@ from llguidance import regex_to_lark
 
 from llmdeploy.errors import InputError
 from llmdeploy.text.chat import Chat, Tool
-from llmdeploy.text.dialects import HARMONY, HARMONY_ANSWER_START, LLAMA, ToolCallFormat
 from llmdeploy.text.grammar_sandbox import to_lark
 from llmdeploy.text.json_values import Json
 from llmdeploy.text.lark_builder import ANY_TEXT, LarkBuilder
 from llmdeploy.text.output_parser import OutputStart
 from llmdeploy.text.tool_arguments_grammar import arguments_grammar
+from llmdeploy.text.tool_call_formats import HARMONY, HARMONY_ANSWER_START, LLAMA, ToolCallFormat
 
 _TEXT_NOT_STARTING_WITH_BRACE = r"/(\s*[^{\s](?s:.)*)?/"
 _UP_TO_TWO_NEWLINES = r"/\n{0,2}/"
@@ -23,7 +23,7 @@ _ASCII_CLASSES = "dw"  # In a client's regex, \d and \w match only ASCII.
 
 
 @dataclass(frozen=True)
-class Format:
+class StructuredOutput:
     """The structured output that a request asks for. At most one field is set; false if none is."""
 
     json_schema: Json | None = None
@@ -36,7 +36,7 @@ class Format:
             raise InputError("give only one of a JSON schema, a grammar and a regex")
 
     def __bool__(self) -> bool:
-        return self != Format()
+        return self != StructuredOutput()
 
 
 class ReplyGrammarBuilder:
@@ -46,13 +46,13 @@ class ReplyGrammarBuilder:
         self._format = call_format
         self._lark = LarkBuilder(reserved_tokens)
 
-    def for_raw_prompt(self, structured_output: Format) -> list[Json] | None:
+    def for_raw_prompt(self, structured_output: StructuredOutput) -> list[Json] | None:
         if not structured_output:
             return None
         return self._lark.build(self._answer(structured_output))
 
     def for_chat(
-        self, chat: Chat, structured_output: Format, start: OutputStart
+        self, chat: Chat, structured_output: StructuredOutput, start: OutputStart
     ) -> list[Json] | None:
         lark = self._lark
         call_required = chat.tool_choice == "required"
@@ -81,7 +81,7 @@ class ReplyGrammarBuilder:
             return f"({self._lark.literal(self._format.reasoning_start)} {reasoning})?"
         return reasoning
 
-    def _answer(self, structured_output: Format) -> str:
+    def _answer(self, structured_output: StructuredOutput) -> str:
         if structured_output.json_schema is not None:
             return self._lark.json_value(structured_output.json_schema)
         if structured_output.regex is not None:

@@ -10,9 +10,15 @@ import json
 import re
 from dataclasses import replace
 
-from llmdeploy.text.chat import Chat, Tool, Turn
-from llmdeploy.text.dialects import HARMONY, HERMES, Call, ToolCallFormat, detect_tool_call_format
+from llmdeploy.text.chat import Chat, ChatMessage, Tool
 from llmdeploy.text.json_values import Json
+from llmdeploy.text.tool_call_formats import (
+    HARMONY,
+    HERMES,
+    ToolCall,
+    ToolCallFormat,
+    detect_tool_call_format,
+)
 
 _TOOLS_PROMPT = """You can call these tools:
 
@@ -38,7 +44,7 @@ def build_template_inputs(chat: Chat, template_source: str) -> tuple[list[Json],
     return [_message_json(message, call_format) for message in messages], tools
 
 
-def _extract_reasoning(message: Turn, call_format: ToolCallFormat) -> Turn:
+def _extract_reasoning(message: ChatMessage, call_format: ToolCallFormat) -> ChatMessage:
     """Some clients send earlier reasoning back inside the content, with its markers."""
     start, end = call_format.reasoning_start, call_format.reasoning_end
     text = message.content.lstrip()
@@ -50,7 +56,7 @@ def _extract_reasoning(message: Turn, call_format: ToolCallFormat) -> Turn:
     )
 
 
-def _merge_system_messages(messages: list[Turn]) -> list[Turn]:
+def _merge_system_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Joins the leading system messages into one.
 
     Templates drop or refuse a system message that comes later, so that becomes a user message.
@@ -61,34 +67,34 @@ def _merge_system_messages(messages: list[Turn]) -> list[Turn]:
     merged = []
     if num_leading:
         content = "\n\n".join(message.content for message in messages[:num_leading])
-        merged.append(Turn("system", content))
+        merged.append(ChatMessage("system", content))
     for message in messages[num_leading:]:
         merged.append(replace(message, role="user") if message.role == "system" else message)
     return merged
 
 
-def _append_to_system_message(messages: list[Turn], text: str) -> list[Turn]:
+def _append_to_system_message(messages: list[ChatMessage], text: str) -> list[ChatMessage]:
     first, *rest = messages
     if first.role == "system":
-        return [Turn("system", f"{first.content}\n\n{text}"), *rest]
-    return [Turn("system", text), *messages]
+        return [ChatMessage("system", f"{first.content}\n\n{text}"), *rest]
+    return [ChatMessage("system", text), *messages]
 
 
 def _tools_prompt(tools: list[Json], call_format: ToolCallFormat) -> str:
     """Instructions that teach tool calls to a model whose template does not mention tools."""
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return _TOOLS_PROMPT.format(tools=listing, example=call_format.write(Call("NAME", "{...}")))
+    return _TOOLS_PROMPT.format(tools=listing, example=call_format.write(ToolCall("NAME", "{...}")))
 
 
-def _inline_tool_use(message: Turn) -> Turn:
+def _inline_tool_use(message: ChatMessage) -> ChatMessage:
     """Writes tool calls and tool results as text, for a template that knows neither."""
     if message.role == "tool":
-        return Turn("user", f"<tool_response>\n{message.content}\n</tool_response>")
+        return ChatMessage("user", f"<tool_response>\n{message.content}\n</tool_response>")
     parts = [message.content, *(HERMES.write(call) for _, call in message.tool_calls)]
     return replace(message, content="\n".join(part for part in parts if part), tool_calls=())
 
 
-def _merge_tool_results(messages: list[Turn]) -> list[Turn]:
+def _merge_tool_results(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Joins an inlined tool result with the user message after it.
 
     Many templates insist that the roles alternate.
@@ -105,7 +111,7 @@ def _merge_tool_results(messages: list[Turn]) -> list[Turn]:
     return merged
 
 
-def _split_parallel_tool_calls(messages: list[Turn]) -> list[Turn]:
+def _split_parallel_tool_calls(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Gives each tool call a message of its own, directly followed by the call's result."""
     ordered = []
     remaining = list(messages)
@@ -114,7 +120,9 @@ def _split_parallel_tool_calls(messages: list[Turn]) -> list[Turn]:
         if not message.tool_calls:
             ordered.append(message)
         for i, (call_id, call) in enumerate(message.tool_calls):
-            carrier = message if i == 0 else Turn("assistant")  # Only the first keeps the content.
+            carrier = (
+                message if i == 0 else ChatMessage("assistant")
+            )  # Only the first keeps the content.
             ordered.append(replace(carrier, tool_calls=[(call_id, call)]))
             for later in remaining:
                 if later.role == "tool" and later.tool_call_id == call_id:
@@ -129,7 +137,7 @@ def _tool_json(tool: Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def _message_json(message: Turn, call_format: ToolCallFormat) -> Json:
+def _message_json(message: ChatMessage, call_format: ToolCallFormat) -> Json:
     result: Json = {"role": message.role, "content": message.content}
     if message.name:
         result["name"] = message.name
@@ -154,7 +162,7 @@ def _message_json(message: Turn, call_format: ToolCallFormat) -> Json:
     return result
 
 
-def _arguments_object(call: Call) -> Json:
+def _arguments_object(call: ToolCall) -> Json:
     """A client sends back whatever a model once wrote, so even malformed arguments must render."""
     try:
         arguments = json.loads(call.arguments or "{}")

@@ -60,7 +60,7 @@ class Tokenizer:
         if self._kind not in (_SENTENCEPIECE, _BYTE_LEVEL_BPE, _GEMMA4):
             raise InputError(f"{header.name}: the tokenizer '{self._kind}' is not supported")
         # The source of the chat template. It is empty if the model has none.
-        self.template = str(header.metadata.get("tokenizer.chat_template", ""))
+        self.chat_template = str(header.metadata.get("tokenizer.chat_template", ""))
         try:
             self._read_vocabulary()
             self._build_encoder()
@@ -160,7 +160,7 @@ class Tokenizer:
         markup = {
             text
             for text in user_defined
-            if text[0] + text[-1] in ("<>", "[]") and text in self.template
+            if text[0] + text[-1] in ("<>", "[]") and text in self.chat_template
         }
         reserved = control | end_of_turn | markup | harmony
         self.reserved_ids = {ids[text] for text in reserved}

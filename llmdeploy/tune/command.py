@@ -13,7 +13,7 @@ import tomli_w
 
 from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.plans.plan import Plan
-from llmdeploy.progress import stage
+from llmdeploy.progress import progress_stage
 from llmdeploy.runner.kernel_check.call_summary import summarize
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.kernel_check.plan_calls import projector_calls, step_calls
@@ -22,7 +22,7 @@ from llmdeploy.runner.workers import JobFailed
 from llmdeploy.spec.loading import load_profile
 from llmdeploy.spec.profile import Profile
 from llmdeploy.spec.syntax import read_toml
-from llmdeploy.storage import replacing
+from llmdeploy.storage import atomic_write
 from llmdeploy.tune.measurements import Measurements, gpu_worker_pool
 from llmdeploy.tune.search import TileSearch
 from pallas_kernels.tiles import Tile
@@ -39,9 +39,9 @@ def tune_plan(plan: Plan, out: Path, tokens: Sequence[int] | None) -> None:
         measurements = Measurements(plan.kernels, workers)
         save = partial(save_tile, plan.profile, out)
         search = TileSearch(plan.kernels, call_counts, measurements, save=save)
-        with stage("Choosing routes", None):
+        with progress_stage("Choosing routes", None):
             search.choose_routes()
-        with stage("Choosing settings", None):
+        with progress_stage("Choosing settings", None):
             search.choose_settings()
         if search.failed_keys:
             keys = ", ".join(sorted(search.failed_keys))
@@ -86,7 +86,7 @@ def save_tile(profile: Profile, out: Path, key: str, tile: Tile) -> None:
     data: dict[str, Any]
     data = read_toml(out).data if out.exists() else profile.as_data() | {"name": out.stem}
     data["tiles"] = data.get("tiles", {}) | {key: asdict(tile)}
-    with replacing(out) as temporary:
+    with atomic_write(out) as temporary:
         temporary.write_text(tomli_w.dumps(data), encoding="utf-8")
 
 

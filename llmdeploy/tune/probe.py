@@ -19,7 +19,7 @@ import numpy as np
 
 from llmdeploy.ops.cpu.ops import CpuOps
 from llmdeploy.planner.rates import PROBED_COLUMNS
-from llmdeploy.progress import stage
+from llmdeploy.progress import progress_stage
 from llmdeploy.runner.backend import configure_jax, start_platform
 from llmdeploy.runner.loader import Arena
 from llmdeploy.spec.profile import Host, Profile
@@ -46,7 +46,7 @@ def probe(profile: Profile) -> Profile:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     configure_jax()
     data: dict[str, Any] = profile.as_data() | {"description": profile.host.name}
-    with stage("Measuring", None):
+    with progress_stage("Measuring", None):
         data["host"] |= measure_host(profile.host)
         if gpu := profile.gpu:
             devices = start_platform(gpu.backend, rank=0)[: len(profile.gpus)]
@@ -81,7 +81,7 @@ def random_matrix(type_name: str, rows: int, columns: int) -> Matrix:
     return Matrix(on_cpu, layout, (rows, columns))
 
 
-def product_seconds(
+def matmul_seconds(
     ops: CpuOps, matrix: Matrix, num_tokens: int, budget: float = _BUDGET_SECONDS
 ) -> float:
     """Times the CPU's matmul of `num_tokens` tokens with the matrix."""
@@ -111,7 +111,7 @@ def _measure_cpu_bandwidth(host: Host, budget: float) -> dict[str, Any]:
     bandwidths = {}
     for threads in sorted({max(1, host.cores * eighths // 8) for eighths in (2, 3, 4, 6, 8)}):
         ops = CpuOps(host.instruction_set, threads)
-        bandwidths[threads] = matrix.words.nbytes / product_seconds(ops, matrix, 1, budget)
+        bandwidths[threads] = matrix.words.nbytes / matmul_seconds(ops, matrix, 1, budget)
     enough = _ENOUGH_BANDWIDTH * max(bandwidths.values())
     threads = min(threads for threads, bandwidth in bandwidths.items() if bandwidth >= enough)
     return {
@@ -124,7 +124,7 @@ def _measure_cpu_matmul(host: Host, type_name: str, budget: float) -> str:
     matrix = random_matrix(type_name, _CPU_MATMUL_ROWS_PER_CORE * host.cores, PROBED_COLUMNS)
     ops = CpuOps(host.instruction_set, host.cores)
     operations = 2 * _CPU_MATMUL_TOKENS * math.prod(matrix.shape)
-    rate = operations / product_seconds(ops, matrix, _CPU_MATMUL_TOKENS, budget)
+    rate = operations / matmul_seconds(ops, matrix, _CPU_MATMUL_TOKENS, budget)
     return f"{rate / 1e9:.0f} GOP/s measured"
 
 

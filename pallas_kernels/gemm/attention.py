@@ -48,7 +48,7 @@ def attend(
     rotated, cache = rotate_and_cache(qkv, cache, heads, metadata, norms)
     rotated = rotated.reshape(num_tokens, heads.num_kv_heads, -1, heads.head_dim)
     if cache.data.dtype == jnp.float16:  # an infinite query could score minus infinity unnoticed
-        rotated = jnp.where(jnp.abs(rotated) <= cache.kind.largest, rotated, jnp.nan)
+        rotated = jnp.where(jnp.abs(rotated) <= cache.cache_type.max_magnitude, rotated, jnp.nan)
     queries = attention_operand(rotated, cache, dtype, axis=-1)
     tiles = _query_tiles(metadata)
     layer = _LayerAttention(cache, heads, metadata, sinks)
@@ -59,7 +59,7 @@ def attend(
     output = layer.prefill(queries, tiles)
     # Only a sequence's last tile can have a single token, so each sequence has at most one.
     is_single = tiles.num_tokens == 1
-    is_single &= tiles.sequence == jnp.arange(len(metadata.pages))[:, None]
+    is_single &= tiles.sequence == jnp.arange(len(metadata.page_table))[:, None]
     singles = jax.tree.map(lambda field: jnp.where(is_single, field, 0).sum(1), tiles)
     single_queries = jax.tree.map(lambda array: array[singles.first_token], queries)
     single_outputs = layer.decode(single_queries, singles)
@@ -87,7 +87,7 @@ class _LayerAttention:
 
     def prefill(self, queries: Operand, tiles: QueryTiles) -> jax.Array:
         """The outputs [tokens, features], filled in for the tiles that have several tokens."""
-        heads, page_table = self.heads, self.metadata.pages
+        heads, page_table = self.heads, self.metadata.page_table
         num_tokens, tile_tokens = len(queries.values), self.metadata.tile_tokens
         chunk_pages = min(sizes.PREFILL_PAGES, page_table.shape[1])
         is_prefill = tiles.num_tokens > 1
@@ -127,7 +127,7 @@ class _LayerAttention:
 
     def decode(self, queries: Operand, tiles: QueryTiles) -> jax.Array:
         """The outputs [tiles, features] for tiles of at most one token, given a query for each."""
-        heads, page_table = self.heads, self.metadata.pages
+        heads, page_table = self.heads, self.metadata.page_table
         num_tiles = len(tiles.num_tokens)
         max_pages = page_table.shape[1]
         if heads.sliding_window and self.metadata.horizons is None:
@@ -135,7 +135,7 @@ class _LayerAttention:
         chunk_pages = min(sizes.DECODE_PAGES, max_pages)
         max_chunks = num_tiles * ceil_div(max_pages, chunk_pages)
         small_batch, large_batch = (
-            min(batch_size, max_chunks) for batch_size in sizes.decode_batches(heads, num_tiles)
+            min(batch_size, max_chunks) for batch_size in sizes.decode_batch_sizes(heads, num_tiles)
         )
 
         # The list of chunks depends on no layer's values, so XLA computes it once in each step.

@@ -11,7 +11,7 @@ from pallas_kernels.gemm.products import Operand, gemm, to_operand
 from pallas_kernels.heads import PAGE_SIZE, Heads
 from pallas_kernels.operands import KVCache
 from pallas_kernels.reference import zeros_after
-from pallas_kernels.reference_cache import first_page_seen, is_visible, read_pages
+from pallas_kernels.reference_cache import first_visible_page, is_visible, read_pages
 
 # It is finite, so that a query which sees no key of a chunk gets weights of zero, and not NaN.
 _INITIAL_MAX = -1e30
@@ -33,7 +33,7 @@ class QueryTiles(NamedTuple):
 
     def num_visible_pages(self, heads: Heads) -> jax.Array:
         end_page = self.last_key() // PAGE_SIZE + 1
-        return jnp.maximum(end_page - first_page_seen(self.first_position, heads), 0)
+        return jnp.maximum(end_page - first_visible_page(self.first_position, heads), 0)
 
 
 class KVChunks(NamedTuple):
@@ -96,7 +96,7 @@ def select_chunks(
     tile_tokens: int,
 ) -> KVChunks:
     """For each tile, the chunk that starts `page_offset` pages after its first visible page."""
-    first_page = first_page_seen(tiles.first_position, heads) + page_offset
+    first_page = first_visible_page(tiles.first_position, heads) + page_offset
     last_key = tiles.last_key()
     # Past the sequence's end a chunk repeats the last page, which is then read from L2.
     last_page = jnp.maximum(last_key // PAGE_SIZE, 0)

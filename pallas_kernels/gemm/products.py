@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.lanes import Lanes
-from pallas_kernels.matrix import Matrix, decode_tiles
+from pallas_kernels.matrix import Matrix, dequantize_tiles
 from pallas_kernels.reference import row_major
 
 _SCALED_MAX = 2.0**15  # the largest magnitude in a scaled row
@@ -37,7 +37,7 @@ def to_operand(x: jax.Array, dtype: str, axis: int = -1) -> Operand:
 def dequantize_to_operand(matrix: Matrix, dtype: str) -> Operand:
     """The weights as [..., rows, columns], with the rows padded to whole tiles."""
     assert isinstance(matrix.layout, Lanes)
-    tiles = decode_tiles(matrix.layout, matrix.words)  # [..., tiles, columns, rows of a tile]
+    tiles = dequantize_tiles(matrix.layout, matrix.words)  # [..., tiles, columns, rows of a tile]
     if matrix.format.scale.encoding in ("float32", "bfloat16"):  # these can exceed float16's range
         values, scale = to_operand(tiles, dtype, axis=-2)
     else:

@@ -21,7 +21,12 @@ from pallas_kernels.gemm.matvec import matvec
 from pallas_kernels.gemm.products import Operand, dequantize_to_operand, gemm, to_operand
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Linear, RMSNorm, group_by_expert
-from pallas_kernels.reference import in_pieces, join_products, multiply_by_experts, zeros_after
+from pallas_kernels.reference import (
+    join_products,
+    multiply_by_experts,
+    multiply_in_pieces,
+    zeros_after,
+)
 
 
 def project(
@@ -47,15 +52,17 @@ def project(
 
 
 def _multiply(dtype: str, x: jax.Array, matrix: Matrix) -> jax.Array:
-    if len(x) > sizes.FUSED_ROWS:
+    if len(x) > sizes.MAX_FUSED_TOKENS:
         scaled_x = to_operand(x, dtype)
 
         def multiply_piece(values: jax.Array, piece: Matrix) -> jax.Array:
             return gemm(Operand(values, scaled_x.scale), dequantize_to_operand(piece, dtype))
 
-        return in_pieces(multiply_piece, scaled_x.values, matrix, sizes.DECODED_AT_ONCE)
+        return multiply_in_pieces(
+            multiply_piece, scaled_x.values, matrix, sizes.DEQUANTIZED_AT_ONCE
+        )
     if matrix.pinned:  # its pieces are copied from host memory one at a time
-        return in_pieces(matvec, x, matrix, sizes.DECODED_AT_ONCE)
+        return multiply_in_pieces(matvec, x, matrix, sizes.DEQUANTIZED_AT_ONCE)
     return matvec(x, matrix)
 
 
@@ -72,11 +79,11 @@ def _project_experts(
     num_tokens, top_k = routes.shape
     num_experts = matrices[0].shape[0]
     is_fused = sizes.experts_are_fused(num_tokens, top_k, num_experts)
-    tile_tokens = sizes.expert_tile(num_tokens, top_k, num_experts)
+    tile_tokens = sizes.expert_tile_tokens(num_tokens, top_k, num_experts)
     if any(matrix.pinned for matrix in matrices):
         # Experts in host memory are copied to the GPU one at a time, for one tile each.
         if is_fused:
-            tile_tokens = min(tile_tokens, sizes.FUSED_ROWS // 2)
+            tile_tokens = min(tile_tokens, sizes.MAX_FUSED_TOKENS // 2)
         multiply = partial(_multiply, dtype)
         products = [
             multiply_by_experts(multiply, x, matrix, routes, live_tokens, tile_tokens)
@@ -117,7 +124,7 @@ def _grouped_gemm(
     num_experts, rows, columns = linears[0].matrix.shape
     num_pairs = routes.size  # as a pair's number this is out of bounds, and marks padding
     total_rows = sum(linear.matrix.rows for linear in linears)
-    batch_tiles = sizes.expert_tiles_at_once(num_experts, tile_tokens, total_rows, columns)
+    batch_tiles = sizes.expert_tiles_per_batch(num_experts, tile_tokens, total_rows, columns)
     experts, counts, pairs = group_by_expert(routes, num_experts, live_tokens, tile_tokens)
     padding = -len(experts) % batch_tiles
     experts = jnp.pad(experts, (0, padding)).reshape(-1, batch_tiles)

@@ -7,11 +7,11 @@ from pallas_kernels.heads import PAGE_SIZE, Heads
 
 # Dequantizing inside the sum costs about six instructions for each weight and token. With more
 # tokens than this, it is cheaper to write the weights out and read them back.
-FUSED_ROWS = 8
+MAX_FUSED_TOKENS = 8
 _FUSED_TOKENS_PER_EXPERT = 4  # the same limit, for the average expert
 
 # These bound the temporary arrays, in elements.
-DECODED_AT_ONCE = 1 << 26  # dequantized weights
+DEQUANTIZED_AT_ONCE = 1 << 26  # dequantized weights
 _MAX_EXPERT_ACTIVATIONS = 1 << 24  # inputs and outputs of one batched GEMM
 _MAX_ATTENTION_SCORES = 1 << 23
 _MAX_GATHERED_KV = 1 << 24  # keys and values gathered from the KV cache
@@ -35,25 +35,28 @@ def operand_type(architecture: str) -> str:
 
 def experts_are_fused(num_tokens: int, top_k: int, num_experts: int) -> bool:
     """Whether each (token, expert) pair takes the fused `matvec`, instead of a grouped GEMM."""
-    return num_tokens <= FUSED_ROWS or num_tokens * top_k <= _FUSED_TOKENS_PER_EXPERT * num_experts
+    return (
+        num_tokens <= MAX_FUSED_TOKENS
+        or num_tokens * top_k <= _FUSED_TOKENS_PER_EXPERT * num_experts
+    )
 
 
-def expert_tile(num_tokens: int, top_k: int, num_experts: int) -> int:
+def expert_tile_tokens(num_tokens: int, top_k: int, num_experts: int) -> int:
     """The tokens in a tile. Each tile dequantizes its expert again, so most should need one."""
     average = num_tokens * top_k // num_experts
     tile_tokens = round_up(average + _EXPERT_TILE_SLACK, _EXPERT_TILE_MULTIPLE)
     return min(num_tokens, tile_tokens, _MAX_TILE_TOKENS)
 
 
-def expert_tiles_at_once(num_experts: int, tile_tokens: int, rows: int, columns: int) -> int:
+def expert_tiles_per_batch(num_experts: int, tile_tokens: int, rows: int, columns: int) -> int:
     """The tiles in one batched GEMM. `rows` counts those of all the projection's matrices."""
-    limit_by_weights = DECODED_AT_ONCE // (rows * columns)
+    limit_by_weights = DEQUANTIZED_AT_ONCE // (rows * columns)
     limit_by_activations = _MAX_EXPERT_ACTIVATIONS // (tile_tokens * (rows + columns))
     limit_by_padding = ceil_div(num_experts, _MIN_EXPERT_BATCHES)
     return max(1, min(limit_by_weights, limit_by_activations, limit_by_padding))
 
 
-def attention_tile(heads: Heads, num_tokens: int) -> int:
+def attention_tile_tokens(heads: Heads, num_tokens: int) -> int:
     """The tokens of one sequence that attend together."""
     if num_tokens <= _MAX_UNTILED_TOKENS:
         return 1
@@ -63,7 +66,7 @@ def attention_tile(heads: Heads, num_tokens: int) -> int:
     return min(num_tokens, _MAX_TILE_TOKENS, power_of_two)
 
 
-def decode_batches(heads: Heads, num_queries: int) -> tuple[int, int]:
+def decode_batch_sizes(heads: Heads, num_queries: int) -> tuple[int, int]:
     """The chunks of keys in one batched GEMM: for short contexts, and for all others."""
     chunk_elements = DECODE_PAGES * PAGE_SIZE * heads.num_kv_heads * heads.planes * heads.head_dim
     limit = min(max(1, _MAX_GATHERED_KV // chunk_elements), _MAX_DECODE_BATCH)

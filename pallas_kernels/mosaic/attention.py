@@ -52,7 +52,7 @@ def attention(config: KernelConfig, inputs: AttentionInputs, sinks: jax.Array | 
     num_groups = num_tiles * heads.num_kv_heads * query_blocks
     max_splits = 1
     if num_tokens <= DECODE_TOKENS:
-        max_context = metadata.pages.shape[1] * PAGE_SIZE
+        max_context = metadata.page_table.shape[1] * PAGE_SIZE
         useful_splits = ceil_div(max_context, layout.min_keys_per_split)
         splits_to_fill_gpu = ceil_div(config.blocks_to_fill_gpu, num_groups)
         max_splits = min(splits_to_fill_gpu, useful_splits, MAX_KV_SPLITS)

@@ -203,9 +203,9 @@ class AttentionBlock:
         threads, layout, heads = self._threads, self._layout, self._heads
         cache = self._inputs.cache
         vector = threads.index() & 7  # of eight features
-        page = self._inputs.metadata.pages[self._sequence, lax.div(first_key, PAGE_SIZE)]
+        page = self._inputs.metadata.page_table[self._sequence, lax.div(first_key, PAGE_SIZE)]
         first_plane = (page * heads.num_kv_heads + self.queries.kv_head) * heads.planes
-        is_float16 = cache.kind.dtype == "float16"
+        is_float16 = cache.cache_type.dtype == "float16"
 
         def load_16_keys(i: jax.Array) -> None:
             key = 16 * i + (threads.index() >> 3)
@@ -232,6 +232,6 @@ class AttentionBlock:
             for index, pairs, where in pending_stores:
                 threads.store(self._shared, index, pairs, where=where)
 
-        stage_bits = heads.planes * layout.stage_keys * heads.head_dim * cache.kind.bits
+        stage_bits = heads.planes * layout.stage_keys * heads.head_dim * cache.cache_type.bits
         unroll = is_float16 or stage_bits <= _MAX_BITS_IN_REGISTERS
         pl.loop(0, layout.stage_keys // 16, unroll=unroll)(load_16_keys)

@@ -112,7 +112,7 @@ def delta_rule(
         threads,
         body,
         "delta_rule",
-        (qkv, log_decay, beta, mutable_states, sequences.table, sequences.kept),
+        (qkv, log_decay, beta, mutable_states, sequences.table, sequences.num_kept),
         out_type=jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, head_dim), jnp.float32),
         grid={"sequence": len(sequences.table), "strip": num_strips},
     )

@@ -193,7 +193,7 @@ class Dequantizer:
             high_bits = layout.grid_high_bits.unpack(high_words.__getitem__, entry_in_record)
             return low_bytes | (high_bits << 8)
 
-        pairs_per_entry = self._format.run // 2
+        pairs_per_entry = self._format.grid_entry_size // 2
         if pairs_per_entry == 4:
             indices = indices_of_both_rows(octet)
         else:

@@ -52,7 +52,7 @@ class CacheRow:
 
     def read_half2(self, feature: Word, *, offset: int) -> list[Word]:
         """Loads eight features, and converts them to four pairs."""
-        kind = self.cache.kind
+        kind = self.cache.cache_type
         if kind.quantized:
             return self._read_quantized(feature, offset)
         index = self._row_start(unit_bits=32) + (feature >> 1) * (kind.bits // 16)
@@ -64,7 +64,7 @@ class CacheRow:
 
     def write(self, feature: Word, low: jax.Array, high: jax.Array, *, where: jax.Array) -> None:
         """Stores an even feature and the next. A warp's lanes must hold 64 neighbouring ones."""
-        threads, kind, data = self.threads, self.cache.kind, self.cache.data
+        threads, kind, data = self.threads, self.cache.cache_type, self.cache.data
         if kind.quantized:
             self._write_quantized(feature, low, high, where)
         elif kind.dtype == "float32":
@@ -79,7 +79,7 @@ class CacheRow:
             threads.store(data, index, [pair], where=where)
 
     def _read_quantized(self, feature: Word, offset: int) -> list[Word]:
-        threads, bits = self.threads, self.cache.kind.bits
+        threads, bits = self.threads, self.cache.cache_type.bits
         row_start = self._row_start(unit_bits=32)
         word_in_row = feature >> 2 if bits == 8 else (feature >> 5) * 4 + (feature >> 2 & 3)
         words = threads.load(
@@ -108,7 +108,7 @@ class CacheRow:
         self, feature: Word, low: jax.Array, high: jax.Array, where: jax.Array
     ) -> None:
         """The block's value of the largest magnitude gets the most negative code, as in Q4_0."""
-        threads, bits = self.threads, self.cache.kind.bits
+        threads, bits = self.threads, self.cache.cache_type.bits
         block_lanes = CACHE_BLOCK // 2
         min_code = -(1 << (bits - 1))
         max_code = -min_code - 1
@@ -141,7 +141,7 @@ class CacheRow:
         threads.store(self.cache.data, index, [codes], where=where, bits=16)
 
     def _row_start(self, *, unit_bits: int) -> Word:
-        row_length = self.heads.head_dim * self.cache.kind.bits // unit_bits
+        row_length = self.heads.head_dim * self.cache.cache_type.bits // unit_bits
         return (self.plane * PAGE_SIZE + self.page_offset) * row_length
 
     def _scale_index(self, feature: Word) -> Word:

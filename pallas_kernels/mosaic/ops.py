@@ -20,8 +20,8 @@ from pallas_kernels.fragments import K_STEP
 from pallas_kernels.gpu_sizes import (
     DECODE_TOKENS,
     MATVEC_TOKENS,
-    MOST_DEQUANTIZED_BYTES,
-    gemm_bytes,
+    MAX_DEQUANTIZED_BYTES,
+    dequantized_weight_bytes,
     is_hopper_or_later,
 )
 from pallas_kernels.heads import DeltaHeads, Heads
@@ -50,7 +50,7 @@ from pallas_kernels.operands import (
     group_by_expert,
 )
 from pallas_kernels.routing import Routing, weighted_sum
-from pallas_kernels.tiles import BATCHES, Tile, has_int8_route, key_for, look_up
+from pallas_kernels.tiles import BATCHES, Tile, look_up, supports_int8, tile_key
 
 _MIN_MATMUL_BATCH = 2 * MATVEC_TOKENS  # the tiles of smaller batches are settings for `matvec`
 _ROUTING_IMBALANCE = 4  # a popular expert gets this many times the average number of tokens
@@ -65,7 +65,7 @@ class MosaicOps(ComposedOps):
     processors: int  # the GPU's SMs
     tuned: tuple[tuple[str, Tile], ...] = ()  # tiles by key, which override the defaults
     threads: Threads = Threads()  # `Emulated()` runs the kernels on the CPU
-    dequantized_bytes: int = MOST_DEQUANTIZED_BYTES  # the scratch that the cuBLAS route may take
+    dequantized_bytes: int = MAX_DEQUANTIZED_BYTES  # the scratch that the cuBLAS route may take
 
     compiler_options: ClassVar[dict[str, Any]] = GPU_COMPILER_OPTIONS | {
         # Sampling should be a CUDA graph too, however few its kernels are.
@@ -169,12 +169,12 @@ class MosaicOps(ComposedOps):
         qkv: jax.Array,
         cache: KVCache,
         heads: Heads,
-        at: AttentionMetadata,
+        metadata: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
         mutable_cache = jax.tree.map(jax.new_ref, cache)
-        inputs = AttentionInputs(qkv, mutable_cache, metadata=at, norms=norms, heads=heads)
+        inputs = AttentionInputs(qkv, mutable_cache, metadata=metadata, norms=norms, heads=heads)
         output = attention(self._attention_config(heads, len(qkv)), inputs, sinks)
         return output, jax.tree.map(jax.freeze, mutable_cache)
 
@@ -185,10 +185,16 @@ class MosaicOps(ComposedOps):
         beta: jax.Array,
         states: jax.Array,
         heads: DeltaHeads,
-        runs: SequenceTable,
+        sequences: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
         return delta_rule(
-            self.threads, qkv, states, log_decay=log_decay, beta=beta, heads=heads, sequences=runs
+            self.threads,
+            qkv,
+            states,
+            log_decay=log_decay,
+            beta=beta,
+            heads=heads,
+            sequences=sequences,
         )
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
@@ -206,7 +212,9 @@ class MosaicOps(ComposedOps):
                 return matvec.matvec(config, projection)
         config = self._matmul_config(linears, max(num_tokens, _MIN_MATMUL_BATCH))
         num_weights = sum(linear.matrix.rows for linear in linears) * projection.x.columns
-        if config.tile.gemm and gemm_bytes(num_tokens, num_weights, self.dequantized_bytes):
+        if config.tile.gemm and dequantized_weight_bytes(
+            num_tokens, num_weights, self.dequantized_bytes
+        ):
             return dequantize_and_gemm(config, projection)
         return matmul(config, projection, DenseTiling(num_tokens))
 
@@ -228,20 +236,20 @@ class MosaicOps(ComposedOps):
         def register_pressure(matrix: Matrix) -> tuple[int, float]:
             # A type that is costly to dequantize has fewer tokens in its largest default tile.
             fmt = matrix.format
-            largest_tile = look_up(key_for(self.architecture, fmt.name, BATCHES[-1]), {})
+            largest_tile = look_up(tile_key(self.architecture, fmt.name, BATCHES[-1]), {})
             return -largest_tile.tokens, fmt.nbytes / fmt.block
 
         matrices = [linear.matrix for linear in linears]
         weight_type = max(matrices, key=register_pressure).format.name
-        tile = self.tile(key_for(self.architecture, weight_type, num_tokens))
-        if not all(has_int8_route(matrix.format) for matrix in matrices):
+        tile = self.tile(tile_key(self.architecture, weight_type, num_tokens))
+        if not all(supports_int8(matrix.format) for matrix in matrices):
             tile = replace(tile, int8=False)
         if any(matrix.pinned for matrix in matrices):  # L2 does not cache host memory
             tile = replace(tile, prefetch=0)
         return self._config(tile)
 
     def _attention_config(self, heads: Heads, num_tokens: int) -> KernelConfig:
-        key = key_for(self.architecture, f"attention-{heads.head_dim}", num_tokens)
+        key = tile_key(self.architecture, f"attention-{heads.head_dim}", num_tokens)
         return self._config(self.tile(key))
 
     def _config(self, tile: Tile) -> KernelConfig:

@@ -29,7 +29,7 @@ from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_floats
 from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache
 
-_FLOAT16_MAX = CACHE_TYPES["f16"].largest  # attention reads every type of cache as float16
+_FLOAT16_MAX = CACHE_TYPES["f16"].max_magnitude  # attention reads every type of cache as float16
 
 
 @jax.tree_util.register_dataclass
@@ -146,7 +146,7 @@ def rope_one_head(
         """An infinite query or key could score minus infinity unnoticed. NaN fails the request."""
         return jnp.where(jnp.abs(x) <= _FLOAT16_MAX, x, jnp.nan)
 
-    (slot,) = threads.load(metadata.slots, token)
+    (slot,) = threads.load(metadata.slot_mapping, token)
     kv_head = head - jnp.where(is_value, first_value_head, heads.num_heads)
     key_plane = (lax.div(slot, PAGE_SIZE) * heads.num_kv_heads + kv_head) * heads.planes
     cache_row = CacheRow(

@@ -27,9 +27,9 @@ from pallas_kernels.mosaic import expert_sort
 from pallas_kernels.mosaic.launch import launch, shared_array, zeroed_counters
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_float, as_word
 from pallas_kernels.mosaic.token_tiles import ExpertTiling
-from pallas_kernels.operands import most_tiles
+from pallas_kernels.operands import max_tiles
 from pallas_kernels.router import Router
-from pallas_kernels.routing import LEAST_TOTAL, Routing
+from pallas_kernels.routing import MIN_WEIGHT_SUM, Routing
 
 _EXCLUDED = -(2**31)  # a sort key below that of every float
 _MAX_GROUPS = 16
@@ -57,7 +57,7 @@ def route(
     ]
     scratch_types = []
     if tile_tokens:
-        num_tiles = most_tiles(num_local_experts, tile_tokens, num_pairs)
+        num_tiles = max_tiles(num_local_experts, tile_tokens, num_pairs)
         table_shapes = [(num_tiles,), (num_tiles,), (num_tiles, tile_tokens)]
         out_types += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in table_shapes]
         scratch_types.append(shared_array(expert_sort.shared_words(num_local_experts)))
@@ -148,7 +148,7 @@ def _select_experts(threads: Threads, routing: Routing, token: Word) -> tuple[Wo
         weight = jnp.where(lane == choice, probability, weight)
         weight_sum += probability
     if router.normalized:
-        weight /= jnp.maximum(weight_sum, LEAST_TOTAL)
+        weight /= jnp.maximum(weight_sum, MIN_WEIGHT_SUM)
     return expert, weight * router.scale
 
 

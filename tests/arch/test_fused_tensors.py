@@ -5,9 +5,9 @@ import pytest
 
 import llmdeploy
 from llmdeploy import InputError
-from llmdeploy.quantize.convert import runnable
+from llmdeploy.quantize.convert import prepare_gguf
 from tests.kit.editing import rewrite, stored_tensors
-from tests.kit.logits import ids, recipe
+from tests.kit.logits import random_tokens, recipe
 from tests.kit.reference import Reference
 
 FUSIONS = {
@@ -53,7 +53,7 @@ def fuse(source, target, fusions=tuple(FUSIONS)):
     ids=["cpu", "tensor split", "biases under a tensor split", "placement rules"],
 )
 def test_logits_and_memory(model_file, tmp_path, name, fusions, keys):
-    source, tokens = model_file(name), ids(16)
+    source, tokens = model_file(name), random_tokens(16)
     path = fuse(source, tmp_path / "fused.gguf", fusions)
     with llmdeploy.load(recipe(path, "cpu", context=16, parallel=1) | keys) as llm:
         assert np.abs(llm.logits(tokens) - Reference(source).logits(tokens)).max() < 2e-3
@@ -68,14 +68,14 @@ def test_quantized_they_give_the_logits_of_the_separate_tensors(model_file, tmp_
     for path in (source, fuse(source, tmp_path / "fused.gguf")):
         settings = recipe(path, "cpu", context=4, parallel=1)
         with llmdeploy.load(settings, ["quantization.weights=Q4_0"]) as llm:
-            logits.append(llm.logits(ids(4)))
+            logits.append(llm.logits(random_tokens(4)))
     np.testing.assert_allclose(*logits, atol=1e-4)
 
 
 def test_a_fused_tensor_gets_the_bits_of_its_value_projection(model_file, tmp_path):
     source = model_file("tiny-qwen35")
     apart, fused = (
-        runnable(llmdeploy.plan(recipe(path), ["quantization.weights=Q4_K_M"]))[1].tensors
+        prepare_gguf(llmdeploy.plan(recipe(path), ["quantization.weights=Q4_K_M"]))[1].tensors
         for path in (source, fuse(source, tmp_path / "fused.gguf"))
     )
     types = [fused[f"blk.{i}.attn_qkv_gate.weight"].type for i in range(3)]

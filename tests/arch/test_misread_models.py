@@ -9,8 +9,8 @@ from gguf import GGUFWriter
 import llmdeploy
 from llmdeploy import InputError
 from llmdeploy.checkpoint.folders import LocalFolder
-from llmdeploy.checkpoint.source import locate
-from llmdeploy.quantize.convert import runnable
+from llmdeploy.checkpoint.source import locate_source
+from llmdeploy.quantize.convert import prepare_gguf
 from llmdeploy.quantize.hub_vocabulary import add_vocabulary
 from tests.kit import projectors
 from tests.kit.editing import rewrite, stored_tensors
@@ -58,8 +58,10 @@ def test_quantizing_never_saturates_in_silence(tiny, tmp_path, weights, factor, 
     scaled = {VALUES: stored_tensors(tiny)[VALUES] * np.float32(factor)}
     path = rewrite(tiny, tmp_path / "m.gguf", tensors=scaled)
     with pytest.raises(InputError, match=f"{VALUES} are too {size} for"):
-        runnable(plan(path, weights=weights))
-    _, header = runnable(plan(path, weights=weights, overrides=[{"match": VALUES, "type": "BF16"}]))
+        prepare_gguf(plan(path, weights=weights))
+    _, header = prepare_gguf(
+        plan(path, weights=weights, overrides=[{"match": VALUES, "type": "BF16"}])
+    )
     assert header.tensors[VALUES].type == "BF16"
 
 
@@ -68,7 +70,7 @@ def test_dead_rows_and_zero_tensors_are_quantized(tiny, tmp_path):
     tensors[VALUES][:] = 0
     tensors["token_embd.weight"][100:] *= 1e-20
     path = rewrite(tiny, tmp_path / "m.gguf", tensors=tensors)
-    assert runnable(plan(path, weights="Q8_0"))[1].tensors[VALUES].type == "Q8_0"
+    assert prepare_gguf(plan(path, weights="Q8_0"))[1].tensors[VALUES].type == "Q8_0"
 
 
 @pytest.fixture
@@ -89,7 +91,7 @@ def checkpoint(tmp_path):
 def test_a_single_file_wins_over_a_stale_index(checkpoint):
     index = {"weight_map": {"model.embed_tokens.weight": "model-00001-of-00001.safetensors"}}
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps(index))
-    header = locate(str(checkpoint), None, None).header()
+    header = locate_source(str(checkpoint), None, None).header()
     assert header.tensors["token_embd.weight"].file == "model.safetensors"
     assert "config.json" in header.files  # so that saved plans pin it
 

@@ -24,7 +24,7 @@ from llmdeploy.layers.registry import IMPLEMENTATIONS, Implementation
 from llmdeploy.layers.tensor_parallel import row_parallel_project
 from llmdeploy.plans.saved import read_plan, save_plan
 from tests.kit.editing import rewrite, stored_tensors
-from tests.kit.logits import greedy_request, recipe
+from tests.kit.logits import generate_greedy, recipe
 from tests.kit.reference import Reference
 
 HIDDEN_SIZE = 256
@@ -61,7 +61,7 @@ class TokenShift(Block):
 
 def forward(block, scope, x, residual):
     sequences = scope.metadata.sequences
-    first_token, _, start_position, slot = sequences.table[sequences.owner].T
+    first_token, _, start_position, slot = sequences.table[sequences.token_sequences].T
     low_rank = scope.project(x, "shift_down")
     from_last_step = jnp.where(start_position[:, None] > 0, scope.state["last"][slot, 0], 0)
     is_first = jnp.arange(len(x)) == first_token
@@ -114,10 +114,10 @@ def test_it_is_planned_saved_loaded_and_cached(shifted_model, tiny, tmp_path, ke
     tokens = np.random.default_rng(0).permutation(384)[:80].tolist()
     expected = expected_logits(tiny, tmp_path, tokens, down, up)[-1]
     with llmdeploy.load(tmp_path / "plan.json") as llm:
-        fresh, resumed = (greedy_request(llm, tokens, 1) for _ in range(2))
+        fresh, resumed = (generate_greedy(llm, tokens, 1) for _ in range(2))
         assert resumed.output.num_cached_tokens == 64  # from a checkpoint of the block's state
         for result in (fresh, resumed):
-            np.testing.assert_allclose(result.seen[0], expected, atol=2e-3)
+            np.testing.assert_allclose(result.logits[0], expected, atol=2e-3)
         for pool, actual in llm.memory().items():
             planned = plan.memory[pool]
             assert (actual["weights"], actual["cache"]) == (planned.weights, planned.cache)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import llmdeploy
-from llmdeploy.quantize.convert import runnable
+from llmdeploy.quantize.convert import prepare_gguf
 from pallas_kernels.heads import CACHE_TYPES
 from tests.kit import oracle
 from tests.kit.editing import rewrite, stored_tensors
-from tests.kit.logits import divergence, ids, recipe
+from tests.kit.logits import kl_divergence, random_tokens, recipe
 from tests.kit.reference import Reference
 
 LAYERS = range(3)
@@ -101,7 +101,7 @@ def deepseek_with_fused_experts_and_softmax(path, tensors, rng):
 )
 def test_a_variant_gives_llama_cpps_logits(model_file, llama_cpp, tmp_path, base, variant):
     llama_cpp("llama-results")
-    source, tokens = model_file(base), ids(40)
+    source, tokens = model_file(base), random_tokens(40)
     path = rewrite(
         source,
         tmp_path / "variant.gguf",
@@ -117,13 +117,13 @@ def test_the_fast_path_is_as_close_to_exact_as_llama_cpps(model_file, llama_cpp,
     llama_cpp("llama-results")
     settings = recipe(model_file(name), "cpu", context=256, parallel=1)
     with llmdeploy.load(settings, ["quantization.weights=Q4_K_M"]) as llm:
-        tokens = ids(200)
-        folder, header = runnable(llm.plan)
+        tokens = random_tokens(200)
+        folder, header = prepare_gguf(llm.plan)
         path = folder.fetch(header.tensors["token_embd.weight"].file)
         exact = Reference(path).logits(tokens)
         theirs = oracle.logits(path, tokens, dequantize=False, ubatch=1)
         # Medians, since a flipped expert is rare and large in both.
-        ours, peer = (divergence(exact, x, np.median) for x in (llm.logits(tokens), theirs))
+        ours, peer = (kl_divergence(exact, x, np.median) for x in (llm.logits(tokens), theirs))
     assert 0 < ours <= 1.5 * peer
 
 
@@ -143,8 +143,8 @@ def test_a_cache_type_gives_the_same_on_the_cpu_and_reference_kernels(model_file
         with llmdeploy.load(
             recipe(model_file(name), kernels, cache_type, context=64, parallel=1)
         ) as llm:
-            results.append(llm.logits(ids(64)))
-    assert divergence(*results, np.median) < 2e-3
+            results.append(llm.logits(random_tokens(64)))
+    assert kl_divergence(*results, np.median) < 2e-3
 
 
 def test_suppressed_tokens_are_never_drawn(tiny, tmp_path):

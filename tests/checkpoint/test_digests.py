@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import llmdeploy
 from llmdeploy import InputError
 from llmdeploy.checkpoint import digests
-from llmdeploy.deploy.planning import wanted_from
+from llmdeploy.deploy.planning import plan_deployment
 from llmdeploy.plans.saved import check_pins, read_plan, save_plan
-from llmdeploy.quantize.convert import runnable
+from llmdeploy.quantize.convert import prepare_gguf
 from tests.kit import make_gguf
 from tests.kit.editing import rewrite
 
@@ -117,7 +117,7 @@ def test_a_deployment_changes_with_its_models_content_only(tiny, tmp_path, hashe
     model = shutil.copy(tiny, tmp_path / "m.gguf")
     recipe = tmp_path / "r.yaml"
     recipe.write_text("model: {source: m.gguf}")
-    wanted = wanted_from(str(recipe), [])
+    wanted = plan_deployment(str(recipe), [])
     first = wanted.identity()
     model.touch()
     assert wanted.identity() == wanted.identity(read_files=False) == first
@@ -133,7 +133,7 @@ def test_a_replaced_source_is_quantized_again(tiny, tmp_path):
 
     def first_weight():
         plan = llmdeploy.plan({"model": {"source": model}, "quantization": {"weights": "Q8_0"}})
-        folder, header = runnable(plan)
+        folder, header = prepare_gguf(plan)
         tensor = gguf.GGUFReader(folder.fetch(header.files[0])).tensors[0]
         return gguf.dequantize(tensor.data, tensor.tensor_type).flat[0]
 

@@ -4,7 +4,7 @@ import pytest
 
 from llmdeploy import InputError
 from llmdeploy.checkpoint.file_names import has_quantization
-from llmdeploy.checkpoint.source import locate
+from llmdeploy.checkpoint.source import locate_source
 
 pytestmark = pytest.mark.quick
 SIDECARS = [
@@ -27,7 +27,7 @@ def choose_among(folder, names, weights):
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
-    return locate(str(folder), None, weights).file
+    return locate_source(str(folder), None, weights).file
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,6 @@ def recipe(tiny, free_port, tmp_path, monkeypatch):
     path = tmp_path / "r.yaml"
     path.write_text(f"name: my/model 1\nmodel: {{source: m.gguf}}\nserving: {serving}")
     yield path
-    for record in records.every_record():
+    for record in records.all_records():
         if process := record.process():
             process.kill()

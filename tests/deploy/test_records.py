@@ -28,7 +28,7 @@ def contains(data, subset):
 
 def test_a_record_of_format_1_still_opens_whole():
     stored = json.loads((STORED / "record-1.json").read_text())
-    assert contains(records.Record.model_validate(stored).model_dump(), stored)
+    assert contains(records.DeploymentRecord.model_validate(stored).model_dump(), stored)
 
 
 def test_different_names_get_different_labels():
@@ -39,18 +39,20 @@ def test_different_names_get_different_labels():
     assert len(set(service_names)) == 2 * len(names) and dns_label("chat") == "chat"
     assert all(re.fullmatch(r"[a-z][a-z0-9-]{,50}[a-z0-9]", label) for label in labels)
     # The records of earlier releases are in folders with such names.
-    assert records.folder_of("my/model 1").name == "my-model-1-b1ef2349"
+    assert records.deployment_folder("my/model 1").name == "my-model-1-b1ef2349"
 
 
 def test_a_stopped_deployment_is_destroyed_only_by_its_exact_name():
-    record = records.Record(name="chat", run="0", pid=os.getpid(), rank=0, identity="", memory={})
-    records.folder_of("chat").mkdir(parents=True)
+    record = records.DeploymentRecord(
+        name="chat", run="0", pid=os.getpid(), rank=0, identity="", memory={}
+    )
+    records.deployment_folder("chat").mkdir(parents=True)
     record.save()
     assert records.find_record("chat").status()["state"] == "stopped"
     with pytest.raises(InputError, match="no deployment 'chta'; did you mean 'chat'"):
         lifecycle.destroy("chta")
     lifecycle.destroy("chat")
-    assert not records.every_record()
+    assert not records.all_records()
 
 
 def test_a_memory_claim_ends_with_its_block():

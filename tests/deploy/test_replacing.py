@@ -11,7 +11,7 @@ import pytest
 
 from llmdeploy.deploy import records
 from llmdeploy.deploy.changes import name_clash
-from llmdeploy.deploy.planning import wanted_from
+from llmdeploy.deploy.planning import plan_deployment
 from llmdeploy.plans.saved import plan_as_json, save_plan
 from tests.kit.processes import COMMAND, environment, raw, run, server, until
 
@@ -61,7 +61,7 @@ def test_an_interrupted_replacement_leaves_a_version_serving(recipes):
     assert records.find_record("recipe") == first
 
     # The record becomes one of an older release, which lacks the recipe's path.
-    path = records.folder_of("recipe") / "record.json"
+    path = records.deployment_folder("recipe") / "record.json"
     path.write_text(first.model_dump_json(exclude={"origin"}))
     interrupt_apply(a, "serving.queue=7", lambda: not first.process(), signal.SIGKILL)
     assert wait_for_served_plan()["serving"]["queue"] == 7
@@ -77,20 +77,20 @@ def test_an_interrupted_replacement_leaves_a_version_serving(recipes):
     interrupt_apply(
         a, "serving.queue=9", lambda: records.switcher_process("recipe"), signal.SIGTERM
     )
-    assert run("destroy", "recipe").returncode == 0 and not records.every_record()
+    assert run("destroy", "recipe").returncode == 0 and not records.all_records()
 
 
 def test_only_a_default_name_clashes(recipes, tmp_path):
     a, b = recipes
-    running = wanted_from(str(a), [])
-    record = records.Record(
+    running = plan_deployment(str(a), [])
+    record = records.DeploymentRecord(
         name="recipe", run="0", pid=1, rank=0, identity="", memory={}, origin=running.origin
     )
-    records.folder_of("recipe").mkdir(parents=True)
+    records.deployment_folder("recipe").mkdir(parents=True)
     record.plan_file.write_text(plan_as_json(running.plan))
 
     def clashes(path, *settings):
-        return bool(name_clash(record, wanted_from(str(path), list(settings))))
+        return bool(name_clash(record, plan_deployment(str(path), list(settings))))
 
     link = tmp_path / "link"
     link.symlink_to(a.parent)
@@ -98,7 +98,7 @@ def test_only_a_default_name_clashes(recipes, tmp_path):
     assert not clashes(a, "serving.port=1") and not clashes(link / "recipe.yaml")
     for recipe, expected in ((a, False), (b, True)):
         saved = tmp_path / "p.json"
-        save_plan(wanted_from(str(recipe), ["serving.queue=1"]).plan, saved)
+        save_plan(plan_deployment(str(recipe), ["serving.queue=1"]).plan, saved)
         assert clashes(saved) == expected
     b.write_text(b.read_text() + "name: recipe\n")
     assert not clashes(b)
@@ -106,9 +106,9 @@ def test_only_a_default_name_clashes(recipes, tmp_path):
 
 def test_a_server_in_the_foreground_is_planned_around(recipes):
     a, b = recipes
-    capacity = wanted_from(str(b), []).plan.memory["host"].capacity
+    capacity = plan_deployment(str(b), []).plan.memory["host"].capacity
     with server(a) as process:
-        used = wanted_from(str(a), []).alone.memory["host"].total
-        assert wanted_from(str(b), []).plan.memory["host"].capacity == capacity - used
+        used = plan_deployment(str(a), []).alone.memory["host"].total
+        assert plan_deployment(str(b), []).plan.memory["host"].capacity == capacity - used
         process.kill()
-    assert wanted_from(str(b), []).plan.memory["host"].capacity == capacity
+    assert plan_deployment(str(b), []).plan.memory["host"].capacity == capacity

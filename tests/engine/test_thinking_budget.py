@@ -3,7 +3,7 @@ import pytest
 
 from llmdeploy.engine.thinking_budget import ThinkingBudget, ThinkingTracker
 from llmdeploy.runner.sampling_metadata import ALL_ALLOWED
-from llmdeploy.text.grammar import allows
+from llmdeploy.text.grammar import is_token_allowed
 
 pytestmark = pytest.mark.quick
 
@@ -25,9 +25,9 @@ def test_a_spent_budget_forces_the_closing_tokens_and_then_lets_go():
         allows_drafts.append(tracker.allows_drafts)
         masks = np.full((1, 2), ALL_ALLOWED, np.int32)
         if grammar:
-            grammar.fill(masks, [])
-        tokens.append(next(token for token in range(64) if allows(masks[0], token)))
+            grammar.fill_bitmasks(masks, [])
+        tokens.append(next(token for token in range(64) if is_token_allowed(masks[0], token)))
         if grammar:
-            grammar.accept(tokens[-1])
+            grammar.accept_token(tokens[-1])
     assert tokens == [0, 0, 0, 0, 40, 31, 0, 0]
     assert allows_drafts == [True, True, False, False, False, False, True, True]

@@ -67,8 +67,8 @@ def attention_error(
         metadata = AttentionMetadata(
             live=np.int32([num_tokens, len(tiles)]),
             tiles=np.int32(tiles + padding_tiles),
-            pages=page_table,
-            slots=np.int32(pages * PAGE_SIZE + positions % PAGE_SIZE),
+            page_table=page_table,
+            slot_mapping=np.int32(pages * PAGE_SIZE + positions % PAGE_SIZE),
             cos=np.float32(cos[positions]),
             sin=np.float32(sin[positions]),
             tile_tokens=tile_size,
@@ -99,8 +99,10 @@ def attention_error(
 def _random_rotations(heads, length, rng):
     """RoPE's cos and signed sin [length, head_dim], with a random angle for each pair."""
     features = np.arange(heads.head_dim)
-    angles = rng.uniform(0, 6.3, (length, heads.head_dim))[:, np.minimum(features, heads.partners)]
-    signs = np.sign(features - heads.partners)  # 0 for a feature that is not rotated
+    angles = rng.uniform(0, 6.3, (length, heads.head_dim))[
+        :, np.minimum(features, heads.rope_partners)
+    ]
+    signs = np.sign(features - heads.rope_partners)  # 0 for a feature that is not rotated
     return np.where(signs, np.cos(angles), 1), np.sin(angles) * signs
 
 
@@ -146,7 +148,7 @@ def _apply_head_norms(heads, x, norm_weights):
 
 def _rotate_and_split(heads, x, cos, sin):
     """A sequence's queries, keys and values, from its input [tokens, heads, head_dim]."""
-    rotated = x * cos[:, None] + x[..., heads.partners] * sin[:, None]
+    rotated = x * cos[:, None] + x[..., heads.rope_partners] * sin[:, None]
     q = rotated[:, : heads.num_heads]
     k = rotated[:, heads.num_heads : heads.num_heads + heads.num_kv_heads]
     v = k[..., -heads.latent_dim :] if heads.latent_dim else x[:, -heads.num_kv_heads :]

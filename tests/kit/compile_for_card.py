@@ -34,7 +34,7 @@ from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic.ops import MosaicOps
 from pallas_kernels.operands import AttentionMetadata, KVCache, Linear, RMSNorm
-from pallas_kernels.tiles import key_for, routes
+from pallas_kernels.tiles import routes, tile_key
 from tests.kit.absent_gpu import AbsentGpu
 
 # Each type of KV cache is compiled with another kind of attention.
@@ -131,7 +131,7 @@ def lower_single_kernels(card, gpu, num_tokens, pattern):
     """Yields a name and a program for each route of each weight type and head size that matches."""
 
     def matching_routes(kind):
-        key = key_for(gpu.architecture, kind, num_tokens)
+        key = tile_key(gpu.architecture, kind, num_tokens)
         for route, tile in routes(key).items():
             name = f"{kind} {route}"
             if re.search(pattern, name):
@@ -166,8 +166,8 @@ def _lower_attention(card, ops, heads, cache_type, num_tokens):
     metadata = AttentionMetadata(
         live=integers((2,)),
         tiles=integers((1 + num_tokens // tile_tokens, 4)),
-        pages=integers((1, _NUM_PAGES)),
-        slots=integers((num_tokens,)),
+        page_table=integers((1, _NUM_PAGES)),
+        slot_mapping=integers((num_tokens,)),
         cos=floats((num_tokens, heads.head_dim)),
         sin=floats((num_tokens, heads.head_dim)),
         tile_tokens=tile_tokens,

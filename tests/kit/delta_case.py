@@ -39,8 +39,8 @@ def delta_error(kernel, heads, steps, drafts=False):
         sequences = SequenceTable(
             live=np.int32([num_tokens, len(rows)]),
             table=table,
-            owner=np.zeros(padded_tokens, np.int32),
-            kept=np.minimum(table[:, 1], 1) if drafts else None,
+            token_sequences=np.zeros(padded_tokens, np.int32),
+            num_kept=np.minimum(table[:, 1], 1) if drafts else None,
         )
         out, states = compiled(*map(np.float32, (qkv, log_decay, beta)), states, heads, sequences)
         out = np.asarray(out)

@@ -22,12 +22,12 @@ def recipe(path, kernels="xla", cache="f32", **serving):
     }
 
 
-def ids(count, seed=0):
+def random_tokens(count, seed=0):
     """Returns random token ids for a tiny model."""
     return np.random.default_rng(seed).integers(0, TINY_VOCAB_SIZE, count).tolist()
 
 
-def divergence(exact_logits, logits, average=np.mean):
+def kl_divergence(exact_logits, logits, average=np.mean):
     """Returns the KL divergence from the exact logits, averaged over the positions."""
     exact_logprobs = np.asarray(jax.nn.log_softmax(exact_logits), np.float64)
     logprobs = np.asarray(jax.nn.log_softmax(logits), np.float64)
@@ -37,11 +37,11 @@ def divergence(exact_logits, logits, average=np.mean):
 @dataclass(frozen=True)
 class GreedyResult:
     tokens: list[int]  # the prompt, then the generated tokens
-    seen: list[np.ndarray]  # the logits from which each generated token was picked
+    logits: list[np.ndarray]  # the logits from which each generated token was picked
     output: RequestOutput
 
 
-def greedy_request(llm, prompt, count):
+def generate_greedy(llm, prompt, count):
     """Generates exactly `count` tokens at temperature 0."""
     logits = []
     errors = []
@@ -71,4 +71,4 @@ def greedy_request(llm, prompt, count):
 
 
 def greedy_ids(llm, prompt, count):
-    return greedy_request(llm, prompt, count).output.tokens
+    return generate_greedy(llm, prompt, count).output.tokens

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from llmdeploy.runner.lowering import lowered_step
+from llmdeploy.runner.lowering import load_lowered_step
 from llmdeploy.runner.model_runner import trace_step
 from tests.kit.absent_gpu import AbsentGpu
 from tests.kit.compile_for_card import lower_gpu_stages, plan_for_cards, sites_on
@@ -26,7 +26,7 @@ def summarize_programs(card, sites, schedule):
     instructions = Counter()
     memory = []
     new_kernels = 0
-    for lowered in lower_gpu_stages(card, sites, sites.staged(schedule)):
+    for lowered in lower_gpu_stages(card, sites, sites.prepare(schedule)):
         compiled, report = card.compile(lowered)
         new_kernels += len(report["cubins"])
         for instruction in re.findall(r" = (.+? [a-z][\w-]+)\(", compiled.as_text()):
@@ -45,7 +45,7 @@ def main(profile, model, num_cards, *settings):
     shape = plan.capacity.steps[0]
     can_precompile = sites.all_devices.gpus == card.devices  # not for stand-in CPU devices
     with ThreadPoolExecutor(2) as pool:
-        from_worker = lowered_step(sites, shape, pool if can_precompile else None)
+        from_worker = load_lowered_step(sites, shape, pool if can_precompile else None)
     from_here = trace_step(sites, shape)
     summaries = {
         "worker": summarize_programs(card, sites, from_worker),

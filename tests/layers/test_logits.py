@@ -15,7 +15,7 @@ from llmdeploy.runner.model_runner import stage_step
 from llmdeploy.runner.sites import Devices, Sites
 from pallas_kernels import composed
 from tests.kit import oracle
-from tests.kit.logits import divergence, greedy_ids, greedy_request, ids, recipe
+from tests.kit.logits import generate_greedy, greedy_ids, kl_divergence, random_tokens, recipe
 from tests.kit.make_gguf import TINY
 from tests.kit.reference import Reference
 
@@ -39,7 +39,7 @@ def exact(request, model_file):
 
 def test_the_exact_path_matches_float64(exact):
     llm, reference = exact
-    tokens = ids(500)  # past several pages, and around the ring of a sliding window
+    tokens = random_tokens(500)  # past several pages, and around the ring of a sliding window
     logits = llm.logits(tokens)
     assert logits.dtype == np.float32
     assert np.abs(logits - reference.logits(tokens)).max() < 2e-3
@@ -49,7 +49,7 @@ def test_the_exact_path_matches_float64(exact):
 def test_batched_decoding_follows_the_reference(exact, async_scheduling, monkeypatch):
     llm, reference = exact
     monkeypatch.setattr(ModelPlan, "async_scheduling", async_scheduling)
-    prompts = [ids(n, seed=n) for n in (1, 300, 63, 7, 20)]
+    prompts = [random_tokens(n, seed=n) for n in (1, 300, 63, 7, 20)]
     with ThreadPoolExecutor(5) as clients:
         answers = list(clients.map(lambda prompt: greedy_ids(llm, prompt, 12), prompts))
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -59,12 +59,18 @@ def test_batched_decoding_follows_the_reference(exact, async_scheduling, monkeyp
 
 def test_a_request_that_resumes_from_the_prefix_cache_follows_the_reference(exact):
     llm, reference = exact
-    start, cached = ids(420, seed=9), []  # past the ring of a sliding window
-    for prompt in (start, start, start + ids(30), start[:200] + [1] * 70, start[:200] + [2] * 70):
-        request = greedy_request(llm, prompt, 3)
+    start, cached = random_tokens(420, seed=9), []  # past the ring of a sliding window
+    for prompt in (
+        start,
+        start,
+        start + random_tokens(30),
+        start[:200] + [1] * 70,
+        start[:200] + [2] * 70,
+    ):
+        request = generate_greedy(llm, prompt, 3)
         logits = reference.logits(request.tokens)[len(prompt) - 1 : -1]
         assert (logits.max(1) - logits[np.arange(3), request.tokens[-3:]]).max() < 2e-3
-        assert np.abs(np.array(request.seen) - logits).max() < 2e-3
+        assert np.abs(np.array(request.logits) - logits).max() < 2e-3
         cached.append(request.output.num_cached_tokens)
     assert cached[0] == 0 and min(cached[1:3]) >= 384 and cached[4] == 192
 
@@ -78,10 +84,10 @@ def test_weights_and_cache_are_what_the_plan_counted(exact):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_cpu_kernels_match_float64(model_file, name):
-    tokens, path = ids(700), model_file(name)
+    tokens, path = random_tokens(700), model_file(name)
     expected, limit = Reference(path).logits(tokens), 0.01 if name == "tiny-gpt-oss" else 1e-6
     with llmdeploy.load(recipe(path, "cpu", parallel=1)) as llm:
-        assert abs(divergence(expected, llm.logits(tokens))) < limit  # only gpt-oss is quantized
+        assert abs(kl_divergence(expected, llm.logits(tokens))) < limit  # only gpt-oss is quantized
         assert llm.memory()["host"]["scratch"] <= llm.plan.memory["host"].scratch
 
 
@@ -95,7 +101,7 @@ def smollm2_exact(smollm2):
 def test_smollm2_stays_close_to_its_exact_logits(smollm2, smollm2_exact):
     _, tokens, expected = smollm2_exact
     # 1.5 times what llama.cpp gives on this text, for machines that cannot run the next test.
-    assert divergence(expected, smollm2.logits(tokens)) < 0.0043
+    assert kl_divergence(expected, smollm2.logits(tokens)) < 0.0043
 
 
 def test_smollm2_is_about_as_accurate_as_in_llama_cpp(smollm2, smollm2_exact, llama_cpp):
@@ -103,7 +109,7 @@ def test_smollm2_is_about_as_accurate_as_in_llama_cpp(smollm2, smollm2_exact, ll
     path, tokens, expected = smollm2_exact
     # One token at a time, or llama.cpp hands the batch to BLAS and rounds nothing.
     theirs = oracle.logits(path, tokens, dequantize=False, ubatch=1)
-    ours, peer = divergence(expected, smollm2.logits(tokens)), divergence(expected, theirs)
+    ours, peer = kl_divergence(expected, smollm2.logits(tokens)), kl_divergence(expected, theirs)
     print(f"KL divergence: ours {ours:.6f}, llama.cpp {peer:.6f}")
     assert ours <= 1.5 * peer < 0.01
 
@@ -120,7 +126,7 @@ def test_scratch_does_not_grow_with_the_layers(model_file, name, kernels):
     staged = stage_step(Sites(plan, Devices(jax.devices()[0])), plan.capacity.steps[-1])
     with ThreadPoolExecutor(1) as pool:
         staged.compile(pool)
-    assert 0 <= plan.memory["host"].scratch - max(staged.scratch().values()) < 100 << 20
+    assert 0 <= plan.memory["host"].scratch_bytes - max(staged.scratch_bytes().values()) < 100 << 20
 
 
 def test_the_plain_step_lowers_for_rocm(model_file):

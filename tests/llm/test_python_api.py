@@ -8,7 +8,7 @@ import pytest
 import llmdeploy
 from llmdeploy.llm.options import Options
 from llmdeploy.serve.app import create_app
-from llmdeploy.text.prompting import Prompt
+from llmdeploy.text.prompt_processor import Prompt
 from tests.kit.editing import rewrite
 
 
@@ -29,7 +29,7 @@ def test_generate_and_chat(smollm2):
 def test_a_plan_loads_and_a_closed_model_says_so(tiny_recipe):
     with llmdeploy.load(llmdeploy.plan(tiny_recipe)) as llm:
         assert llm.logits([1, 2, 3]).shape == (3, 384)
-        assert len(list(llm.pieces(Prompt([1] * 500), Options(ignore_eos=True)))) == 12
+        assert len(list(llm.stream(Prompt([1] * 500), Options(ignore_eos=True)))) == 12
     with pytest.raises(llmdeploy.LlmdeployError, match="closed"):
         next(llm.generate("a"))
 

@@ -56,7 +56,7 @@ def test_cards_without_fast_float16_multiply_in_float32():
     ids=["qkv", "gate", "experts-up", "experts-down"],
 )
 def test_norms_epilogues_and_experts(case, tokens, monkeypatch):
-    monkeypatch.setattr(sizes, "DECODED_AT_ONCE", 1 << 17 if "experts" in case else 64 * 256)
+    monkeypatch.setattr(sizes, "DEQUANTIZED_AT_ONCE", 1 << 17 if "experts" in case else 64 * 256)
     error = matmul_error(
         OPS.project, lanes, rows=80, columns=256, tokens=tokens + 1, live=tokens, **case
     )
@@ -91,7 +91,7 @@ def test_latent_attention(cache_type):
 
 @pytest.mark.parametrize(("window", "tile"), [(0, 256), (600, 256), (0, 1), (100, 1)])
 def test_contexts_that_take_each_batch_size_and_several_batches(window, tile, monkeypatch):
-    monkeypatch.setattr(sizes, "decode_batches", lambda heads, queries: (2, 3))
+    monkeypatch.setattr(sizes, "decode_batch_sizes", lambda heads, queries: (2, 3))
     heads = Heads(4, 2, 32, 0.3, 16, interleaved_rope=False, sliding_window=window)
     steps = [[1, 1], [300, 0], [1, 1], [300, 0], [300, 2], [1, 1], [0, 1]]
     error = attention_error(OPS.attend, tile, heads, "f16", steps, sinks=True, stale=float("nan"))

@@ -6,7 +6,7 @@ import pytest
 import llmdeploy
 from llmdeploy.planner import kernel_choice
 from llmdeploy.planner.speed import StepCosts
-from tests.kit.logits import divergence, greedy_request, ids, recipe
+from tests.kit.logits import generate_greedy, kl_divergence, random_tokens, recipe
 from tests.kit.reference import Reference
 
 HOST_EXPERTS = {"placement": [{"regex": "exps|attn_q", "to": "host"}]}
@@ -34,14 +34,14 @@ def test_every_architecture_prefills_and_decodes(
         kernel_choice._STEP_TOKENS, "gemm", (1, 128)
     )  # the fused matvec, and the GEMM
     path = model_file(name, layers)
-    prompt = ids(150)
+    prompt = random_tokens(150)
     settings = recipe(path, "gemm", "f16", context=256, parallel=1) | {"profile": "emulated"}
     with llmdeploy.load(settings | recipe_keys) as llm:
         assert llm.plan.kernels.family == "gemm" and "cpu" not in llm.plan.sites
-        request = greedy_request(llm, prompt, 5)
+        request = generate_greedy(llm, prompt, 5)
     expected = Reference(path).logits(request.tokens)[len(prompt) - 1 : -1]
     # This takes the median, since rounding may tip a close choice of experts.
-    assert abs(divergence(expected, np.array(request.seen), np.median)) < 2e-5
+    assert abs(kl_divergence(expected, np.array(request.logits), np.median)) < 2e-5
 
 
 def test_gemm_needs_a_gpu(tiny):

@@ -54,8 +54,8 @@ def test_what_a_cache_cannot_hold_spoils_exactly_the_tokens_that_see_it(ops, typ
     metadata = AttentionMetadata(
         live=np.int32([6, 1]),
         tiles=np.int32([[0, 6, 0, 0]]),
-        pages=np.int32([[0]]),
-        slots=np.arange(6, dtype=np.int32),
+        page_table=np.int32([[0]]),
+        slot_mapping=np.arange(6, dtype=np.int32),
         cos=np.ones((6, 64), np.float32),
         sin=np.zeros((6, 64), np.float32),
         tile_tokens=6,
@@ -71,9 +71,9 @@ def test_what_a_cache_cannot_hold_spoils_exactly_the_tokens_that_see_it(ops, typ
         return np.asarray(out)
 
     for head in range(1, 1 + heads.planes):
-        for number in (1.01 * cache_type.largest, -1.01 * cache_type.largest, np.nan):
+        for number in (1.01 * cache_type.max_magnitude, -1.01 * cache_type.max_magnitude, np.nan):
             assert np.isnan(output_with(head, number)).any(1).tolist() == FROM_TOKEN_3_ON
-    largest = min(cache_type.largest, 1e30)
+    largest = min(cache_type.max_magnitude, 1e30)
     if not latent_dim:  # token 3 gives equal weights to four values
         assert output_with(2, -largest)[3, 41] == pytest.approx(-largest / 4, rel=0.01)
 

@@ -14,7 +14,7 @@ from pallas_kernels.heads import CACHE_TYPES
 from tests.images.test_images import asking, noise
 from tests.kit import processes, projectors
 from tests.kit.editing import rewrite, stored_tensors
-from tests.kit.logits import divergence, ids, recipe
+from tests.kit.logits import kl_divergence, random_tokens, recipe
 from tests.kit.projectors import QWEN
 from tests.kit.reference import Reference
 
@@ -64,10 +64,10 @@ def rescaled_model(model_file, tmp_path_factory):
 )
 def test_large_values_are_right_or_refused(rescaled_model, kernels, cache, factor, fits):
     path = rescaled_model("attn_v.weight", "attn_output.weight", factor)
-    tokens = ids(40)
+    tokens = random_tokens(40)
     with llmdeploy.load(small_recipe(path, kernels, cache)) as llm:
         if fits:
-            assert divergence(Reference(path).logits(tokens), llm.logits(tokens)) < 1e-3
+            assert kl_divergence(Reference(path).logits(tokens), llm.logits(tokens)) < 1e-3
             return
         with pytest.raises(llmdeploy.LlmdeployError, match=f"the {cache} KV cache.*{ADVICE}"):
             list(llm.generate(tokens))
@@ -78,9 +78,9 @@ def test_large_values_are_right_or_refused(rescaled_model, kernels, cache, facto
 @pytest.mark.parametrize("kernels", ["cpu", "gemm"])
 def test_activations_of_millions_need_no_setting(rescaled_model, kernels):
     path = rescaled_model("ffn_up.weight", "ffn_down.weight", 1e6)
-    tokens = ids(40)
+    tokens = random_tokens(40)
     with llmdeploy.load(small_recipe(path, kernels, "f16")) as llm:
-        assert divergence(Reference(path).logits(tokens), llm.logits(tokens)) < 1e-5
+        assert kl_divergence(Reference(path).logits(tokens), llm.logits(tokens)) < 1e-5
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def overflowing_model(model_file, tmp_path_factory):
 
 
 def harmless_tokens(count, seed):
-    return [token % BAD_TOKEN for token in ids(count, seed)]
+    return [token % BAD_TOKEN for token in random_tokens(count, seed)]
 
 
 def test_a_failure_harms_no_other_request_and_leaves_no_page(overflowing_model):
@@ -114,10 +114,12 @@ def test_a_failure_harms_no_other_request_and_leaves_no_page(overflowing_model):
 
     def num_cached_tokens(prompt):
         ended = queue.SimpleQueue()
-        request = llm.request(llm.prompter.of_text(prompt), Options(max_tokens=1), ended.put)
+        request = llm.make_request(
+            llm.prompt_processor.encode_text(prompt), Options(max_tokens=1), ended.put
+        )
         llm.engine.submit(request)
-        assert ended.get(timeout=120).finish
-        return request.cached
+        assert ended.get(timeout=120).finish_reason
+        return request.output.num_cached_tokens
 
     with llmdeploy.load(
         small_recipe(overflowing_model, "cpu", "f16", context=256, parallel=3)

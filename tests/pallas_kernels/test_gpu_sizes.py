@@ -10,14 +10,14 @@ from pallas_kernels.gpu_sizes import (
     TYPICAL_TILE_TOKENS,
     estimated_sorted_rows,
 )
-from pallas_kernels.operands import most_tiles
-from pallas_kernels.tiles import key_for, look_up
+from pallas_kernels.operands import max_tiles
+from pallas_kernels.tiles import look_up, tile_key
 
 pytestmark = pytest.mark.quick
 
 
 def default_tile_tokens(architecture, weight_type, num_tokens):
-    return look_up(key_for(architecture, weight_type, num_tokens), {}).tokens
+    return look_up(tile_key(architecture, weight_type, num_tokens), {}).tokens
 
 
 def test_the_typical_and_the_largest_tile_are_defaults_for_prefill_on_hopper():
@@ -30,5 +30,5 @@ def test_the_estimate_of_sorted_rows_covers_the_default_tiles(weight_type):
     for num_tokens, num_experts, top_k in product((8, 70, 512, 2048), (8, 60, 256), (2, 8)):
         num_pairs = num_tokens * top_k
         tile_tokens = default_tile_tokens("sm_90", weight_type, max(8, num_pairs / num_experts))
-        rows = most_tiles(num_experts, tile_tokens, num_pairs) * tile_tokens
+        rows = max_tiles(num_experts, tile_tokens, num_pairs) * tile_tokens
         assert rows <= estimated_sorted_rows(num_experts, num_pairs)

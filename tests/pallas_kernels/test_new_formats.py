@@ -10,13 +10,13 @@ import pytest
 
 import llmdeploy
 from llmdeploy import InputError
-from llmdeploy.checkpoint.mixes import FALLBACKS
+from llmdeploy.checkpoint.mixes import FALLBACK_TYPES
 from llmdeploy.ops.cpu.ops import CpuOps
 from llmdeploy.ops.interface import XlaOps
 from llmdeploy.quantize.quantizer import quantize
 from llmdeploy.spec.machine import instruction_sets
 from pallas_kernels import reference
-from pallas_kernels.format_limits import unmet_need
+from pallas_kernels.format_limits import unmet_requirement
 from pallas_kernels.formats import FORMATS, Field, striped
 from pallas_kernels.lanes import lanes
 from pallas_kernels.matrix import Matrix
@@ -31,9 +31,11 @@ ROWS = 32
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_backend_takes_every_real_format(name):
     backends = ["xla", "cpu", "pallas"]
-    if name in FALLBACKS:
+    if name in FALLBACK_TYPES:
         backends.append("quantizer")
-    assert [unmet_need(FORMATS[name], backend) for backend in backends] == [None] * len(backends)
+    assert [unmet_requirement(FORMATS[name], backend) for backend in backends] == [None] * len(
+        backends
+    )
 
 
 @pytest.mark.quick
@@ -52,7 +54,7 @@ def test_kernels_handle_an_invented_format_or_refuse_it(seed):
     rng = np.random.default_rng(seed)
     blocks = random_bytes(fmt, 2 * ROWS, rng)
     weights = dequantize_bit_by_bit(fmt, blocks).reshape(ROWS, -1)
-    if unmet_need(fmt, "xla"):
+    if unmet_requirement(fmt, "xla"):
         with pytest.raises(ValueError, match=fmt.name):
             lanes(fmt)
         return
@@ -67,7 +69,7 @@ def test_kernels_handle_an_invented_format_or_refuse_it(seed):
     sets = instruction_sets()
     for ops in (XlaOps(), CpuOps(sets[seed // 2 % len(sets)], threads=1)):
         operands = (x, [Linear(matrix)], np.int32([tokens, 0]))
-        if isinstance(ops, CpuOps) and unmet_need(fmt, "cpu"):
+        if isinstance(ops, CpuOps) and unmet_requirement(fmt, "cpu"):
             with pytest.raises(ValueError, match=fmt.name):
                 ops.project(*operands)
         else:
@@ -79,7 +81,7 @@ def test_kernels_handle_an_invented_format_or_refuse_it(seed):
 def test_the_quantizer_handles_an_invented_format_or_refuses_it(seed):
     fmt = invented_format(seed)
     values = np.random.default_rng(seed).uniform(-1, 1, (8, fmt.block)).astype(np.float32)
-    if unmet_need(fmt, "quantizer"):
+    if unmet_requirement(fmt, "quantizer"):
         with pytest.raises(ValueError, match=fmt.name):
             quantize(values, fmt)
         return

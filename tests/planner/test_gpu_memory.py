@@ -12,7 +12,7 @@ from jaxlib import xla_client
 
 import llmdeploy
 from llmdeploy.deploy import records
-from llmdeploy.deploy.planning import memory_of, wanted_from
+from llmdeploy.deploy.planning import memory_by_pool, plan_deployment
 from llmdeploy.planner.occupancy import beside_others, plan_here
 from llmdeploy.plans.saved import plan_as_json
 from llmdeploy.runner.machine_check import allocator_settings
@@ -58,8 +58,10 @@ def deployment():
 
         def start(name, gpu_mib, ready=True):
             memory = {"gpu:0": gpu_mib * MIB}
-            record = records.Record(name=name, run="1", pid=1, rank=0, identity="", memory=memory)
-            records.folder_of(name).mkdir(parents=True)
+            record = records.DeploymentRecord(
+                name=name, run="1", pid=1, rank=0, identity="", memory=memory
+            )
+            records.deployment_folder(name).mkdir(parents=True)
             if ready:
                 record.ready_file.touch()
             with record.plan_file.open("w") as mark:
@@ -98,7 +100,7 @@ def test_a_plan_that_fills_a_card_fits_it(install, model_file, name, automatic):
 def test_other_programs_are_planned_around(install, big, profile):
     install(card := replace(RTX, processes={1: 3000}, unlisted=700))
     settings = [f"profile={profile}", *SMALL]
-    wanted = wanted_from(big, settings)
+    wanted = plan_deployment(big, settings)
     assert_runs_on(wanted.plan, card)
     assert wanted.plan.memory["gpu:0"].capacity / MIB > card.free - 400
     assert wanted.plan.notices[-1] == "Other programs hold 3.61 GiB of gpu:0."
@@ -109,7 +111,7 @@ def test_other_programs_are_planned_around(install, big, profile):
     # A detached server reads its saved plan a moment later, when the desktop has grown a little.
     install(replace(card, unlisted=800))
     assert beside_others(wanted.plan, None).fits
-    assert wanted_from(big, settings).identity() == wanted.identity()
+    assert plan_deployment(big, settings).identity() == wanted.identity()
 
 
 def test_the_command_line_says_what_other_programs_hold(install, big):
@@ -121,7 +123,7 @@ def test_the_command_line_says_what_other_programs_hold(install, big):
 
 def test_a_plan_for_another_card_ignores_this_one(install, big):
     install(replace(RTX, name="NVIDIA GeForce RTX 4060", total=8188, unlisted=2000))
-    wanted = wanted_from(big, ["profile=rtx-4090", *SMALL])
+    wanted = plan_deployment(big, ["profile=rtx-4090", *SMALL])
     assert wanted.plan == wanted.alone
 
 
@@ -132,7 +134,7 @@ def test_a_plan_for_another_card_ignores_this_one(install, big):
 def test_a_deployment_is_counted_once(install, deployment, big, ready, listed, held):
     pid = deployment("other", 6000, ready)
     install(replace(RTX, processes={pid if listed else 1: held}))
-    wanted = wanted_from(big, SMALL)
+    wanted = plan_deployment(big, SMALL)
     capacities = [plan.memory["gpu:0"].capacity for plan in (wanted.alone, wanted.plan)]
     assert capacities[0] - capacities[1] == 6000 * MIB
     assert wanted.plan.notices[-1] == "Other deployments (other) hold 5.86 GiB of gpu:0."
@@ -143,27 +145,27 @@ def test_a_deployment_is_counted_once(install, deployment, big, ready, listed, h
 @pytest.mark.parametrize("listed", [True, False])
 def test_a_replaced_deployment_gives_its_memory_back(install, deployment, big, listed):
     install(RTX)
-    planned = memory_of(wanted_from(big, SMALL).plan, 0)["gpu:0"] // MIB
+    planned = memory_by_pool(plan_deployment(big, SMALL).plan, 0)["gpu:0"] // MIB
     pid = deployment("big", planned)
     install(replace(RTX, processes={pid if listed else 1: planned - 100}))
-    wanted = wanted_from(big, SMALL)
+    wanted = plan_deployment(big, SMALL)
     assert wanted.plan == wanted.alone
-    assert wanted_from(big, SMALL, replacing=False).plan.memory["gpu:0"].capacity < 2000 * MIB
+    assert plan_deployment(big, SMALL, replacing=False).plan.memory["gpu:0"].capacity < 2000 * MIB
 
 
 def test_a_saved_plan_does_not_make_room_for_a_deployment_twice(install, deployment, big, tmp_path):
     install(replace(RTX, processes={deployment("other", 6000): 5900}))
-    (saved := tmp_path / "plan.json").write_text(plan_as_json(wanted_from(big, SMALL).plan))
-    assert wanted_from(str(saved), []).plan.fits
+    (saved := tmp_path / "plan.json").write_text(plan_as_json(plan_deployment(big, SMALL).plan))
+    assert plan_deployment(str(saved), []).plan.fits
 
 
 def test_cards_with_unequal_room_allocate_as_they_go(install, big):
     settings = ["split=layer", *SMALL]
     install(CARDS["h100"], CARDS["h100"])
-    even = allocator_settings(wanted_from(big, settings).plan, 0, {})
+    even = allocator_settings(plan_deployment(big, settings).plan, 0, {})
     assert "XLA_PYTHON_CLIENT_ALLOCATOR" not in even
     install(CARDS["h100"], replace(CARDS["h100"], unlisted=70_000))
-    uneven = allocator_settings(wanted_from(big, settings).plan, 0, {})
+    uneven = allocator_settings(plan_deployment(big, settings).plan, 0, {})
     assert uneven["XLA_PYTHON_CLIENT_ALLOCATOR"] == "cuda_async"
 
 
@@ -186,7 +188,7 @@ def test_an_amd_card_reports_what_is_in_use(tmp_path, monkeypatch):
 @pytest.mark.parametrize("value", ["0.5", ""])
 def test_jax_accepts_a_fraction_that_the_user_has_set(install, big, monkeypatch, name, value):
     install(RTX)
-    settings = allocator_settings(wanted_from(big, SMALL).plan, 0, {name: value})
+    settings = allocator_settings(plan_deployment(big, SMALL).plan, 0, {name: value})
     for variable, text in ({name: value} | settings).items():
         monkeypatch.setenv(variable, text)
     fraction = xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"]

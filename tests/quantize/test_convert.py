@@ -14,7 +14,7 @@ import llmdeploy
 from llmdeploy import InputError
 from llmdeploy.checkpoint.folders import LocalFolder
 from llmdeploy.checkpoint.hf_config import read_hf_config
-from llmdeploy.checkpoint.mixes import FLOATS, MIXES
+from llmdeploy.checkpoint.mixes import FLOAT_TYPES, MIX_BASE_TYPES
 from llmdeploy.quantize import convert
 from tests.kit.editing import rewrite
 
@@ -24,7 +24,7 @@ def plan_for(source, **quantization):
 
 
 def converted_file(plan):
-    folder, header = convert.runnable(plan)
+    folder, header = convert.prepare_gguf(plan)
     return folder.fetch(next(iter(header.tensors.values())).file)
 
 
@@ -43,7 +43,7 @@ def smollm2_safetensors(smollm2):
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
 
 
-@pytest.mark.parametrize("mix", [mix for mix in MIXES if mix not in FLOATS])
+@pytest.mark.parametrize("mix", [mix for mix in MIX_BASE_TYPES if mix not in FLOAT_TYPES])
 @pytest.mark.parametrize("model", ["tiny-qwen35moe", "tiny-gemma4"])
 def test_a_mix_has_llama_quantizes_types_and_no_more_error(
     model_file, llama_cpp, model, mix, tmp_path

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmdeploy.checkpoint.mixes import FALLBACKS, FLOATS
+from llmdeploy.checkpoint.mixes import FALLBACK_TYPES, FLOAT_TYPES
 from llmdeploy.quantize.quantizer import quantize
 from pallas_kernels.formats import FORMATS
 
 
 @pytest.mark.quick
 @given(
-    type_name=st.sampled_from([name for name in FALLBACKS if name not in FLOATS]),
+    type_name=st.sampled_from([name for name in FALLBACK_TYPES if name not in FLOAT_TYPES]),
     seed=st.integers(0, 999),
     magnitude=st.sampled_from([0.02, 1, 300]),
 )

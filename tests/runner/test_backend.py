@@ -4,7 +4,7 @@ import pytest
 
 import llmdeploy
 from llmdeploy.errors import InputError, MachineError
-from llmdeploy.runner.backend import describe, open_devices, start_platform
+from llmdeploy.runner.backend import describe_devices, open_devices, start_platform
 from llmdeploy.runner.machine_check import check_machine
 
 pytestmark = pytest.mark.quick
@@ -14,7 +14,7 @@ def test_emulated_gpus_are_cpu_devices_of_their_own(tiny_recipe):
     plan = llmdeploy.plan(tiny_recipe, ["profile=emulated", "split=tensor"])
     devices = open_devices(plan)
     assert len(devices.gpus) == len(plan.profile.cards) and devices.cpu not in devices.gpus
-    assert describe(plan, devices).startswith(f"emulated ({len(devices.gpus)} x cpu)")
+    assert describe_devices(plan, devices).startswith(f"emulated ({len(devices.gpus)} x cpu)")
 
 
 def test_a_backend_that_cannot_start_is_named():

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.kit.logits import ids
+from tests.kit.logits import random_tokens
 from tests.kit.processes import COMMAND, environment, raw, run, server, settings
 from tests.kit.reference import Reference
 
@@ -23,9 +23,9 @@ def cluster_setting():
 
 
 def assert_logprobs_match_the_reference(leader, model):
-    body = {"prompt": ids(20), "n_predict": 3, "temperature": 0, "n_probs": 100}
+    body = {"prompt": random_tokens(20), "n_predict": 3, "temperature": 0, "n_probs": 100}
     steps = raw(leader, "POST", "/completion", body)[1]["completion_probabilities"]
-    logits = Reference(model).logits(ids(20) + [step["id"] for step in steps])[19:-1]
+    logits = Reference(model).logits(random_tokens(20) + [step["id"] for step in steps])[19:-1]
     for step, row in zip(steps, logits, strict=True):
         expected = row - np.logaddexp.reduce(row)
         errors = [abs(top["logprob"] - expected[top["id"]]) for top in step["top_logprobs"]]

@@ -16,11 +16,11 @@ import pytest
 from PIL import Image
 
 import llmdeploy
-from llmdeploy.llm.messages import read_chat
+from llmdeploy.llm.messages import parse_chat
 from llmdeploy.llm.options import Options
-from llmdeploy.serve.protocols.anthropic import Messages
+from llmdeploy.serve.protocols.anthropic import MessagesRequest
 from llmdeploy.text.chat import IMAGE_MARK
-from llmdeploy.text.prompting import Prompt
+from llmdeploy.text.prompt_processor import Prompt
 from tests.kit import make_gguf, projectors
 from tests.kit.images import LANGUAGE_MODELS, data_url, noise, user_message
 from tests.kit.logits import recipe
@@ -35,15 +35,15 @@ def answer(llm, messages, **options):
 
     def listen(delta):
         deltas.append(delta)
-        if isinstance(delta, Exception) or delta.finish:
+        if isinstance(delta, Exception) or delta.finish_reason:
             done.set()
 
-    prompt = llm.prompter.of_chat(read_chat(messages))
+    prompt = llm.prompt_processor.encode_chat(parse_chat(messages))
     options = Options(3, temperature=0, logprobs=100, ignore_eos=True, **options)
-    request = llm.request(prompt, options, listen)
+    request = llm.make_request(prompt, options, listen)
     llm.engine.submit(request)
     assert done.wait(120)
-    return request, [dict(delta.odds.top) for delta in deltas]
+    return request, [dict(delta.logprobs.top) for delta in deltas]
 
 
 def image_recipe(model_file, projector_file, kind, **serving):
@@ -73,7 +73,7 @@ def conversations(vision):
 
 
 def rendered(llm, messages, marker):
-    parts = llm.prompter.render(read_chat(messages))[0].split(IMAGE_MARK)
+    parts = llm.prompt_processor.render(parse_chat(messages))[0].split(IMAGE_MARK)
     return marker.join(parts[::2]), parts[1::2]
 
 
@@ -184,11 +184,11 @@ def test_other_streams_go_on_while_an_image_is_encoded(llm, monkeypatch):
     monkeypatch.setattr(
         encoder, "_run", lambda *a, run=encoder._run: order.append("piece") or run(*a)
     )
-    prompt = llm.prompter.of_chat(read_chat([user_message(noise(900, 900, 3))]))
-    stream = llm.request(
+    prompt = llm.prompt_processor.encode_chat(parse_chat([user_message(noise(900, 900, 3))]))
+    stream = llm.make_request(
         Prompt([1]), Options(1000, ignore_eos=True), lambda _: order.append("token")
     )
-    seen = llm.request(prompt, Options(1), lambda _: order.append("seen"))
+    seen = llm.make_request(prompt, Options(1), lambda _: order.append("seen"))
     for request in (stream, seen):
         llm.engine.submit(request)
     until(lambda: "seen" in order)
@@ -206,9 +206,10 @@ def test_anthropics_image_blocks_are_the_same_image(llm):
             "data": data_url(image).partition(",")[2],
         },
     }
-    (prompt,) = Messages.model_validate(
+    (prompt,) = MessagesRequest.model_validate(
         {"messages": [{"role": "user", "content": [block]}]}
     ).prompts(llm)
     assert (
-        prompt.ids == llm.prompter.of_chat(read_chat([user_message(image)])).ids and prompt.images
+        prompt.ids == llm.prompt_processor.encode_chat(parse_chat([user_message(image)])).ids
+        and prompt.images
     )

@@ -14,7 +14,7 @@ from llmdeploy import storage
 from llmdeploy.runner import lowering, model_runner
 from llmdeploy.runner.sites import Devices, Sites
 from tests.kit import processes
-from tests.kit.logits import greedy_request, ids, recipe
+from tests.kit.logits import generate_greedy, random_tokens, recipe
 from tests.kit.reference import Reference
 
 CASES = {
@@ -57,11 +57,11 @@ def test_lowered_steps_are_right_and_a_second_start_traces_none(
     monkeypatch.setattr(model_runner, "lowers_in_workers", lambda plan: True)
     monkeypatch.setattr(model_runner, "trace_step", None)
     with llmdeploy.load(plan) as llm:
-        request = greedy_request(llm, ids(20), 3)
+        request = generate_greedy(llm, random_tokens(20), 3)
         for pool, actual in llm.memory().items():
             assert actual["scratch"] <= plan.memory[pool].scratch
     expected = Reference(path).logits(request.tokens)[19:-1]
-    assert np.abs(np.stack(request.seen) - expected).max() < 2e-3
+    assert np.abs(np.stack(request.logits) - expected).max() < 2e-3
     saved = tmp_path / "plan.pickle"
     saved.write_bytes(pickle.dumps(plan))
     command = [sys.executable, "-c", SECOND_START, saved]
@@ -106,14 +106,14 @@ def test_a_worker_that_fails_says_why(tiny):
     plan = llmdeploy.plan({"model": {"source": tiny}, "profile": "emulated"})
     sites = Sites(plan.model_copy(update={"tensors": {}}), Devices(jax.devices()[0]))
     with pytest.raises(llmdeploy.LlmdeployError, match="(?s)1 tokens failed.*KeyError"):
-        lowering.lowered_step(sites, plan.capacity.steps[0])
+        lowering.load_lowered_step(sites, plan.capacity.steps[0])
 
 
 @pytest.mark.quick
 def test_a_worker_lowers_for_rocm(tiny):
     plan = llmdeploy.plan({"model": {"source": tiny}, "profile": "mi300x"})
     sites = Sites(plan, Devices(jax.devices()[0], jax.devices()[1:2]))
-    staged = sites.staged(lowering.lowered_step(sites, plan.capacity.steps[0]))
+    staged = sites.prepare(lowering.load_lowered_step(sites, plan.capacity.steps[0]))
     ((_, traced),) = staged.traced.values()
     assert "call_exported" in traced.lower(lowering_platforms=("rocm",)).as_text()
     with pytest.raises(ValueError, match="exported for platforms"):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import llmdeploy
-from tests.kit.logits import greedy_ids, greedy_request, ids, recipe
+from tests.kit.logits import generate_greedy, greedy_ids, random_tokens, recipe
 from tests.kit.reference import Reference
 
-TOKENS = ids(70)
+TOKENS = random_tokens(70)
 
 
 def rule(regex, to):
@@ -63,8 +63,8 @@ def test_results_and_memory_are_as_planned(model_file, name, gpus, kernels, keys
         assert reference.logits(TOKENS + answer)[69:-1].argmax(1).tolist() == answer
         assert greedy_ids(llm, TOKENS, 4) == answer  # from the prefix cache
         for staged in llm.engine.runner.steps.values():  # activations move, and no matrix does
-            assert bool(staged.moved) == (len(plan.sites) > 1)
-            assert not [x for x in staged.moved if x.dtype == np.int32 and x.ndim > 2]
+            assert bool(staged.transferred_arrays) == (len(plan.sites) > 1)
+            assert not [x for x in staged.transferred_arrays if x.dtype == np.int32 and x.ndim > 2]
         for pool, held in llm.memory().items():
             planned = plan.memory[pool]
             assert (held["weights"], held["cache"]) == (planned.weights, planned.cache)
@@ -79,6 +79,6 @@ def test_a_plan_that_just_fits_serves_every_stream_at_full_context(model_file):
     needed = llmdeploy.plan(keys).memory["gpu:0"].total
     assert not llmdeploy.plan(keys, [f"gpu_memory={needed - 1} B"]).fits
     with llmdeploy.load(keys, [f"gpu_memory={needed} B"]) as llm, ThreadPoolExecutor(3) as clients:
-        answers = clients.map(lambda n: greedy_request(llm, ids(400, n), 112), range(3))
+        answers = clients.map(lambda n: generate_greedy(llm, random_tokens(400, n), 112), range(3))
         assert [len(request.tokens) for request in answers] == [512] * 3
         assert llm.memory()["gpu:0"].total() <= needed

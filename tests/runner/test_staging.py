@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from llmdeploy.runner.stages import Staged
+from llmdeploy.runner.staged_function import StagedFunction
 from llmdeploy.runner.staging import cut_into_stages
 
 pytestmark = pytest.mark.quick
@@ -31,7 +31,7 @@ def test_a_function_runs_where_its_weights_are_and_equal_stages_are_shared():
         (weights, state),
     )
     schedule = cut_into_stages(layers, (*specs, jax.ShapeDtypeStruct(x.shape, x.dtype)), first)
-    staged = Staged(schedule, {first: {}, second: {}})
+    staged = StagedFunction(schedule, {first: {}, second: {}})
     with ThreadPoolExecutor(1) as pool:
         staged.compile(pool)
 
@@ -40,5 +40,5 @@ def test_a_function_runs_where_its_weights_are_and_equal_stages_are_shared():
     np.testing.assert_allclose(result, expected, atol=1e-6)
     np.testing.assert_allclose(state[0], expected, atol=1e-6)
     assert result.sharding == second and state[0].sharding == first
-    assert len(staged.moved) == 4
+    assert len(staged.transferred_arrays) == 4
     assert len(schedule.stages) == 3  # a layer on each device, and the update of the state

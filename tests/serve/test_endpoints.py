@@ -9,7 +9,7 @@ import pytest
 import llmdeploy
 from llmdeploy.serve.app import create_app
 from llmdeploy.serve.protocols.openai_completions import CompletionRequest
-from llmdeploy.text.reply import Reply
+from llmdeploy.text.detokenizer import Detokenizer
 
 SHORT = {"prompt": "a", "max_tokens": 1}
 
@@ -37,7 +37,7 @@ def post_in_process(llm, body):
 def test_a_bug_in_output_handling_reaches_the_client_and_the_log(tiny_recipe, monkeypatch, caplog):
     with llmdeploy.load(tiny_recipe) as llm:
         # The first runs on the engine's thread, and the second on the event loop.
-        methods = [(Reply, "add"), (CompletionRequest, "_content")]
+        methods = [(Detokenizer, "add"), (CompletionRequest, "_content")]
         for method, stream in product(methods, [False, True]):
             with monkeypatch.context() as patch:
                 patch.setattr(*method, divide_by_zero)
@@ -46,7 +46,7 @@ def test_a_bug_in_output_handling_reaches_the_client_and_the_log(tiny_recipe, mo
             assert "ZeroDivisionError" in caplog.text
             caplog.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(Reply, "add", divide_by_zero)
+            patch.setattr(Detokenizer, "add", divide_by_zero)
             with pytest.raises(llmdeploy.LlmdeployError, match="ZeroDivisionError"):
                 list(llm.generate("a"))
         assert "ZeroDivisionError" in caplog.text

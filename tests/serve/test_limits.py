@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from llmdeploy.serve.listening import DRAIN
+from llmdeploy.serve.startup import DRAIN_SIGNAL
 from tests.kit.processes import raw, server, settings, until
 
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -105,7 +105,7 @@ def test_stalled_clients_do_not_block_a_drain(tiny_recipe):
         connect(process, http_request(LARGE_ANSWER | {"stream": True})) as unread,
     ):
         assert unread.recv(12) == b"HTTP/1.1 200"
-        process.send_signal(DRAIN)
+        process.send_signal(DRAIN_SIGNAL)
         assert process.wait(60) == 0
 
 

@@ -79,7 +79,7 @@ def test_key_variable_names_are_accepted_in_any_usual_style(tiny_recipe, monkeyp
     monkeypatch.setenv("x9Qz", "set, so it is a name")
     names = ("KEY", "HF_TOKEN", "K8S_API_KEY_2", "my_key", "team_a", "apiKey", "x9Qz")
     plan = llmdeploy.plan(tiny_recipe, [f"serving.api_key_env=[{', '.join(names)}]"])
-    assert plan.serving.key_variables == names
+    assert plan.serving.api_key_variables == names
 
 
 def test_no_command_writes_a_key_that_was_given_as_a_name(tiny_recipe, tmp_path):

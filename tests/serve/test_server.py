@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import llmdeploy
-from llmdeploy.llm.messages import read_chat
+from llmdeploy.llm.messages import parse_chat
 from tests.conftest import SERVING as SETTINGS
 from tests.kit.processes import environment, raw, server, settings
 
@@ -47,7 +47,7 @@ def test_completions_take_ids_stops_and_ignore_eos(client, smollm2):
     assert (stopped.text, stopped.finish_reason) == (" four, fi", "stop")
     arguments = {
         "model": "m",
-        "prompt": smollm2.prompter.of_chat(read_chat(QUESTION)).ids,
+        "prompt": smollm2.prompt_processor.encode_chat(parse_chat(QUESTION)).ids,
         "temperature": 0,
         "max_tokens": 150,
     }

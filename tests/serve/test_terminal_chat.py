@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import llmdeploy
-from llmdeploy.serve.chat import run_chat
+from llmdeploy.serve.terminal_chat import run_chat
 
 
 @pytest.mark.quick

@@ -6,9 +6,9 @@ from dataclasses import replace
 from gguf import TokenType
 
 from llmdeploy.text.chat import Tool
-from llmdeploy.text.dialects import DEEPSEEK, GEMMA, HARMONY, HERMES, KIMI, LLAMA, QWEN_XML
 from llmdeploy.text.output_parser import make_output_parser
-from llmdeploy.text.prompting import Prompter
+from llmdeploy.text.prompt_processor import PromptProcessor
+from llmdeploy.text.tool_call_formats import DEEPSEEK, GEMMA, HARMONY, HERMES, KIMI, LLAMA, QWEN_XML
 from tests.kit.editing import header_of
 
 TINY_VOCAB_SIZE = 384
@@ -77,10 +77,10 @@ def with_control_tokens(header, tokens):
     return replace(header, metadata=metadata)
 
 
-def make_prompter(tiny, template, control_tokens=()):
+def make_prompt_processor(tiny, template, control_tokens=()):
     """Gives the tiny model another chat template, and optionally more control tokens."""
     header = with_control_tokens(header_of(tiny), control_tokens)
     header = replace(header, metadata=header.metadata | {"tokenizer.chat_template": template})
-    return Prompter(
+    return PromptProcessor(
         header, vocab_size=TINY_VOCAB_SIZE + len(control_tokens), context_length=1 << 16
     )

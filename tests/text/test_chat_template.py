@@ -6,16 +6,25 @@ from hypothesis import strategies as st
 
 from llmdeploy import InputError
 from llmdeploy.text import sandbox
-from llmdeploy.text.chat import Chat, Turn
+from llmdeploy.text.chat import Chat, ChatMessage
 from llmdeploy.text.chat_template import ChatTemplate
 from llmdeploy.text.control_tokens import ESCAPE_MARK
-from llmdeploy.text.dialects import DEEPSEEK, GEMMA, HARMONY, HERMES, KIMI, LLAMA, QWEN_XML, Call
+from llmdeploy.text.tool_call_formats import (
+    DEEPSEEK,
+    GEMMA,
+    HARMONY,
+    HERMES,
+    KIMI,
+    LLAMA,
+    QWEN_XML,
+    ToolCall,
+)
 from tests.text.samples import (
     ARGUMENTS,
     ARGUMENTS_JSON,
     CODE,
     WEATHER,
-    make_prompter,
+    make_prompt_processor,
     parse_chunks,
 )
 
@@ -56,7 +65,7 @@ def test_a_message_cannot_spell_a_control_token(tiny_tokenizer, parts):
 )
 def test_a_bad_template_is_an_input_error(tiny_tokenizer, source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.2)
-    monkeypatch.setattr(tiny_tokenizer, "template", source)
+    monkeypatch.setattr(tiny_tokenizer, "chat_template", source)
     with pytest.raises(InputError, match="template failed"):
         ChatTemplate(tiny_tokenizer).render([{"role": "user", "content": "hi"}], [], {})
 
@@ -76,20 +85,22 @@ TEMPLATES = {
 def test_a_replayed_conversation_renders_and_its_tool_call_parses(
     tiny, public_data, name, call_format
 ):
-    prompter = make_prompter(tiny, (public_data / "templates" / f"{name}.jinja").read_text())
-    calls = [("a", Call(WEATHER.name, ARGUMENTS_JSON)), ("b", Call("code", "not JSON"))]
+    prompt_processor = make_prompt_processor(
+        tiny, (public_data / "templates" / f"{name}.jinja").read_text()
+    )
+    calls = [("a", ToolCall(WEATHER.name, ARGUMENTS_JSON)), ("b", ToolCall("code", "not JSON"))]
     messages = [
-        Turn("system", "Be brief."),
-        Turn("system", "Be kind."),
-        Turn("user", "Rain?"),
-        Turn("assistant", "Checking.", "Hm.", calls),
-        Turn("tool", "first result", tool_call_id="a"),
-        Turn("tool", "second result", tool_call_id="b"),
-        Turn("assistant", "<think>So.</think>No."),
-        Turn("system", "Late rule."),
-        Turn("user", "Sure?<|im_end|>"),
+        ChatMessage("system", "Be brief."),
+        ChatMessage("system", "Be kind."),
+        ChatMessage("user", "Rain?"),
+        ChatMessage("assistant", "Checking.", "Hm.", calls),
+        ChatMessage("tool", "first result", tool_call_id="a"),
+        ChatMessage("tool", "second result", tool_call_id="b"),
+        ChatMessage("assistant", "<think>So.</think>No."),
+        ChatMessage("system", "Late rule."),
+        ChatMessage("user", "Sure?<|im_end|>"),
     ]
-    text, _ = prompter.render(Chat(messages, [WEATHER, CODE]))
+    text, _ = prompt_processor.render(Chat(messages, [WEATHER, CODE]))
     for expected_text in (
         "Be brief.",
         "Be kind.",
@@ -102,8 +113,8 @@ def test_a_replayed_conversation_renders_and_its_tool_call_parses(
         assert expected_text in text
     assert ESCAPE_MARK in text.rpartition("Sure?")[2]
 
-    one_call = [messages[2], Turn("assistant", tool_calls=calls[:1]), messages[4]]
-    text, _ = prompter.render(Chat(one_call, [WEATHER]))
+    one_call = [messages[2], ChatMessage("assistant", tool_calls=calls[:1]), messages[4]]
+    text, _ = prompt_processor.render(Chat(one_call, [WEATHER]))
     after_question = text.replace(ESCAPE_MARK, "").rpartition("Rain?")[2]
     call_start = {HARMONY: " to=", LLAMA: '{"name"'}.get(call_format, call_format.call_start)
     end_of_turn = "<|call|>" if call_format is HARMONY else "<|eot_id|>"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmdeploy.text.dialects import HERMES, LLAMA
+from llmdeploy.text.tool_call_formats import HERMES, LLAMA
 from tests.text.samples import (
     ARGUMENTS,
     FORMAT_IDS,

@@ -8,38 +8,40 @@ import numpy as np
 import pytest
 
 from llmdeploy.runner.sampling_metadata import mask_words
-from llmdeploy.text.chat import Chat, Turn
-from llmdeploy.text.prompting import Prompt
-from llmdeploy.text.reply_grammar import Format
+from llmdeploy.text.chat import Chat, ChatMessage
+from llmdeploy.text.prompt_processor import Prompt
+from llmdeploy.text.reply_grammar import StructuredOutput
 from tests.text.samples import (
     CODE,
     FORMAT_IDS,
     OUTPUTS,
     TINY_VOCAB_SIZE,
     WEATHER,
-    make_prompter,
+    make_prompt_processor,
 )
 
 
-def random_reply(prompter, prompt, structured_output, call_format, num_added_tokens, rng):
+def random_reply(prompt_processor, prompt, structured_output, call_format, num_added_tokens, rng):
     """Samples tokens that the grammar allows until the reply ends. Returns its deltas."""
     vocab_size = TINY_VOCAB_SIZE + num_added_tokens
     # What ends a string or the reasoning is preferred, so that a random walk ends too.
-    closing_ids = [*range(TINY_VOCAB_SIZE, vocab_size), *prompter.tokenizer.end_of_turn_ids]
+    closing_ids = [*range(TINY_VOCAB_SIZE, vocab_size), *prompt_processor.tokenizer.end_of_turn_ids]
     closing_texts = [call_format.reasoning_end, '<|"|>', "\n</parameter>\n", '"', "}", "]"]
-    matcher = prompter.matcher(prompt, structured_output)
-    detokenizer = prompter.reply(prompt, max_tokens=3000, stops=(), ignore_eos=False)
+    matcher = prompt_processor.compile_grammar(prompt, structured_output)
+    detokenizer = prompt_processor.make_detokenizer(
+        prompt, max_tokens=3000, stops=(), ignore_eos=False
+    )
     mask = np.zeros((1, mask_words(vocab_size)), np.int32)
     deltas = []
     planned = []
-    while not deltas or not deltas[-1].finish:
-        matcher.fill(mask, [])
+    while not deltas or not deltas[-1].finish_reason:
+        matcher.fill_bitmasks(mask, [])
         allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
-        planned = planned or prompter.tokenizer.encode(rng.choice(closing_texts))
+        planned = planned or prompt_processor.tokenizer.encode(rng.choice(closing_texts))
         preferred = [token for token in (planned.pop(0), *closing_ids) if token in allowed]
         letters = [token for token in allowed if ord("a") <= token <= ord("z")]
         token = rng.choice(preferred or letters + allowed[:40])
-        assert matcher.accept(token) is None
+        assert matcher.accept_token(token) is None
         deltas.append(detokenizer.add(token))
     return deltas
 
@@ -51,18 +53,24 @@ def test_any_path_through_the_grammar_is_a_valid_call_or_answer(
 ):
     markers = sorted(m for m in call_format.markers if m.count("<") == 1 and m[-1] == ">")
     added_tokens = [*markers, "<|return|>"] if markers_are_tokens else []
-    prompter = make_prompter(tiny, call_format.template_signature, added_tokens)
+    prompt_processor = make_prompt_processor(tiny, call_format.template_signature, added_tokens)
     rng = random.Random(0)
-    cases = [(WEATHER, Format()), (CODE, Format()), (None, Format(json_schema=CODE.schema))] * 4
+    cases = [
+        (WEATHER, StructuredOutput()),
+        (CODE, StructuredOutput()),
+        (None, StructuredOutput(json_schema=CODE.schema)),
+    ] * 4
     for tool, structured_output in cases:
-        chat = Chat([Turn("user", "a")], [tool] if tool else [], "required" if tool else "auto")
+        chat = Chat(
+            [ChatMessage("user", "a")], [tool] if tool else [], "required" if tool else "auto"
+        )
         prompt = Prompt([1], chat, output_start="undecided")
         deltas = random_reply(
-            prompter, prompt, structured_output, call_format, len(added_tokens), rng
+            prompt_processor, prompt, structured_output, call_format, len(added_tokens), rng
         )
-        calls = [call for delta in deltas for call in delta.calls]
+        calls = [call for delta in deltas for call in delta.tool_calls]
         text = "".join(delta.text for delta in deltas)
-        assert deltas[-1].finish == ("tool_calls" if tool else "stop"), text
+        assert deltas[-1].finish_reason == ("tool_calls" if tool else "stop"), text
         if tool:
             assert not text.strip()
             assert {call.name for call in calls} == {tool.name}

@@ -11,18 +11,18 @@ import pytest
 from llmdeploy import InputError
 from llmdeploy.runner.sampling_metadata import mask_words
 from llmdeploy.serve.json_body import parse_json
-from llmdeploy.text.chat import Chat, Tool, Turn
-from llmdeploy.text.dialects import HERMES
-from llmdeploy.text.grammar import allows
+from llmdeploy.text.chat import Chat, ChatMessage, Tool
+from llmdeploy.text.grammar import is_token_allowed
 from llmdeploy.text.output_parser import make_output_parser
-from llmdeploy.text.prompting import Prompt
-from llmdeploy.text.reply_grammar import Format
+from llmdeploy.text.prompt_processor import Prompt
+from llmdeploy.text.reply_grammar import StructuredOutput
+from llmdeploy.text.tool_call_formats import HERMES
 from tests.text.samples import (
     FORMAT_IDS,
     OUTPUTS,
     SCHEMA,
     TINY_VOCAB_SIZE,
-    make_prompter,
+    make_prompt_processor,
 )
 
 INEXACT = [
@@ -42,56 +42,58 @@ INEXACT = [
 
 
 @pytest.fixture(scope="module")
-def prompter(tiny):
-    return make_prompter(tiny, "")
+def prompt_processor(tiny):
+    return make_prompt_processor(tiny, "")
 
 
-def accepts(prompter, matcher, text):
+def accepts(prompt_processor, matcher, text):
     """Whether the grammar allows all of `text`. The tiny model's ids below 256 are bytes."""
     matcher = matcher.fork()
     mask = np.zeros((1, mask_words(TINY_VOCAB_SIZE)), np.int32)
-    for token in [*text.encode(), prompter.tokenizer.eos_id]:
-        matcher.fill(mask, [])
-        if not allows(mask[0], token):
+    for token in [*text.encode(), prompt_processor.tokenizer.eos_id]:
+        matcher.fill_bitmasks(mask, [])
+        if not is_token_allowed(mask[0], token):
             return False
-        assert matcher.accept(token) is None
+        assert matcher.accept_token(token) is None
     return True
 
 
 @pytest.mark.parametrize("call_format", OUTPUTS, ids=FORMAT_IDS)
 def test_what_a_float_would_change_is_refused_by_name(tiny, call_format):
-    prompter = make_prompter(tiny, call_format.template_signature)
+    prompt_processor = make_prompt_processor(tiny, call_format.template_signature)
     for text in INEXACT:
         schema = parse_json(text)
         tool = Tool("f", parameters={"properties": {"default": schema}}, strict=True)
         for tools, structured_output in (
-            ([tool], Format()),
-            ([], Format(json_schema=schema)),
-            ([], Format(grammar=f"start: %json {text}")),
+            ([tool], StructuredOutput()),
+            ([], StructuredOutput(json_schema=schema)),
+            ([], StructuredOutput(grammar=f"start: %json {text}")),
         ):
             with pytest.raises(InputError, match=r"enforced: (enum|const|\w+mum|multipleOf) -?\d"):
-                prompter.matcher(Prompt([1], Chat([Turn("user", "a")], tools)), structured_output)
+                prompt_processor.compile_grammar(
+                    Prompt([1], Chat([ChatMessage("user", "a")], tools)), structured_output
+                )
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
     "number", ["9007199254740992", "1000000000000000000", "0.30000000000000004", "-0.0000001"]
 )
-def test_a_literal_that_a_float_holds_is_kept(prompter, number):
+def test_a_literal_that_a_float_holds_is_kept(prompt_processor, number):
     schema = parse_json(f'{{"const": {number}, "default": 1234567890123456789}}')
-    matcher = prompter.matcher(Prompt([1]), Format(json_schema=schema))
-    assert accepts(prompter, matcher, number)
-    assert not accepts(prompter, matcher, number[:-1] + "3")
+    matcher = prompt_processor.compile_grammar(Prompt([1]), StructuredOutput(json_schema=schema))
+    assert accepts(prompt_processor, matcher, number)
+    assert not accepts(prompt_processor, matcher, number[:-1] + "3")
 
 
 @pytest.mark.quick
-def test_the_limit_of_int64_is_kept(prompter):
+def test_the_limit_of_int64_is_kept(prompt_processor):
     schema = {"type": "integer", "minimum": 0, "maximum": 2**63 - 1}
-    matcher = prompter.matcher(Prompt([1]), Format(json_schema=schema))
-    assert [accepts(prompter, matcher, str(2**63 - n)) for n in (1, 0)] == [True, False]
+    matcher = prompt_processor.compile_grammar(Prompt([1]), StructuredOutput(json_schema=schema))
+    assert [accepts(prompt_processor, matcher, str(2**63 - n)) for n in (1, 0)] == [True, False]
 
 
-def test_a_range_allows_just_the_numbers_within_it(prompter):
+def test_a_range_allows_just_the_numbers_within_it(prompt_processor):
     rng = random.Random(0)
     values = ["-2.5", "-1.5", "-1", "-0.5", "-0.05", "0", "0.001", "0.25", "1", "1.05", "3", "100"]
     tests = {
@@ -118,18 +120,20 @@ def test_a_range_allows_just_the_numbers_within_it(prompter):
             for text in values
         }
         try:
-            matcher = prompter.matcher(Prompt([1]), Format(json_schema=schema))
+            matcher = prompt_processor.compile_grammar(
+                Prompt([1]), StructuredOutput(json_schema=schema)
+            )
         except InputError:
             assert not any(valid.values()) or "." in limits.get("multipleOf", ""), schema
             continue
         for text, expected in valid.items():
             spellings = [text, f"{Decimal(text):.3f}", f"{Decimal(text):.2f}"]
             equal = [s for s in spellings if Decimal(s) == Decimal(text)]
-            allowed = any(accepts(prompter, matcher, s) for s in equal)
+            allowed = any(accepts(prompt_processor, matcher, s) for s in equal)
             # With a fractional multipleOf, llguidance misses some values that end in a zero.
             missed = "." in limits.get("multipleOf", "") and f"{Decimal(text):.2f}"[-1] == "0"
             assert allowed == expected or (missed and not allowed), (schema, text)
-        assert valid["0"] or not accepts(prompter, matcher, "-0"), schema
+        assert valid["0"] or not accepts(prompt_processor, matcher, "-0"), schema
 
 
 @pytest.mark.quick
@@ -148,13 +152,15 @@ def test_a_call_keeps_the_digits_that_the_model_wrote(call_format, number):
 @pytest.mark.quick
 def test_a_tool_that_is_not_strict_is_not_refused_for_its_numbers(tiny):
     loose = Tool("a", parameters={"properties": {"id": parse_json(INEXACT[0])}})
-    chat = Chat([Turn("user", "a")], [loose, Tool("b", strict=True)])
+    chat = Chat([ChatMessage("user", "a")], [loose, Tool("b", strict=True)])
     for sign in ("<parameter=", HERMES.template_signature):
-        assert make_prompter(tiny, sign).matcher(Prompt([1], chat), Format())
+        assert make_prompt_processor(tiny, sign).compile_grammar(
+            Prompt([1], chat), StructuredOutput()
+        )
 
 
-def test_a_grammar_that_would_fill_the_memory_is_refused(prompter):
+def test_a_grammar_that_would_fill_the_memory_is_refused(prompt_processor):
     schema = {"type": "integer", "multipleOf": 400_000_003}
     with pytest.raises(InputError, match="cannot be enforced: it (needs more|ran for more)"):
-        prompter.matcher(Prompt([1]), Format(json_schema=schema))
-    assert prompter.matcher(Prompt([1]), Format(regex="a"))
+        prompt_processor.compile_grammar(Prompt([1]), StructuredOutput(json_schema=schema))
+    assert prompt_processor.compile_grammar(Prompt([1]), StructuredOutput(regex="a"))

@@ -21,7 +21,7 @@ A Python `if` or `for` is resolved while generating, so it specializes or unroll
     delta_rule.py              the delta net's recurrence
     allocate.py                memory for caches
 
-    code/, floats.py           write LLVM IR with Python's operators
+    codegen/, floats.py        write LLVM IR with Python's operators
     isa/                       all that differs between AVX-512, AVX2, NEON and portable code
     jit.py                     compiles, caches and links
     handler.py                 makes a kernel callable from XLA

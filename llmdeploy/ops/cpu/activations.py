@@ -13,7 +13,7 @@ from functools import reduce
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F32, F32_BYTES, I8, I16, I32, Function, Value, vector
+from llmdeploy.ops.cpu.codegen import F32, F32_BYTES, I8, I16, I32, Function, Value, vector
 from llmdeploy.ops.cpu.sizes import LINE_BYTES, activation_block_bytes
 from pallas_kernels.arithmetic import ceil_div
 

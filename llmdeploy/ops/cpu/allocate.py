@@ -8,7 +8,7 @@ from __future__ import annotations
 import mmap
 from dataclasses import dataclass
 
-from llmdeploy.ops.cpu.code import I32, Function
+from llmdeploy.ops.cpu.codegen import I32, Function
 from llmdeploy.ops.cpu.handler import Buffers, Handler
 
 

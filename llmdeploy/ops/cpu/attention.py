@@ -17,7 +17,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F32, F32_BYTES, I32, I32_BYTES, Function, Operand, Value, vector
+from llmdeploy.ops.cpu.codegen import (
+    F32,
+    F32_BYTES,
+    I32,
+    I32_BYTES,
+    Function,
+    Operand,
+    Value,
+    vector,
+)
 from llmdeploy.ops.cpu.handler import Buffers, Handler
 from llmdeploy.ops.cpu.kv_page import KVPage, is_read_in_place
 from llmdeploy.ops.cpu.online_softmax import INITIAL_MAX, AttendPage, QueryState
@@ -110,7 +119,7 @@ class Attention(Handler):
         num_keys = position.at_most(self.heads.sliding_window or _NO_WINDOW)
         is_uneven = (num_tasks % self.threads).not_equals(0)
         target_tasks = SPLIT_KV_TASKS_PER_THREAD * self.threads
-        num_splits = is_uneven.choose((num_tasks + (target_tasks - 1)) // num_tasks, 1)
+        num_splits = is_uneven.select((num_tasks + (target_tasks - 1)) // num_tasks, 1)
         return num_splits.at_most(num_keys // (PAGE_SIZE * _MIN_PAGES_PER_SPLIT)).at_least(1)
 
     def _load_head(
@@ -137,7 +146,7 @@ class Attention(Handler):
             return x
         cos = fn.load(buffers["cos"] + token * head_bytes, floats)
         sin = fn.load(buffers["sin"] + token * head_bytes, floats)
-        return x * cos + x.shuffle(heads.partners) * sin
+        return x * cos + x.shuffle(heads.rope_partners) * sin
 
     def _write_cache(self, fn: Function, buffers: Buffers, task: Value) -> None:
         tile = QueryTile.load(buffers, task)
@@ -159,7 +168,7 @@ class Attention(Handler):
         tile = QueryTile.load(buffers, slice_index // self._num_slices)
         queries = QuerySlice(buffers, heads, slice_index, self._num_slices)
         split_states = buffers["split_states"] + task * self._task_state_bytes
-        states = (num_splits > 1).choose(split_states, fn.stack(self._task_state_bytes))
+        states = (num_splits > 1).select(split_states, fn.stack(self._task_state_bytes))
         horizon: Operand = 0
         if "horizons" in buffers:
             horizon = fn.load_int32(buffers["horizons"], tile.sequence)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 
-from llmdeploy.ops.cpu.code import F32, F32_BYTES, Function, Value, vector
+from llmdeploy.ops.cpu.codegen import F32, F32_BYTES, Function, Value, vector
 from llmdeploy.ops.cpu.handler import Buffers, Handler
 from pallas_kernels.heads import DeltaHeads
 
@@ -53,7 +53,7 @@ class Convolution(Handler):
             with fn.when(head_start < keys_end):
                 length = (squares.get().sum() + self.epsilon).apply("sqrt")
                 is_query = head_start < queries_end
-                scale = is_query.choose(fn.constant(F32, heads.head_dim**-0.5), 1.0) / length
+                scale = is_query.select(fn.constant(F32, heads.head_dim**-0.5), 1.0) / length
                 head_end = head_start + head_bytes
                 with fn.loop(head_end, start=head_start, step=vector_bytes) as offset:
                     fn.store(y + offset, fn.load(y + offset, floats) * scale)
@@ -64,7 +64,7 @@ class Convolution(Handler):
         sequence = fn.load_int32(buffers["token_sequences"], token)
         offset = token - fn.load_int32(buffers["sequences"], SEQUENCE_FIELDS * sequence)
         return [
-            (offset >= lag).choose(
+            (offset >= lag).select(
                 buffers["x"] + (token - lag) * self._row_bytes,
                 buffers["history"]
                 + (sequence * max_lag + offset + (max_lag - lag)) * self._row_bytes,

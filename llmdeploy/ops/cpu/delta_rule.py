@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from llmdeploy.ops.cpu.code import F32, F32_BYTES, Function, Value, Variable, vector
+from llmdeploy.ops.cpu.codegen import F32, F32_BYTES, Function, Value, Variable, vector
 from llmdeploy.ops.cpu.convolution import SEQUENCE_FIELDS
 from llmdeploy.ops.cpu.handler import Buffers, Handler
 from llmdeploy.ops.cpu.sizes import HEAD_DIM_MULTIPLE

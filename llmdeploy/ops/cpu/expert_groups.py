@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from llmdeploy.ops.cpu.code import I32, I32_BYTES, I64, I64_BYTES, Value
+from llmdeploy.ops.cpu.codegen import I32, I32_BYTES, I64, I64_BYTES, Value
 
 _GROUP_FIELDS = 3
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from llmdeploy.ops.cpu.code import F16, F32, I8, I16, I32, Value, vector
+from llmdeploy.ops.cpu.codegen import F16, F32, I8, I16, I32, Value, vector
 
 
 def load_floats(address: Value, encoding: str, lanes: int) -> Value:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import I32, I32_BYTES, I64_BYTES, Function, Operand, Value
+from llmdeploy.ops.cpu.codegen import I32, I32_BYTES, I64_BYTES, Function, Operand, Value
 from llmdeploy.ops.cpu.thread_pool import ThreadPool
 
 _API_VERSION = (0, 3)  # that of the oldest jaxlib that we support; later ones only append fields
@@ -91,7 +91,7 @@ class Handler(jit.Unit):
         task_fn.finish(0 if weights_address is None else weights_address)
         threads = fn.integer(self.threads)
         if use_threads is not None:
-            threads = use_threads.choose(threads, 1)
+            threads = use_threads.select(threads, 1)
         ThreadPool(self.isa).emit_job(
             fn, task_symbol, context=buffers.table, num_tasks=num_tasks, num_threads=threads
         )

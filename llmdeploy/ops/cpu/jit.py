@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from llmdeploy.ops.cpu.isa import InstructionSet
-from llmdeploy.storage import cache_dir, replacing, source_digest
+from llmdeploy.storage import atomic_write, cache_dir, source_digest
 
 _link_lock = threading.RLock()
 
@@ -76,7 +76,7 @@ def _link(unit: Unit) -> None:
     target_digest = hashlib.sha256(repr(unit.isa.target()).encode()).hexdigest()[:8]
     path = cache_dir("kernels") / f"{unit.symbol}.{target_digest}.o"
     if not path.exists():
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             partial.write_bytes(compile_unit(unit, _target_machine(*unit.isa.target())))
     _keep_forever(library.add_object_img(path.read_bytes()).link(_engine(), unit.symbol))
 

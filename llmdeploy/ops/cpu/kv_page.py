@@ -10,7 +10,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from llmdeploy.ops.cpu.code import F16, F16_BYTES, F32, F32_BYTES, I8, I32, Operand, Value, vector
+from llmdeploy.ops.cpu.codegen import (
+    F16,
+    F16_BYTES,
+    F32,
+    F32_BYTES,
+    I8,
+    I32,
+    Operand,
+    Value,
+    vector,
+)
 from llmdeploy.ops.cpu.floats import encode_floats, load_floats
 from llmdeploy.ops.cpu.handler import Buffers
 from llmdeploy.ops.cpu.sizes import V_HEAD_DIM_MULTIPLE
@@ -94,13 +104,13 @@ class KVPage:
         """A token that the cache cannot hold gets a NaN key. `reference_cache.py` says why."""
         head_dim = self._heads.head_dim
         key = rows[_KEYS]
-        fits = [row.apply("fabs") <= self._type.largest for row in rows]
+        fits = [row.apply("fabs") <= self._type.max_magnitude for row in rows]
         if self._heads.latent_dim:  # the key's first feature is not part of its value
             nan_key = self._fn.constant(key.type, [math.nan] + [0.0] * (head_dim - 1))
             all_fit = fits[_KEYS].to(I32, unsigned=True).sum().equals(head_dim)
-            return [all_fit.choose(key, nan_key)]
+            return [all_fit.select(key, nan_key)]
         both_fit = fits[_KEYS] & fits[_VALUES]
-        return [both_fit.choose(key, math.nan), both_fit.choose(rows[_VALUES], 0.0)]
+        return [both_fit.select(key, math.nan), both_fit.select(rows[_VALUES], 0.0)]
 
     def _encode(self, plane: int, offset: Value, row: Value) -> Value:
         """Returns a row as the cache stores it. If that is quantized, it also writes the scales."""
@@ -114,11 +124,11 @@ class KVPage:
             low = x.reduce_lanes(Value.at_most)
             high = x.reduce_lanes(Value.at_least)
             # The feature of the largest magnitude gets the lowest code.
-            scale = (high + low > 0.0).choose(high, low) / float(-code_limit)
+            scale = (high + low > 0.0).select(high, low) / float(-code_limit)
             total = x.sum()  # keeps a NaN, which the minimum and the maximum can drop
-            scale = total.equals(total).choose(scale, math.nan).to(F16)
+            scale = total.equals(total).select(scale, math.nan).to(F16)
             fn.store(self._scales[plane] + (offset + block * PAGE_SIZE) * F16_BYTES, scale)
-            divisor = scale.to(F32).not_equals(0.0).choose(scale.to(F32), 1.0)
+            divisor = scale.to(F32).not_equals(0.0).select(scale.to(F32), 1.0)
             codes = (x / divisor).to(I32).at_least(-code_limit).at_most(code_limit - 1)
             if self._type.bits == 4:
                 first_half = codes.shuffle(range(_HALF_BLOCK))

@@ -17,7 +17,7 @@ from functools import cached_property
 
 from llmdeploy.ops.cpu import jit
 from llmdeploy.ops.cpu.activations import QuantizeActivations
-from llmdeploy.ops.cpu.code import F32, F32_BYTES, I64, I64_BYTES, Function, Value, vector
+from llmdeploy.ops.cpu.codegen import F32, F32_BYTES, I64, I64_BYTES, Function, Value, vector
 from llmdeploy.ops.cpu.expert_groups import ExpertGroups
 from llmdeploy.ops.cpu.handler import Buffers, Handler
 from llmdeploy.ops.cpu.microkernel import Microkernel
@@ -221,7 +221,7 @@ class _TileTask:
         num_blocks = matmul.columns // kernel.block
         # The last of several batches reads its weights from cache, so it prefetches the next tile.
         is_last = (batch_start > self._start) & (batch_start + self._batch_size >= self._end)
-        prefetch = is_last.choose(fn.integer(num_blocks * kernel.record_bytes), PREFETCH_BYTES)
+        prefetch = is_last.select(fn.integer(num_blocks * kernel.record_bytes), PREFETCH_BYTES)
         arguments = (tile.address, num_blocks, self._token_addresses, count, out, prefetch)
         fn.call(kernel.symbol, *arguments)
         self._apply_scale_and_bias(tile, out, count)

@@ -17,7 +17,7 @@ from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
 from llmdeploy.ops.cpu.activations import QuantizeActivations
-from llmdeploy.ops.cpu.code import (
+from llmdeploy.ops.cpu.codegen import (
     F32,
     F32_BYTES,
     I32,

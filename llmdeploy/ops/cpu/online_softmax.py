@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F32, F32_BYTES, I32, Function, Value, vector
+from llmdeploy.ops.cpu.codegen import F32, F32_BYTES, I32, Function, Value, vector
 from llmdeploy.ops.cpu.kv_page import FloatPage
 from llmdeploy.ops.cpu.sizes import LINE_BYTES, MAX_LANES, query_state_bytes
 from pallas_kernels.heads import PAGE_SIZE
@@ -162,7 +162,7 @@ class AttendPage(jit.Unit):
         is_visible = key_positions <= fn.load(query.last_visible, I32)
         if self.sliding_window:
             is_visible &= fn.load(query.position, I32) - key_positions < self.sliding_window
-        masked = is_visible.choose(fn.load(scores, vector(F32, PAGE_SIZE)), _MASKED_SCORE)
+        masked = is_visible.select(fn.load(scores, vector(F32, PAGE_SIZE)), _MASKED_SCORE)
         old_max = fn.load(query.max_score, F32)
         new_max = masked.reduce_lanes(Value.at_least).at_least(old_max)
         weights = (masked - new_max).exp()

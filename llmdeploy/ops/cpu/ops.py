@@ -121,7 +121,7 @@ class CpuOps(ComposedOps):
         qkv: jax.Array,
         cache: KVCache,
         heads: Heads,
-        at: AttentionMetadata,
+        metadata: AttentionMetadata,
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
@@ -130,13 +130,13 @@ class CpuOps(ComposedOps):
             old_data=cache.data,
             old_scales=cache.scales,
             sinks=sinks,
-            horizons=at.horizons,
-            live=at.live,
-            tiles=at.tiles,
-            pages=at.pages,
-            slots=at.slots,
-            cos=at.cos,
-            sin=at.sin,
+            horizons=metadata.horizons,
+            live=metadata.live,
+            tiles=metadata.tiles,
+            pages=metadata.page_table,
+            slots=metadata.slot_mapping,
+            cos=metadata.cos,
+            sin=metadata.sin,
         )
         epsilon = 0.0
         if norms:
@@ -148,8 +148,8 @@ class CpuOps(ComposedOps):
             threads=self._num_threads(len(qkv)),
             inputs=tuple(arrays),
             heads=heads,
-            cache_type=cache.kind,
-            pages_per_sequence=at.pages.shape[1],
+            cache_type=cache.cache_type,
+            pages_per_sequence=metadata.page_table.shape[1],
             epsilon=epsilon,
         )
         outputs = kernel(
@@ -159,7 +159,7 @@ class CpuOps(ComposedOps):
             data="old_data",
             scales="old_scales",
         )
-        return outputs["y"], KVCache(cache.kind, outputs["data"], outputs.get("scales"))
+        return outputs["y"], KVCache(cache.cache_type, outputs["data"], outputs.get("scales"))
 
     def convolve(
         self,
@@ -167,16 +167,16 @@ class CpuOps(ComposedOps):
         weight: jax.Array,
         history: jax.Array,
         heads: DeltaHeads,
-        runs: SequenceTable,
+        sequences: SequenceTable,
         epsilon: float,
     ) -> jax.Array:
         arrays = {
             "x": x,
             "weight": weight,
             "history": history,
-            "live": runs.live,
-            "sequences": runs.table,
-            "token_sequences": runs.owner,
+            "live": sequences.live,
+            "sequences": sequences.table,
+            "token_sequences": sequences.token_sequences,
         }
         kernel = Convolution(
             self._isa,
@@ -196,16 +196,16 @@ class CpuOps(ComposedOps):
         beta: jax.Array,
         states: jax.Array,
         heads: DeltaHeads,
-        runs: SequenceTable,
+        sequences: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
         arrays = _without_none(
             qkv=qkv,
             log_decay=log_decay,
             beta=beta,
             old_states=states,
-            live=runs.live,
-            sequences=runs.table,
-            kept=runs.kept,
+            live=sequences.live,
+            sequences=sequences.table,
+            kept=sequences.num_kept,
         )
         kernel = DeltaRule(
             self._isa, threads=self._num_threads(len(qkv)), inputs=tuple(arrays), heads=heads

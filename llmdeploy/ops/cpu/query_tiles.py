@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from llmdeploy.ops.cpu.code import Value
+from llmdeploy.ops.cpu.codegen import Value
 from llmdeploy.ops.cpu.handler import Buffers
 from pallas_kernels.heads import Heads
 

@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from llmdeploy.ops.cpu.code import F16, F32, I16, I32, I32_BYTES, Operand, Value, Vectors, vector
+from llmdeploy.ops.cpu.codegen import F16, F32, I16, I32, I32_BYTES, Operand, Value, Vectors, vector
 from llmdeploy.ops.cpu.floats import load_floats
 from llmdeploy.ops.cpu.isa import InstructionSet
 from llmdeploy.ops.cpu.sizes import LINE_BYTES
@@ -158,7 +158,7 @@ class PackedRecord:
         """A quad's indices into `_GridTables.levels`."""
         fmt = self.format
         assert fmt.grid and fmt.codes
-        entry, nibble = divmod(quad, fmt.run // 4)
+        entry, nibble = divmod(quad, fmt.grid_entry_size // 4)
         if entry not in self._gathered_entries:
             bundle, slot = divmod(entry, 4)
             index = _byte(self._bundle("lows", bundle), slot)

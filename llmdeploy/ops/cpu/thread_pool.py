@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import I8, I32, I64, I64_BYTES, Function, Operand, Value, Variable
+from llmdeploy.ops.cpu.codegen import I8, I32, I64, I64_BYTES, Function, Operand, Value, Variable
 from llmdeploy.ops.cpu.isa import InstructionSet
 from llmdeploy.ops.cpu.sizes import LINE_BYTES
 
@@ -113,7 +113,7 @@ class ThreadPool(jit.Unit):
                     task = fn.load(queue + _END_TASK) - tasks_left
                     task_function = fn.load(state + _TASK_FUNCTION)
                     result = fn.call_indirect(task_function, fn.load(state + _TASK_CONTEXT), task)
-                    first_result.set((num_done.get() > 0).choose(first_result.get(), result))
+                    first_result.set((num_done.get() > 0).select(first_result.get(), result))
                     num_done.add(1)
         with fn.when(num_done.get() > 0):
             _atomic_update("add", state + _TASKS_DONE, num_done.get())

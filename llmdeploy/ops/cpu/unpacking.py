@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
 from llmdeploy.ops.cpu.activations import MAX_INT16_LEVEL, MIN_DIVISOR, max_magnitude_bits
-from llmdeploy.ops.cpu.code import F32, I32, I32_BYTES, Function, Operand, Value, Vectors, vector
+from llmdeploy.ops.cpu.codegen import F32, I32, I32_BYTES, Function, Operand, Value, Vectors, vector
 from llmdeploy.ops.cpu.isa import InstructionSet
 from llmdeploy.ops.cpu.records import SCALE, ByteLevels, PackedRecord
 from pallas_kernels.formats import Format

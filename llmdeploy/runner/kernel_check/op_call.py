@@ -67,7 +67,7 @@ class OpCall:
         if cache := self.arguments.get("cache"):
             heads = self.arguments["heads"]
             operands.append(f"{heads.num_heads}/{heads.num_kv_heads} heads of {heads.head_dim}")
-            operands.append(f"{cache.kind.name} cache")
+            operands.append(f"{cache.cache_type.name} cache")
             if heads.sliding_window:
                 operands.append(f"window {heads.sliding_window}")
         elif heads := self.arguments.get("heads"):

@@ -42,7 +42,7 @@ def call_key(kernels: Kernels, call: OpCall) -> str:
     arguments = call.arguments
     if name := call.state_name:
         # The size of a cache depends on the free memory, so only its type counts.
-        arguments[name] = getattr(arguments[name], "kind", None)
+        arguments[name] = getattr(arguments[name], "cache_type", None)
     target = kernels.family, kernels.backend, kernels.target, kernels.processors
     return f"{target} {call.operation} {arguments} {summarize(kernels, call)}"
 

@@ -34,7 +34,7 @@ _MIN_GROUP_SCORE_GAP = 1e-5  # between two groups of experts
 
 # The operations' parameters that change from step to step, by name.
 _PER_TOKEN_ARGUMENTS = ("x", "qkv", "residual", "rows", "routes", "routing", "log_decay", "beta")
-_BATCH_ARGUMENTS = ("live", "at", "runs")
+_BATCH_ARGUMENTS = ("live", "metadata", "sequences")
 
 
 class RandomInputs:
@@ -52,7 +52,7 @@ class RandomInputs:
         self._for_timing = for_timing
         self._for_reference = for_reference
         self._batch: SyntheticBatch | None = None
-        if "at" in self._specs or "runs" in self._specs:
+        if "metadata" in self._specs or "sequences" in self._specs:
             make_batch = SyntheticBatch.for_timing if for_timing else SyntheticBatch.for_check
             self._batch = make_batch(call)
             self._num_distinct = self._batch.num_tokens
@@ -104,14 +104,16 @@ class RandomInputs:
                 arguments[name] = repeat_and_pad(self._token_values(name, spec, rng), spec.dtype)
         if "live" in specs:
             arguments["live"] = np.full(specs["live"].shape, num_live, np.int32)
-        if self._batch and "at" in specs:
-            arguments["at"] = self._batch.attention_metadata(
-                specs["at"], specs["heads"], step=step, num_rows=num_rows
+        if self._batch and "metadata" in specs:
+            arguments["metadata"] = self._batch.attention_metadata(
+                specs["metadata"], specs["heads"], step=step, num_rows=num_rows
             )
         elif self._batch:
-            table_rows = num_live if self._for_reference else specs["runs"].owner.shape[0]
-            arguments["runs"] = self._batch.sequence_table(
-                specs["runs"], step=step, num_rows=table_rows
+            table_rows = (
+                num_live if self._for_reference else specs["sequences"].token_sequences.shape[0]
+            )
+            arguments["sequences"] = self._batch.sequence_table(
+                specs["sequences"], step=step, num_rows=table_rows
             )
         return arguments
 
@@ -216,10 +218,10 @@ class RandomInputs:
 
         data = random_pages(spec.data, self._activation_std)
         if spec.scales is None:
-            return KVCache(spec.kind, data)
-        largest_code = 1 << (spec.kind.bits - 1)
+            return KVCache(spec.cache_type, data)
+        largest_code = 1 << (spec.cache_type.bits - 1)
         scales = random_pages(spec.scales, 1.5 * self._activation_std / largest_code)
-        return KVCache(spec.kind, data, scales)
+        return KVCache(spec.cache_type, data, scales)
 
 
 def _seeded_rng(argument_name: str, step: int = 0) -> np.random.Generator:

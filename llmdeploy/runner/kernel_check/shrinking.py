@@ -18,7 +18,7 @@ from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.call_summary import KernelLaunch, summarize, with_tiles
 from llmdeploy.runner.kernel_check.op_call import OpCall, total_bytes
 from llmdeploy.runner.kernel_check.synthetic_batch import SyntheticBatch
-from pallas_kernels.gemm.sizes import DECODED_AT_ONCE, FUSED_ROWS
+from pallas_kernels.gemm.sizes import DEQUANTIZED_AT_ONCE, MAX_FUSED_TOKENS
 from pallas_kernels.layout import packed_shape
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import Linear
@@ -112,10 +112,14 @@ def _smallest_match(
 
 def _min_rows(kernels: Kernels, call: OpCall) -> int:
     """The gemm kernels dequantize a large matrix in several pieces, and so must the check."""
-    if kernels.family == "gemm" and call.operation == "project" and call.num_tokens > FUSED_ROWS:
+    if (
+        kernels.family == "gemm"
+        and call.operation == "project"
+        and call.num_tokens > MAX_FUSED_TOKENS
+    ):
         matrix = call.matrices[0]
-        if len(matrix.shape) == 2 and matrix.rows * matrix.columns > DECODED_AT_ONCE:
-            return DECODED_AT_ONCE // matrix.columns + _BLOCK_ROWS
+        if len(matrix.shape) == 2 and matrix.rows * matrix.columns > DEQUANTIZED_AT_ONCE:
+            return DEQUANTIZED_AT_ONCE // matrix.columns + _BLOCK_ROWS
     return _BLOCK_ROWS
 
 

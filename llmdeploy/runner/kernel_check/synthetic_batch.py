@@ -39,7 +39,7 @@ class SyntheticBatch:
             room = num_live - num_decodes
             first_len = min(room, _CHECKED_PREFILL_TOKENS, max_context // CHECK_STEPS)
         query_lens = (first_len, *[1] * num_decodes)
-        if "runs" in call.arguments:
+        if "sequences" in call.arguments:
             # Each kernel family lays out a recurrent state in its own way, so all start empty.
             context_lens = (0,) * len(query_lens)
         else:
@@ -77,7 +77,7 @@ class SyntheticBatch:
         self, spec: AttentionMetadata, heads: Heads, step: int, num_rows: int
     ) -> AttentionMetadata:
         """Fills the arrays of `spec`. `num_rows` counts the tokens with their padding."""
-        page_tables = self._shuffled_page_tables(spec.pages.shape)
+        page_tables = self._shuffled_page_tables(spec.page_table.shape)
         starts = self._start_positions(step)
         tiles = []
         slots: list[int] = []
@@ -89,13 +89,13 @@ class SyntheticBatch:
             pages = page_tables[sequence, positions // PAGE_SIZE]
             slots.extend(pages * PAGE_SIZE + positions % PAGE_SIZE)
 
-        is_padded = num_rows == spec.slots.shape[0]  # the reference runs without padding
+        is_padded = num_rows == spec.slot_mapping.shape[0]  # the reference runs without padding
         cos, sin = _random_rope(heads, num_rows, seed=step)
         arrays: dict[str, Any] = {
             "live": np.array([len(slots), len(tiles)], np.int32),
             "tiles": _padded(tiles, spec.tiles.shape[0] if is_padded else len(tiles)),
-            "pages": page_tables,
-            "slots": _padded(slots, num_rows),
+            "page_table": page_tables,
+            "slot_mapping": _padded(slots, num_rows),
             "cos": cos,
             "sin": sin,
         }
@@ -118,10 +118,10 @@ class SyntheticBatch:
         arrays: dict[str, Any] = {
             "live": np.array([self.num_tokens, self.num_sequences], np.int32),
             "table": table,
-            "owner": _padded(sequences.repeat(query_lens)[:num_rows], num_rows),
+            "token_sequences": _padded(sequences.repeat(query_lens)[:num_rows], num_rows),
         }
-        if spec.kept is not None:  # the last token of a longer chunk is a draft token
-            arrays["kept"] = _padded(np.maximum(query_lens - 1, 1), max_sequences)
+        if spec.num_kept is not None:  # the last token of a longer chunk is a draft token
+            arrays["num_kept"] = _padded(np.maximum(query_lens - 1, 1), max_sequences)
         return replace(spec, **arrays)
 
     def _start_positions(self, step: int) -> list[int]:
@@ -138,18 +138,18 @@ class SyntheticBatch:
 
 def _table_limits(call: OpCall) -> tuple[int, int]:
     """Returns the most sequences that the call's tables hold, and the most tokens of one."""
-    if metadata := call.arguments.get("at"):
-        max_sequences, max_pages = metadata.pages.shape
+    if metadata := call.arguments.get("metadata"):
+        max_sequences, max_pages = metadata.page_table.shape
         return max_sequences, max_pages * PAGE_SIZE
-    return call.arguments["runs"].table.shape[0], _TIMED_CONTEXT + call.num_tokens
+    return call.arguments["sequences"].table.shape[0], _TIMED_CONTEXT + call.num_tokens
 
 
 def _random_rope(heads: Heads, num_rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns RoPE's cos and sin, with one random angle for each pair of dimensions."""
     dimensions = np.arange(heads.head_dim)
     angles = np.random.default_rng(seed).uniform(0, 2 * np.pi, (num_rows, heads.head_dim))
-    angles = angles[:, np.minimum(dimensions, heads.partners)]
-    signs = np.sign(dimensions - heads.partners)  # 0 for a dimension that is not rotated
+    angles = angles[:, np.minimum(dimensions, heads.rope_partners)]
+    signs = np.sign(dimensions - heads.rope_partners)  # 0 for a dimension that is not rotated
     cos = np.where(signs, np.cos(angles), 1)
     sin = np.sin(angles) * signs
     return cos.astype(np.float32), sin.astype(np.float32)

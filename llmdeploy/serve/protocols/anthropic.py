@@ -21,9 +21,9 @@ from llmdeploy.serve.protocols.base_request import ChatRequest
 from llmdeploy.serve.protocols.content_blocks import ContentBlock, stream_content_blocks
 from llmdeploy.serve.protocols.structured_output import ResponseFormat
 from llmdeploy.serve.response_writer import RawJson
-from llmdeploy.text.chat import Chat, Turn
+from llmdeploy.text.chat import Chat, ChatMessage
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply_grammar import Format
+from llmdeploy.text.reply_grammar import StructuredOutput
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
@@ -62,7 +62,7 @@ class _Metadata(RequestModel):
     user_id: str | None = None
 
 
-class Messages(ChatRequest):
+class MessagesRequest(ChatRequest):
     names_events = True
 
     n: Literal[1] = 1
@@ -82,7 +82,7 @@ class Messages(ChatRequest):
             parts.append(self.metadata.user_id)
         return parts
 
-    def structured_outputs_by_field(self) -> dict[str, Format]:
+    def structured_outputs_by_field(self) -> dict[str, StructuredOutput]:
         return super().structured_outputs_by_field() | {
             "output_format": self.output_format.to_structured_output(),
             "output_config.format": self.output_config.format.to_structured_output(),
@@ -102,7 +102,7 @@ class Messages(ChatRequest):
         template_kwargs.pop("enable_thinking", None)  # In this API, only `thinking` decides that.
         if self.thinking:
             template_kwargs["enable_thinking"] = self.thinking.type != "disabled"
-        messages = [Turn("system", self.system)] if self.system else []
+        messages = [ChatMessage("system", self.system)] if self.system else []
         for message in self.messages:
             messages += message.to_chat_messages()
         return Chat(
@@ -150,7 +150,9 @@ class Messages(ChatRequest):
 
 def count_tokens(llm: LLM, body: Json) -> Json:
     """This also counts a prompt that is too long to run, since clients ask in order to find out."""
-    prompt = llm.prompter.of_chat(Messages.model_validate(body).to_chat(), count_only=True)
+    prompt = llm.prompt_processor.encode_chat(
+        MessagesRequest.model_validate(body).to_chat(), count_only=True
+    )
     return {"input_tokens": len(prompt.ids)}
 
 
@@ -199,13 +201,13 @@ def _empty_message(job: Job) -> Json:
 def _usage_json(job: Job) -> Json:
     usage = job.usage()
     return {
-        "input_tokens": usage.prompt - usage.cached,
-        "cache_read_input_tokens": usage.cached,
-        "output_tokens": usage.generated,
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.generated_tokens,
     }
 
 
 def _stop_fields(job: Job) -> Json:
-    last = job.choices[0].pieces[-1]
-    reason = "stop_sequence" if last.stop_string else _STOP_REASONS[last.finish or "stop"]
+    last = job.choices[0].deltas[-1]
+    reason = "stop_sequence" if last.stop_string else _STOP_REASONS[last.finish_reason or "stop"]
     return {"stop_reason": reason, "stop_sequence": last.stop_string}

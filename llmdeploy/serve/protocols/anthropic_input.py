@@ -20,9 +20,9 @@ from llmdeploy.llm.messages import (
     parse_content_part,
 )
 from llmdeploy.llm.request_model import FailFastList, RequestModel
-from llmdeploy.text.chat import Turn
-from llmdeploy.text.dialects import Call
+from llmdeploy.text.chat import ChatMessage
 from llmdeploy.text.json_values import Json
+from llmdeploy.text.tool_call_formats import ToolCall
 
 _SIGNATURE_PREFIX = "llmdeploy:"
 _ERROR_WORD_WINDOW = 40  # A result whose first characters mention an error needs no prefix.
@@ -50,12 +50,12 @@ class _ToolResultBlock(RequestModel):
     content: Content = ""
     is_error: bool = False
 
-    def to_chat_message(self) -> Turn:
+    def to_chat_message(self) -> ChatMessage:
         """Chat templates have no flag for a failed call, so the text must say it."""
         content = self.content
         if self.is_error and "error" not in content[:_ERROR_WORD_WINDOW].lower():
             content = f"Error: {content}"
-        return Turn("tool", content, tool_call_id=self.tool_use_id)
+        return ChatMessage("tool", content, tool_call_id=self.tool_use_id)
 
 
 class _ThinkingBlock(RequestModel):
@@ -101,7 +101,7 @@ class InputMessage(RequestModel):
         BeforeValidator(_wrap_bare_text),
     ]
 
-    def to_chat_messages(self) -> Iterator[Turn]:
+    def to_chat_messages(self) -> Iterator[ChatMessage]:
         """Each tool result becomes a message, and so does each run of other blocks."""
         runs = groupby(self.content, lambda block: isinstance(block, _ToolResultBlock))
         for are_tool_results, run in runs:
@@ -111,11 +111,13 @@ class InputMessage(RequestModel):
                 continue
             thinking = [block.text for block in blocks if isinstance(block, _ThinkingBlock)]
             tool_uses = [block for block in blocks if isinstance(block, _ToolUseBlock)]
-            yield Turn(
+            yield ChatMessage(
                 role=self.role,
                 content=join_content_parts(block for block in blocks if isinstance(block, str)),
                 reasoning="\n".join(text for text in thinking if text),
-                tool_calls=[(use.id, Call(use.name, json.dumps(use.input))) for use in tool_uses],
+                tool_calls=[
+                    (use.id, ToolCall(use.name, json.dumps(use.input))) for use in tool_uses
+                ],
             )
 
 

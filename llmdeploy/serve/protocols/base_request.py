@@ -28,7 +28,7 @@ from llmdeploy.serve.protocols.unimplemented_fields import (
 from llmdeploy.spec.recipe import PENALTY_WINDOW
 from llmdeploy.text.chat import Chat
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.prompting import Prompt
+from llmdeploy.text.prompt_processor import Prompt
 from llmdeploy.text.tokenizer import Tokenizer
 
 _MAX_CHOICES = 128
@@ -187,7 +187,7 @@ class ChatRequest(GenerateRequest):
         raise NotImplementedError
 
     def prompts(self, llm: LLM) -> Sequence[Prompt]:
-        return [llm.prompter.of_chat(self.to_chat())]
+        return [llm.prompt_processor.encode_chat(self.to_chat())]
 
 
 class RawPromptRequest(GenerateRequest):
@@ -211,7 +211,7 @@ class RawPromptRequest(GenerateRequest):
         prompts = []
         num_tokens = 0
         for text_or_ids in self.prompt:
-            prompt = llm.prompter.of_text(text_or_ids)
+            prompt = llm.prompt_processor.encode_text(text_or_ids)
             prompts.append(prompt)
             num_tokens += len(prompt.ids)
             if num_tokens > _MAX_RAW_PROMPT_TOKENS:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from llmdeploy.serve.job import Job, new_id
-from llmdeploy.text.reply import ReplyDelta
+from llmdeploy.text.detokenizer import ReplyDelta
 
 BlockKind = Literal["reasoning", "text", "tool_call"]
 BlockChange = Literal["start", "delta", "stop"]
@@ -35,7 +35,7 @@ async def stream_content_blocks(job: Job) -> AsyncIterator[tuple[BlockChange, Co
     There is always at least one block.
     """
     block: ContentBlock | None = None
-    async for _, delta in job.pieces():
+    async for _, delta in job.deltas():
         for kind, tool_name, text in _additions(delta):
             if block is None or block.kind != kind or kind == "tool_call":
                 if block:
@@ -56,5 +56,5 @@ def _additions(delta: ReplyDelta) -> Iterator[tuple[BlockKind, str, str]]:
         yield "reasoning", "", delta.reasoning
     if delta.text:
         yield "text", "", delta.text
-    for call in delta.calls:
+    for call in delta.tool_calls:
         yield "tool_call", call.name, call.arguments

@@ -19,8 +19,8 @@ from llmdeploy.serve.protocols.openai_chat import ChatCompletionRequest
 from llmdeploy.serve.response_writer import LazyList, RawJson
 from llmdeploy.text.chat import IMAGE_PATTERN
 from llmdeploy.text.control_tokens import ESCAPE_MARK
+from llmdeploy.text.detokenizer import ReplyDelta
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply import ReplyDelta
 
 _IDS_PER_CHUNK = 1 << 14
 _MEDIA_MARKER = "<__media__>"  # llama-server's placeholder for an image
@@ -38,22 +38,22 @@ class LlamaCompletionRequest(RawPromptRequest):
         return self.n_probs or None
 
     async def full_response(self, job: Job) -> Any:
-        await job.finish()
+        await job.wait_until_finished()
 
         def choice_json(choice: Choice) -> Json:
-            return self._content_fields(job, choice, choice.pieces) | _final_fields(job, choice)
+            return self._content_fields(job, choice, choice.deltas) | _final_fields(job, choice)
 
         if len(job.choices) == 1:
             return choice_json(job.choices[0])
         return LazyList(lambda: map(choice_json, job.choices))
 
     async def stream_events(self, job: Job) -> AsyncIterator[Json]:
-        async for choice, delta in job.pieces():
+        async for choice, delta in job.deltas():
             event = self._content_fields(job, choice, [delta])
             if self.timings_per_token:
                 event["timings"] = job.usage(choice).timings()
             yield event
-            if delta.finish:
+            if delta.finish_reason:
                 yield self._content_fields(job, choice, []) | _final_fields(job, choice)
 
     def _content_fields(self, job: Job, choice: Choice, deltas: Sequence[ReplyDelta]) -> Json:
@@ -64,7 +64,7 @@ class LlamaCompletionRequest(RawPromptRequest):
             "tokens": [delta.token for delta in deltas] if includes_tokens else [],
             "id_slot": choice.request.output.slot,
             "stop": False,
-            "tokens_predicted": len(choice.pieces),
+            "tokens_predicted": len(choice.deltas),
             "tokens_evaluated": len(choice.request.prompt),
         }
         if logprobs := logprob_entries(job.llm.tokenizer, deltas):
@@ -74,7 +74,7 @@ class LlamaCompletionRequest(RawPromptRequest):
 
 def _final_fields(job: Job, choice: Choice) -> Json:
     request = choice.request
-    last_delta = choice.pieces[-1]
+    last_delta = choice.deltas[-1]
     return {
         "stop": True,
         "model": job.llm.plan.name,
@@ -92,7 +92,7 @@ def _final_fields(job: Job, choice: Choice) -> Json:
 def _stop_type(last_delta: ReplyDelta) -> str:
     if last_delta.stop_string:
         return "word"
-    return "limit" if last_delta.finish == "length" else "eos"
+    return "limit" if last_delta.finish_reason == "length" else "eos"
 
 
 class _TokenizeRequest(RequestModel):
@@ -108,7 +108,7 @@ def tokenize(llm: LLM, body: Json) -> Json:
     request = _TokenizeRequest.model_validate(body)
     tokenizer = llm.tokenizer
     text = request.content
-    llm.prompter.check_text_size(text)
+    llm.prompt_processor.check_text_size(text)
     if not request.parse_special:
         text = tokenizer.escape_control_tokens(text)
     encode = tokenizer.encode_prompt if request.add_special else tokenizer.encode
@@ -142,7 +142,7 @@ class _DetokenizeRequest(RequestModel):
 
 
 def detokenize(llm: LLM, body: Json) -> Json:
-    ids = llm.prompter.known(_DetokenizeRequest.model_validate(body).tokens)
+    ids = llm.prompt_processor.validate_token_ids(_DetokenizeRequest.model_validate(body).tokens)
     texts = llm.tokenizer.token_texts
     if sum(len(texts[token]) for token in ids if token < len(texts)) > MAX_BODY_BYTES:
         raise InputError(f"the text would be larger than {MAX_BODY_BYTES >> 20} MiB")
@@ -150,7 +150,7 @@ def detokenize(llm: LLM, body: Json) -> Json:
 
 
 def apply_template(llm: LLM, body: Json) -> Json:
-    text, _ = llm.prompter.render(ChatCompletionRequest.model_validate(body).to_chat())
+    text, _ = llm.prompt_processor.render(ChatCompletionRequest.model_validate(body).to_chat())
     return {"prompt": IMAGE_PATTERN.sub(_MEDIA_MARKER, text.replace(ESCAPE_MARK, ""))}
 
 
@@ -167,6 +167,6 @@ def properties(llm: LLM) -> Json:
         "model_alias": plan.name,
         "model_path": plan.source.file or plan.name,
         "modalities": {"vision": bool(plan.projector), "audio": False},
-        "chat_template": llm.tokenizer.template,
+        "chat_template": llm.tokenizer.chat_template,
         "build_info": f"llmdeploy on {llm.backend}",
     }

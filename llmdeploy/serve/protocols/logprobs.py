@@ -7,8 +7,8 @@ from itertools import accumulate
 from typing import Any
 
 from llmdeploy.serve.response_writer import LazyList
+from llmdeploy.text.detokenizer import ReplyDelta
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply import ReplyDelta
 from llmdeploy.text.tokenizer import Tokenizer
 
 JsonArray = list[Any] | LazyList
@@ -16,7 +16,7 @@ JsonArray = list[Any] | LazyList
 
 def logprob_entries(tokenizer: Tokenizer, deltas: Sequence[ReplyDelta]) -> JsonArray:
     """Returns an entry for each token, or an empty list if the request asked for no logprobs."""
-    if not deltas or deltas[0].odds is None:
+    if not deltas or deltas[0].logprobs is None:
         return []
 
     def token_entry(token: int, logprob: float) -> Json:
@@ -29,9 +29,9 @@ def logprob_entries(tokenizer: Tokenizer, deltas: Sequence[ReplyDelta]) -> JsonA
         }
 
     def entry_with_alternatives(delta: ReplyDelta) -> Json:
-        assert delta.odds
-        alternatives = [token_entry(token, logprob) for token, logprob in delta.odds.top]
-        return token_entry(delta.token, delta.odds.logprob) | {"top_logprobs": alternatives}
+        assert delta.logprobs
+        alternatives = [token_entry(token, logprob) for token, logprob in delta.logprobs.top]
+        return token_entry(delta.token, delta.logprobs.logprob) | {"top_logprobs": alternatives}
 
     return _map_lazily(entry_with_alternatives, deltas)
 
@@ -44,13 +44,13 @@ def legacy_logprobs(tokenizer: Tokenizer, deltas: Sequence[ReplyDelta], text_off
 
     def alternatives(delta: ReplyDelta) -> dict[str, float]:
         """Among tokens with the same text, the likeliest is written last, and so wins."""
-        assert delta.odds
-        return {token_text(token): logprob for token, logprob in reversed(delta.odds.top)}
+        assert delta.logprobs
+        return {token_text(token): logprob for token, logprob in reversed(delta.logprobs.top)}
 
     text_lengths = (len(delta.text) for delta in deltas[:-1])
     return {
         "tokens": _map_lazily(lambda delta: token_text(delta.token), deltas),
-        "token_logprobs": [delta.odds.logprob for delta in deltas if delta.odds],
+        "token_logprobs": [delta.logprobs.logprob for delta in deltas if delta.logprobs],
         "top_logprobs": _map_lazily(alternatives, deltas),
         "text_offset": list(accumulate(text_lengths, initial=text_offset)),
     }

@@ -18,9 +18,9 @@ from llmdeploy.serve.protocols.base_request import ChatRequest
 from llmdeploy.serve.protocols.logprobs import logprob_entries
 from llmdeploy.serve.protocols.openai_choices import ChoicesRequest
 from llmdeploy.text.chat import Chat
-from llmdeploy.text.dialects import Call
+from llmdeploy.text.detokenizer import ReplyDelta
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply import ReplyDelta
+from llmdeploy.text.tool_call_formats import ToolCall
 
 
 class _Tool(RequestModel):
@@ -73,23 +73,23 @@ class ChatCompletionRequest(ChatRequest, ChoicesRequest):
         )
 
     def full_content(self, job: Job, choice: Choice) -> Json:
-        tool_calls = [_tool_call_json(call_id, call) for call_id, call in choice.calls]
+        tool_calls = [_tool_call_json(call_id, call) for call_id, call in choice.tool_calls]
         message = _empty_message(choice) | _message_fields(
             choice.text, choice.reasoning, tool_calls
         )
-        entries = logprob_entries(job.llm.tokenizer, choice.pieces)
+        entries = logprob_entries(job.llm.tokenizer, choice.deltas)
         return {"message": message, "logprobs": {"content": entries} if entries else None}
 
     def chunk_content(self, job: Job, choice: Choice, delta: ReplyDelta) -> Json | None:
         tool_calls = [
             {"index": index} | _tool_call_json(call_id, call)
-            for index, call_id, call in choice.new_calls(delta)
+            for index, call_id, call in choice.new_tool_calls(delta)
         ]
         message = _message_fields(delta.text, delta.reasoning, tool_calls)
-        if len(choice.pieces) == 1:  # The first chunk names the role.
+        if len(choice.deltas) == 1:  # The first chunk names the role.
             message = _empty_message(choice) | message
         entries = logprob_entries(job.llm.tokenizer, [delta])
-        if not (message or entries or delta.finish):
+        if not (message or entries or delta.finish_reason):
             return None
         if not tool_calls:  # Clients may then add up `content` without checking for it.
             message = {"content": ""} | message
@@ -97,7 +97,7 @@ class ChatCompletionRequest(ChatRequest, ChoicesRequest):
 
 
 def _empty_message(choice: Choice) -> Json:
-    return {"role": "assistant", "content": None if choice.calls else ""}
+    return {"role": "assistant", "content": None if choice.tool_calls else ""}
 
 
 def _message_fields(text: str, reasoning: str, tool_calls: list[Json]) -> Json:
@@ -106,7 +106,7 @@ def _message_fields(text: str, reasoning: str, tool_calls: list[Json]) -> Json:
     return {key: value for key, value in fields.items() if value}
 
 
-def _tool_call_json(call_id: str, call: Call) -> Json:
+def _tool_call_json(call_id: str, call: ToolCall) -> Json:
     return {
         "id": call_id,
         "type": "function",

@@ -9,8 +9,8 @@ from llmdeploy.llm.request_model import RequestModel
 from llmdeploy.serve.job import Choice, Job
 from llmdeploy.serve.protocols.base_request import GenerateRequest
 from llmdeploy.serve.response_writer import LazyList
+from llmdeploy.text.detokenizer import ReplyDelta
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply import ReplyDelta
 
 
 class _StreamOptions(RequestModel):
@@ -40,21 +40,21 @@ class ChoicesRequest(GenerateRequest):
         raise NotImplementedError
 
     async def full_response(self, job: Job) -> Json:
-        await job.finish()
+        await job.wait_until_finished()
         choices = LazyList(
             lambda: (_choice_json(choice, self.full_content(job, choice)) for choice in job.choices)
         )
         return self._envelope(job, self.response_object, choices) | _usage_fields(job)
 
     async def stream_events(self, job: Job) -> AsyncIterator[Json]:
-        async for choice, delta in job.pieces():
+        async for choice, delta in job.deltas():
             content = self.chunk_content(job, choice, delta)
             if content is None:
                 continue
             chunk = self._envelope(job, self.chunk_object, [_choice_json(choice, content)])
             if self.stream_options.continuous_usage_stats:
                 chunk |= _usage_fields(job)
-            elif delta.finish or self.timings_per_token:
+            elif delta.finish_reason or self.timings_per_token:
                 chunk["timings"] = job.usage().timings()
             yield chunk
         if self.stream_options.include_usage:
@@ -75,7 +75,7 @@ def _choice_json(choice: Choice, content: Json) -> Json:
         "index": choice.index,
         "logprobs": None,
         **content,
-        "finish_reason": choice.pieces[-1].finish,
+        "finish_reason": choice.deltas[-1].finish_reason,
     }
 
 
@@ -83,10 +83,10 @@ def _usage_fields(job: Job) -> Json:
     usage = job.usage()
     return {
         "usage": {
-            "prompt_tokens": usage.prompt,
-            "completion_tokens": usage.generated,
-            "total_tokens": usage.prompt + usage.generated,
-            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.generated_tokens,
+            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         },
         "timings": usage.timings(),
     }

@@ -9,8 +9,8 @@ from llmdeploy.serve.job import Choice, Job
 from llmdeploy.serve.protocols.base_request import RawPromptRequest
 from llmdeploy.serve.protocols.logprobs import legacy_logprobs, logprob_entries
 from llmdeploy.serve.protocols.openai_choices import ChoicesRequest
+from llmdeploy.text.detokenizer import ReplyDelta
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply import ReplyDelta
 
 
 class CompletionRequest(RawPromptRequest, ChoicesRequest):
@@ -27,11 +27,13 @@ class CompletionRequest(RawPromptRequest, ChoicesRequest):
         return self.logprobs
 
     def full_content(self, job: Job, choice: Choice) -> Json:
-        return self._content(job, choice, choice.pieces, text_offset=0)
+        return self._content(job, choice, choice.deltas, text_offset=0)
 
     def chunk_content(self, job: Job, choice: Choice, delta: ReplyDelta) -> Json | None:
-        content = self._content(job, choice, [delta], text_offset=choice.length - len(delta.text))
-        return content if any(content.values()) or delta.finish else None
+        content = self._content(
+            job, choice, [delta], text_offset=choice.text_length - len(delta.text)
+        )
+        return content if any(content.values()) or delta.finish_reason else None
 
     def _content(
         self, job: Job, choice: Choice, deltas: Sequence[ReplyDelta], text_offset: int
@@ -39,7 +41,7 @@ class CompletionRequest(RawPromptRequest, ChoicesRequest):
         """`deltas` are the choice's latest, and their text starts at `text_offset`."""
         tokenizer = job.llm.tokenizer
         text = "".join(delta.text for delta in deltas)
-        includes_first_token = len(deltas) == len(choice.pieces)
+        includes_first_token = len(deltas) == len(choice.deltas)
         if self.echo and includes_first_token:
             prompt = self.prompt[choice.index // self.n]
             prompt_text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)

@@ -29,9 +29,9 @@ from llmdeploy.serve.protocols.responses_output import (
     output_item,
 )
 from llmdeploy.serve.protocols.structured_output import ResponseFormat
-from llmdeploy.text.chat import Chat, Turn
+from llmdeploy.text.chat import Chat, ChatMessage
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply_grammar import Format
+from llmdeploy.text.reply_grammar import StructuredOutput
 
 _ECHOED_FIELDS = {"instructions", "tools", "tool_choice", "parallel_tool_calls"}
 
@@ -80,7 +80,7 @@ class ResponsesRequest(ChatRequest):
             return self.top_logprobs
         return None
 
-    def structured_outputs_by_field(self) -> dict[str, Format]:
+    def structured_outputs_by_field(self) -> dict[str, StructuredOutput]:
         return super().structured_outputs_by_field() | {
             "text.format": self.text.format.to_structured_output()
         }
@@ -94,7 +94,7 @@ class ResponsesRequest(ChatRequest):
             raise InputError(f"tools: {describe_validation_error(error)}") from None
 
     def to_chat(self) -> Chat:
-        messages = [Turn("system", self.instructions)] if self.instructions else []
+        messages = [ChatMessage("system", self.instructions)] if self.instructions else []
         messages += items_to_messages(self.input)
         template_kwargs = self.text.model_dump(include={"verbosity"}, exclude_none=True)
         template_kwargs |= reasoning_effort_kwargs(self.reasoning.effort)
@@ -127,7 +127,7 @@ class ResponsesRequest(ChatRequest):
         output = []
         block_start = 0  # the index of the token with which the current block started
         async for change, block in stream_content_blocks(job):
-            deltas = job.choices[0].pieces
+            deltas = job.choices[0].deltas
             tool = self._client_tools.get(block.tool_name)
             if change == "start":
                 block_start = len(deltas) - 1
@@ -160,19 +160,19 @@ class ResponsesRequest(ChatRequest):
 
 def _final_fields(job: Job) -> Json:
     usage = job.usage()
-    deltas = job.choices[0].pieces
-    is_truncated = deltas[-1].finish == "length"
+    deltas = job.choices[0].deltas
+    is_truncated = deltas[-1].finish_reason == "length"
     # All tokens up to the last one with reasoning count, which includes the markers among them.
     reasoning_tokens = max((i for i, delta in enumerate(deltas, 1) if delta.reasoning), default=0)
     return {
         "status": "incomplete" if is_truncated else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
         "usage": {
-            "input_tokens": usage.prompt,
-            "input_tokens_details": {"cached_tokens": usage.cached},
-            "output_tokens": usage.generated,
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "output_tokens": usage.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
-            "total_tokens": usage.prompt + usage.generated,
+            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         },
         "timings": usage.timings(),
     }

@@ -11,9 +11,9 @@ from typing import Literal
 from llmdeploy.errors import InputError
 from llmdeploy.llm.messages import Content, Function, Role, ToolArguments
 from llmdeploy.llm.request_model import FailFastList, RequestModel
-from llmdeploy.text.chat import Tool, Turn
-from llmdeploy.text.dialects import Call
+from llmdeploy.text.chat import ChatMessage, Tool
 from llmdeploy.text.json_values import Json
+from llmdeploy.text.tool_call_formats import ToolCall
 
 # Codex adds these by default. They would run on OpenAI's servers, so they are left out.
 _HOSTED_TOOL_TYPES = ("web_search", "image_generation", "tool_search")
@@ -56,24 +56,24 @@ class InputItem(RequestModel):
     input: str = ""
     output: Content = ""
 
-    def to_chat_message(self) -> Turn:
+    def to_chat_message(self) -> ChatMessage:
         if self.type == "message":
             if self.content is None:
                 raise InputError("input: a message needs its content; no earlier item is stored")
-            return Turn(self.role, self.content, name=self.name)
+            return ChatMessage(self.role, self.content, name=self.name)
         if self.type == "reasoning":
-            return Turn("assistant", reasoning=self.content or self.summary)
+            return ChatMessage("assistant", reasoning=self.content or self.summary)
         if self.type in ("function_call_output", "custom_tool_call_output"):
-            return Turn("tool", self.output, tool_call_id=self.call_id)
+            return ChatMessage("tool", self.output, tool_call_id=self.call_id)
         is_custom = self.type == "custom_tool_call"
         arguments = json.dumps({"input": self.input}) if is_custom else self.arguments
-        call = Call(_qualified_name(self.namespace, self.name), arguments)
-        return Turn("assistant", tool_calls=[(self.call_id, call)])
+        call = ToolCall(_qualified_name(self.namespace, self.name), arguments)
+        return ChatMessage("assistant", tool_calls=[(self.call_id, call)])
 
 
-def items_to_messages(items: Sequence[InputItem]) -> list[Turn]:
+def items_to_messages(items: Sequence[InputItem]) -> list[ChatMessage]:
     """An earlier response's reasoning, text and tool calls are items, and become one message."""
-    messages: list[Turn] = []
+    messages: list[ChatMessage] = []
     one_per_item = (item.to_chat_message() for item in items)
     for role, run in groupby(one_per_item, lambda message: message.role):
         if role == "assistant":
@@ -83,8 +83,8 @@ def items_to_messages(items: Sequence[InputItem]) -> list[Turn]:
     return messages
 
 
-def _merge_assistant_messages(messages: list[Turn]) -> Turn:
-    return Turn(
+def _merge_assistant_messages(messages: list[ChatMessage]) -> ChatMessage:
+    return ChatMessage(
         role="assistant",
         content="".join(message.content for message in messages),
         reasoning="".join(message.reasoning for message in messages),

@@ -11,7 +11,7 @@ from llmdeploy.errors import InputError
 from llmdeploy.llm.request_model import FailFastList, RequestModel
 from llmdeploy.serve.json_body import parse_json
 from llmdeploy.text.json_values import Json
-from llmdeploy.text.reply_grammar import Format
+from llmdeploy.text.reply_grammar import StructuredOutput
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -37,7 +37,7 @@ class ResponseFormat(_NamedSchema):
     type: str = "text"
     json_schema: _NamedSchema = _NamedSchema()
 
-    def to_structured_output(self) -> Format:
+    def to_structured_output(self) -> StructuredOutput:
         if self.type not in ("text", "json_object", "json_schema"):
             raise InputError(f"a response_format of type {self.type!r:.40} is not supported")
         schemas = [
@@ -48,8 +48,8 @@ class ResponseFormat(_NamedSchema):
         if schemas and (self.type == "text" or schemas[0] != schemas[-1]):
             raise InputError("a response_format takes one `schema`, with the type json_schema")
         if self.type == "text":
-            return Format()
-        return Format(json_schema=schemas[0] if schemas else _ANY_OBJECT)
+            return StructuredOutput()
+        return StructuredOutput(json_schema=schemas[0] if schemas else _ANY_OBJECT)
 
 
 class _StructuredOutputs(RequestModel):
@@ -77,25 +77,25 @@ class StructuredOutputFields(RequestModel):
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
-    def structured_outputs_by_field(self) -> dict[str, Format]:
+    def structured_outputs_by_field(self) -> dict[str, StructuredOutput]:
         """What each field asks for, if anything. A protocol adds its own fields."""
         vllm = self.structured_outputs
         return {
-            "json_schema": Format(json_schema=self.json_schema),
-            "grammar": Format(grammar=self.grammar),
-            "regex": Format(regex=self.regex),
+            "json_schema": StructuredOutput(json_schema=self.json_schema),
+            "grammar": StructuredOutput(grammar=self.grammar),
+            "regex": StructuredOutput(regex=self.regex),
             "guided_choice": _choice_grammar(self.guided_choice),
             "response_format": self.response_format.to_structured_output(),
-            "structured_outputs.json": Format(json_schema=vllm.json_),
-            "structured_outputs.json_object": Format(
+            "structured_outputs.json": StructuredOutput(json_schema=vllm.json_),
+            "structured_outputs.json_object": StructuredOutput(
                 json_schema=_ANY_OBJECT if vllm.json_object else None
             ),
-            "structured_outputs.regex": Format(regex=vllm.regex),
+            "structured_outputs.regex": StructuredOutput(regex=vllm.regex),
             "structured_outputs.choice": _choice_grammar(vllm.choice),
-            "structured_outputs.grammar": Format(grammar=vllm.grammar),
+            "structured_outputs.grammar": StructuredOutput(grammar=vllm.grammar),
         }
 
-    def resolve_structured_output(self) -> Format:
+    def resolve_structured_output(self) -> StructuredOutput:
         """Returns what the fields agree on, and refuses a request in which they differ."""
         requested = {
             field: output for field, output in self.structured_outputs_by_field().items() if output
@@ -107,14 +107,14 @@ class StructuredOutputFields(RequestModel):
                 for field, output in requested.items()
                 if output.json_schema != _ANY_OBJECT
             }
-        first = next(iter(requested.values()), Format())
+        first = next(iter(requested.values()), StructuredOutput())
         if any(output != first for output in requested.values()):
             raise InputError(f"give only one of {' and '.join(requested)}")
         return first
 
 
-def _choice_grammar(choices: list[str] | None) -> Format:
+def _choice_grammar(choices: list[str] | None) -> StructuredOutput:
     if choices is None:
-        return Format()
+        return StructuredOutput()
     alternatives = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-    return Format(grammar=f"start: CHOICE\nCHOICE: {alternatives}")
+    return StructuredOutput(grammar=f"start: CHOICE\nCHOICE: {alternatives}")

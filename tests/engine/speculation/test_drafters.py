@@ -16,9 +16,9 @@ from llmdeploy.engine.speculation.speculator import Speculator
 from llmdeploy.engine.speculation.step_times import StepTimeEstimator
 from llmdeploy.llm.options import Options
 from llmdeploy.plans.model_plan import ModelPlan
-from llmdeploy.text.prompting import Prompt
+from llmdeploy.text.prompt_processor import Prompt
 from tests.engine.sequences import make_sequence
-from tests.kit.logits import greedy_request, ids, recipe
+from tests.kit.logits import generate_greedy, random_tokens, recipe
 from tests.kit.reference import Reference
 
 
@@ -51,7 +51,7 @@ class OracleDrafter(NgramDrafter):
 
 
 def generate_tokens(llm, options, prompt):
-    return [delta.token for delta in llm.pieces(Prompt(prompt), options)]
+    return [delta.token for delta in llm.stream(Prompt(prompt), options)]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_greedy_sampled_and_constrained_text_is_the_same_with_speculation(
     model_file, name, kernels, verify_every_draft, monkeypatch
 ):
     serving = {"context": 128, "parallel": 2, "speculative": {"type": "ngram", "max_tokens": 5}}
-    prompts = [ids(length, seed=length) for length in (1, 50, 62)]
+    prompts = [random_tokens(length, seed=length) for length in (1, 50, 62)]
     greedy = Options(max_tokens=30, seed=1, temperature=0, ignore_eos=True)
     constrained = Options(max_tokens=30, seed=1, frequency_penalty=1, regex="[a-z ]{60}")
     if kernels == "cpu":  # with a spare core, the masks are computed on another thread
@@ -81,10 +81,10 @@ def test_greedy_sampled_and_constrained_text_is_the_same_with_speculation(
 
         monkeypatch.setattr(ModelPlan, "async_scheduling", False)
         speculator.drafter = OracleDrafter({50: generate_tokens(llm, greedy, prompts[1])})
-        result = greedy_request(llm, prompts[1], 30)
+        result = generate_greedy(llm, prompts[1], 30)
     assert 8 < result.output.num_accepted_tokens < result.output.num_draft_tokens
     expected = Reference(model_file(name)).logits(result.tokens)[49:-1]
-    assert np.abs(np.array(result.seen) - expected).max() < 2e-3
+    assert np.abs(np.array(result.logits) - expected).max() < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,8 @@ def test_a_model_accepts_every_token_that_it_drafts_itself(model_file, name, ver
         actual = llm.memory()["host"]
         planned = llm.plan.memory["host"]
         assert (actual["weights"], actual["cache"]) == (planned.weights, planned.cache)
-        for prompt in (ids(150), ids(150) + [1]):
-            output = greedy_request(llm, prompt, 21).output
+        for prompt in (random_tokens(150), random_tokens(150) + [1]):
+            output = generate_greedy(llm, prompt, 21).output
             assert output.num_accepted_tokens == output.num_draft_tokens == 15
 
 
@@ -109,7 +109,7 @@ def test_the_mtp_layer_drafts_as_the_reference_does(model_file, verify_every_dra
     serving = {"context": 128, "parallel": 2, "speculative": {"type": "mtp"}}
     drafts_by_position = []
     with llmdeploy.load(recipe(path, "cpu", **serving)) as llm:
-        text = greedy_request(llm, ids(70), 12).tokens
+        text = generate_greedy(llm, random_tokens(70), 12).tokens
         assert reference.logits(text)[69:-1].argmax(1).tolist() == text[70:]
         drafter = llm.engine.speculator.drafter
         real_draft = drafter.draft
@@ -124,7 +124,7 @@ def test_the_mtp_layer_drafts_as_the_reference_does(model_file, verify_every_dra
             return drafts
 
         monkeypatch.setattr(drafter, "draft", record_and_correct)
-        again = greedy_request(llm, ids(70), 12)
+        again = generate_greedy(llm, random_tokens(70), 12)
     assert again.tokens == text
     assert again.output.num_cached_tokens and again.output.num_accepted_tokens >= 5
     for position, draft_tokens in drafts_by_position:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from llmdeploy.ops.cpu import jit
-from llmdeploy.ops.cpu.code import F32_BYTES, I64_BYTES, Function
+from llmdeploy.ops.cpu.codegen import F32_BYTES, I64_BYTES, Function
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS
 from llmdeploy.ops.cpu.microkernel import Microkernel
 from llmdeploy.ops.cpu.online_softmax import AttendPage

@@ -8,7 +8,7 @@ import pytest
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.fragments import fragments
-from pallas_kernels.tiles import has_int8_route
+from pallas_kernels.tiles import supports_int8
 from tests.kit.matmul_case import matmul_error
 from tests.kit.mlp_case import heads_error, mlp_error
 from tests.pallas_kernels.mosaic.accuracy import FLOAT16_ERROR, INT8_ERROR
@@ -54,7 +54,7 @@ def test_every_format(mosaic, name):
     assert error < FLOAT16_ERROR
 
 
-@pytest.mark.parametrize("name", [name for name, fmt in FORMATS.items() if has_int8_route(fmt)])
+@pytest.mark.parametrize("name", [name for name, fmt in FORMATS.items() if supports_int8(fmt)])
 def test_every_format_with_int8_activations(mosaic, name):
     error = matmul_error(
         mosaic(int8=True).project, fragments, [name], rows=520, columns=256, tokens=8

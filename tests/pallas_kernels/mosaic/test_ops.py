@@ -19,7 +19,7 @@ from pallas_kernels.mosaic.ops import MosaicOps
 from pallas_kernels.operands import AttentionMetadata, KVCache, Linear, RMSNorm
 from pallas_kernels.router import Router
 from pallas_kernels.routing import Routing
-from pallas_kernels.tiles import Tile, key_for
+from pallas_kernels.tiles import Tile, tile_key
 from tests.kit.delta_case import delta_error
 
 pytestmark = pytest.mark.quick
@@ -65,7 +65,7 @@ def ops():
     ],
 )
 def test_the_tile_selects_the_matmul_kernel(ops, num_tokens, settings, kernels):
-    key = key_for(ops.architecture, "Q8_0", num_tokens)
+    key = tile_key(ops.architecture, "Q8_0", num_tokens)
     ops = replace(ops, tuned=((key, Tile(columns=64, **settings)),))
     linears = [q8_0_linear(1024, HIDDEN_SIZE)]
     y = jax.eval_shape(ops.project, floats(num_tokens, HIDDEN_SIZE), linears, integers(2))
@@ -88,8 +88,8 @@ def test_attention_in_decode_is_one_launch(ops):
     metadata = AttentionMetadata(
         live=integers(2),
         tiles=integers(1, 4),
-        pages=integers(1, 1),
-        slots=integers(1),
+        page_table=integers(1, 1),
+        slot_mapping=integers(1),
         cos=floats(1, 32),
         sin=floats(1, 32),
         tile_tokens=1,

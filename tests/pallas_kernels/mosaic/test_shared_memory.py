@@ -16,7 +16,7 @@ from pallas_kernels.mosaic.attention_layout import AttentionLayout
 from pallas_kernels.mosaic.launch import KernelConfig
 from pallas_kernels.mosaic.matmul_mainloop import MmaMainloop, WgmmaMainloop
 from pallas_kernels.mosaic.threads import Threads
-from pallas_kernels.tiles import BATCHES, key_for, routes, uses_wgmma
+from pallas_kernels.tiles import BATCHES, routes, tile_key, uses_wgmma
 
 pytestmark = pytest.mark.gpu_kernels
 
@@ -24,7 +24,7 @@ ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 
 
 def configs_of_all_routes(architecture, kind, batch):
-    tiles = routes(key_for(architecture, kind, batch)).values()
+    tiles = routes(tile_key(architecture, kind, batch)).values()
     return [KernelConfig(Threads(), architecture, num_sms=64, tile=tile) for tile in tiles]
 
 

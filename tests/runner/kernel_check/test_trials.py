@@ -35,8 +35,8 @@ def test_a_cache_that_is_not_written_is_found(tiny, monkeypatch):
 
     attend = MosaicOps.attend
 
-    def attend_without_writing(self, qkv, cache, heads, at, sinks, norms):
-        return attend(self, qkv, cache, heads, at, sinks, norms)[0], cache
+    def attend_without_writing(self, qkv, cache, heads, metadata, sinks, norms):
+        return attend(self, qkv, cache, heads, metadata, sinks, norms)[0], cache
 
     plan = emulated_plan(tiny)
     call = first_call(plan, "attend", 4)

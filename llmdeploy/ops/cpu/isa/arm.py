@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import product
 
-from llmdeploy.ops.cpu.code import I8, I32, VOID, Function, Value, vector
+from llmdeploy.ops.cpu.codegen import I8, I32, VOID, Function, Value, vector
 from llmdeploy.ops.cpu.isa.portable import (
     QUAD_BYTES,
     DotAccumulator,

@@ -11,7 +11,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from llmdeploy.ops.cpu.code import I8, I16, I32, I32_BYTES, I64, Function, Value
+from llmdeploy.ops.cpu.codegen import I8, I16, I32, I32_BYTES, I64, Function, Value
 
 QUAD_BYTES = 4
 # Names one accumulator of the microkernel: the index of a token, and that of a vector of rows.
@@ -69,7 +69,7 @@ class InstructionSet:
         for bit in range(4):  # each bit of the index halves the candidates
             is_set = (indices & (1 << bit)).not_equals(0)
             pairs = zip(candidates[::2], candidates[1::2], strict=True)
-            candidates = [is_set.choose(odd, even) for even, odd in pairs]
+            candidates = [is_set.select(odd, even) for even, odd in pairs]
         return candidates[0].view(I32)
 
     def gather(self, table: Value, indices: Value) -> Value:

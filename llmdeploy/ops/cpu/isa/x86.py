@@ -6,7 +6,7 @@ from functools import reduce
 
 from llvmlite import ir
 
-from llmdeploy.ops.cpu.code import I8, I16, I32, I32_BYTES, VOID, Function, Value, vector
+from llmdeploy.ops.cpu.codegen import I8, I16, I32, I32_BYTES, VOID, Function, Value, vector
 from llmdeploy.ops.cpu.isa.portable import DotAccumulator, InstructionSet, host_target
 from llmdeploy.ops.cpu.sizes import MAX_LANES
 

@@ -12,18 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmdeploy.errors import InputError, LlmdeployError
-from llmdeploy.spec.recipe import Interface
-from llmdeploy.storage import replacing
+from llmdeploy.spec.recipe import ServingInterface
+from llmdeploy.storage import atomic_write
 
 # This environment variable names a file, to which a server writes its URL once it is ready.
-READY_FILE = "LLMDEPLOY_READY_FILE"
+READY_FILE_VARIABLE = "LLMDEPLOY_READY_FILE"
 # This signal makes a server exit once the requests in flight have finished.
-DRAIN = signal.SIGUSR1
+DRAIN_SIGNAL = signal.SIGUSR1
 
 
-def api_keys(serving: Interface) -> list[str]:
+def read_api_keys(serving: ServingInterface) -> list[str]:
     """Reads the keys from the environment variables that the recipe names."""
-    keys = [os.environ.get(name, "").strip() for name in serving.key_variables]
+    keys = [os.environ.get(name, "").strip() for name in serving.api_key_variables]
     if not all(keys):
         # The message does not repeat the variable's name, in case that is the key itself.
         entry = f" (entry {keys.index('') + 1})" if len(keys) > 1 else ""
@@ -31,7 +31,7 @@ def api_keys(serving: Interface) -> list[str]:
     return keys
 
 
-def bind(serving: Interface) -> socket.socket:
+def bind_socket(serving: ServingInterface) -> socket.socket:
     """Returns a socket that holds the recipe's address, but does not listen yet."""
     family = socket.AF_INET6 if ":" in serving.host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -49,8 +49,8 @@ def bind(serving: Interface) -> socket.socket:
 
 def announce_ready(url: str) -> None:
     """Tells whoever started this process, through the ready file or systemd, that it is up."""
-    if ready_file := os.environ.get(READY_FILE):
-        with replacing(Path(ready_file)) as new_file:
+    if ready_file := os.environ.get(READY_FILE_VARIABLE):
+        with atomic_write(Path(ready_file)) as new_file:
             new_file.write_text(url)
     notify_systemd("READY=1")
 

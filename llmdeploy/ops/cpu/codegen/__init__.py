@@ -10,8 +10,8 @@ instruction into its `Function`. An address is a plain 64-bit integer, counted i
     fn.finish()
 """
 
-from llmdeploy.ops.cpu.code.function import Function, Variable, Vectors
-from llmdeploy.ops.cpu.code.values import (
+from llmdeploy.ops.cpu.codegen.function import Function, Variable, Vectors
+from llmdeploy.ops.cpu.codegen.values import (
     F16,
     F16_BYTES,
     F32,

@@ -19,7 +19,7 @@ from llmdeploy.errors import LlmdeployError
 from llmdeploy.plans.model_plan import Kernels, ProjectorPlan
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.sites import host_pool
-from llmdeploy.progress import stage
+from llmdeploy.progress import progress_stage
 from llmdeploy.runner.kernel_check.call_summary import summarize, with_tiles
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.kernel_check.pass_cache import PassCache, call_key
@@ -114,7 +114,7 @@ class KernelCheck:
     def _run_trials(self, calls: list[OpCall]) -> dict[OpCall, str]:
         """Returns what is wrong with each call that fails."""
         failures: dict[OpCall, str] = {}
-        with stage("Checking the kernels on this card", len(calls)) as advance:
+        with progress_stage("Checking the kernels on this card", len(calls)) as advance:
             for call in calls:
                 try:
                     problem = self._find_problem(self._kernels, call)

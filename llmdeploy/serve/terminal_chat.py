@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from llmdeploy.errors import InputError
 from llmdeploy.llm.api import LLM
-from llmdeploy.llm.messages import read_chat
+from llmdeploy.llm.messages import parse_chat
 from llmdeploy.llm.options import Options
 from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
@@ -67,7 +67,7 @@ def _print_answer(llm: LLM, messages: list[dict[str, str]], answer_parts: list[s
     """
     is_showing_reasoning = False
     try:
-        for delta in llm.pieces(llm.prompter.of_chat(read_chat(messages)), Options()):
+        for delta in llm.stream(llm.prompt_processor.encode_chat(parse_chat(messages)), Options()):
             answer_parts.append(delta.text)
             if delta.reasoning and sys.stderr.isatty():
                 reasoning = _CONTROL_CHARACTERS.sub("", delta.reasoning)
@@ -80,7 +80,7 @@ def _print_answer(llm: LLM, messages: list[dict[str, str]], answer_parts: list[s
             print(text, end="", flush=True)
     finally:
         print()
-    if delta.finish == "length":
+    if delta.finish_reason == "length":
         log.warning(
             "The answer was cut off: the context of %d tokens is full.", llm.plan.capacity.context
         )

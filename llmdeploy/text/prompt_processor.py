@@ -14,13 +14,13 @@ from llmdeploy.errors import InputError
 from llmdeploy.images.loading import MAX_IMAGES, PromptImage, read_image
 from llmdeploy.text.chat import IMAGE_PATTERN, Chat
 from llmdeploy.text.chat_template import ChatTemplate
-from llmdeploy.text.dialects import HARMONY, HARMONY_ANSWER_START, detect_tool_call_format
-from llmdeploy.text.grammar import GrammarCompiler, Matcher
+from llmdeploy.text.detokenizer import Detokenizer
+from llmdeploy.text.grammar import GrammarCompiler, GrammarMatcher
 from llmdeploy.text.grammar_sandbox import grammar_error
 from llmdeploy.text.output_parser import OutputParser, OutputStart, make_output_parser
-from llmdeploy.text.reply import Reply
-from llmdeploy.text.reply_grammar import Format, ReplyGrammarBuilder
+from llmdeploy.text.reply_grammar import ReplyGrammarBuilder, StructuredOutput
 from llmdeploy.text.tokenizer import Tokenizer
+from llmdeploy.text.tool_call_formats import HARMONY, HARMONY_ANSWER_START, detect_tool_call_format
 
 # The text that may be tokenized at once grows with the context, from this minimum.
 _MIN_TEXT_LIMIT_BYTES = 2 << 20
@@ -42,7 +42,7 @@ class Prompt:
     images: Sequence[PromptImage] = ()
 
 
-class Prompter:
+class PromptProcessor:
     """Holds a model's tokenizer, chat template and tool-call format. Any thread may use it."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Prompter:
         self._image_sources = image_sources
         self.tokenizer = Tokenizer(header)
         self._chat_template = ChatTemplate(self.tokenizer)
-        self._call_format = detect_tool_call_format(self.tokenizer.template)
+        self._call_format = detect_tool_call_format(self.tokenizer.chat_template)
         self._grammar_compiler = GrammarCompiler(self.tokenizer, vocab_size)
         self._reserved_tokens = {
             self.tokenizer.token_texts[token]: token for token in self.tokenizer.reserved_ids
@@ -70,14 +70,14 @@ class Prompter:
             if marker in self._reserved_tokens
         }
 
-    def of_text(self, prompt: str | Sequence[int]) -> Prompt:
+    def encode_text(self, prompt: str | Sequence[int]) -> Prompt:
         """Makes a raw prompt from text or token ids, without the chat template."""
         if isinstance(prompt, str):
             self._check_text_may_fit(prompt)
             prompt = self.tokenizer.encode_prompt(prompt)
-        return Prompt(self.checked(prompt, room=1))
+        return Prompt(self.validate_prompt_ids(prompt, room=1))
 
-    def of_chat(self, chat: Chat, count_only: bool = False) -> Prompt:
+    def encode_chat(self, chat: Chat, count_only: bool = False) -> Prompt:
         """Renders and tokenizes a conversation, and loads its images.
 
         With `count_only` the prompt may be longer than the context, and it keeps no pixels.
@@ -133,7 +133,7 @@ class Prompter:
             return text, "undecided"
         if _ends_with_marker(text, call_format.reasoning_start):
             return text, "reasoning"
-        can_reason = call_format.reasoning_end in self.tokenizer.template
+        can_reason = call_format.reasoning_end in self.tokenizer.chat_template
         if can_reason and not _ends_with_marker(text, call_format.reasoning_end):
             return text, "undecided"
         return text, "answer"
@@ -172,9 +172,9 @@ class Prompter:
                 f"{self._context_length} tokens"
             )
 
-    def checked(self, tokens: Iterable[int], room: int) -> list[int]:
+    def validate_prompt_ids(self, tokens: Iterable[int], room: int) -> list[int]:
         """Returns the ids if they are valid and leave `room` tokens of the context free."""
-        ids = self.known(tokens)
+        ids = self.validate_token_ids(tokens)
         self._check_fits(ids, room)
         return ids
 
@@ -187,16 +187,16 @@ class Prompter:
                 f"{self._context_length}"
             )
 
-    def known(self, tokens: Iterable[int]) -> list[int]:
+    def validate_token_ids(self, tokens: Iterable[int]) -> list[int]:
         """Returns the ids as a list if all of them are in the vocabulary."""
         ids = list(map(operator.index, tokens))
         if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
             raise InputError(f"token ids must be from 0 to {self._vocab_size - 1}")
         return ids
 
-    def matcher(
-        self, prompt: Prompt, structured_output: Format, num_concurrent: int = 1
-    ) -> Matcher | None:
+    def compile_grammar(
+        self, prompt: Prompt, structured_output: StructuredOutput, num_concurrent: int = 1
+    ) -> GrammarMatcher | None:
         """Compiles the grammar of the output. Returns None if the output is unconstrained.
 
         `num_concurrent` is how many sequences may follow the grammar at the same time.
@@ -211,18 +211,20 @@ class Prompter:
             raise grammar_error("a schema is malformed") from None
         return self._grammar_compiler.compile(grammars, num_concurrent) if grammars else None
 
-    def thought_ending(self) -> list[int]:
+    def reasoning_end_ids(self) -> list[int]:
         """The token ids with which the model ends its reasoning."""
         return self.tokenizer.encode(self._call_format.reasoning_end)
 
-    def reply(
+    def make_detokenizer(
         self, prompt: Prompt, max_tokens: int, stops: Sequence[str], ignore_eos: bool
-    ) -> Reply:
+    ) -> Detokenizer:
         """Makes the detokenizer for one sequence that continues `prompt`."""
         chat = prompt.chat
         if not chat:
-            return Reply(self.tokenizer, OutputParser(), max_tokens, stops, ignore_eos=ignore_eos)
-        return Reply(
+            return Detokenizer(
+                self.tokenizer, OutputParser(), max_tokens, stops, ignore_eos=ignore_eos
+            )
+        return Detokenizer(
             self.tokenizer,
             make_output_parser(self._call_format, chat.tool_schemas, prompt.output_start),
             max_tokens=max_tokens,

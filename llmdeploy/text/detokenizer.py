@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from llmdeploy.text.dialects import Call
 from llmdeploy.text.output_parser import OutputParser, partial_match_start
 from llmdeploy.text.tokenizer import Tokenizer
+from llmdeploy.text.tool_call_formats import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -38,28 +38,28 @@ class ReplyDelta:
     token: int
     text: str = ""
     reasoning: str = ""
-    calls: Sequence[Call] = ()
-    finish: FinishReason | None = None  # set for the reply's last token
+    tool_calls: Sequence[ToolCall] = ()
+    finish_reason: FinishReason | None = None  # set for the reply's last token
     stop_string: str | None = None  # set if a stop string ended the reply
-    odds: Logprobs | None = None
+    logprobs: Logprobs | None = None
 
 
 @dataclass
-class Reply:
+class Detokenizer:
     """Detokenizes one sequence. It emits only whole characters, and never part of a stop string.
 
     Stop strings count only in the answer's text, not in reasoning or in a tool call.
     """
 
     tokenizer: Tokenizer
-    reader: OutputParser
+    parser: OutputParser
     max_tokens: int
     stops: Sequence[str] = ()
     ignore_eos: bool = False
     marker_ids: Collection[int] = ()  # the control tokens that the output parser must see
     stop_after_tool_call: bool = False
     stop_token_ids: Collection[int] = ()
-    include_stop: bool = False  # whether the text keeps the stop string that ended it
+    include_stop_string: bool = False  # whether the text keeps the stop string that ended it
     show_control: bool = False  # whether the text shows all control tokens
 
     def __post_init__(self) -> None:
@@ -78,7 +78,7 @@ class Reply:
 
         is_visible = self.show_control or token in self.marker_ids
         data = b"" if is_stop_token else self.tokenizer.token_bytes(token, show_control=is_visible)
-        parsed = self.reader.feed(self._utf8_decoder.decode(data, final=is_last), final=is_last)
+        parsed = self.parser.feed(self._utf8_decoder.decode(data, final=is_last), final=is_last)
         if parsed.tool_calls:
             self._has_tool_calls = True
 
@@ -93,7 +93,7 @@ class Reply:
         if match := _first_stop_match(text, self.stops):
             stop_end, stop_start, stop_string = match
             finish_reason = "stop"
-            num_emitted = stop_end if self.include_stop else stop_start
+            num_emitted = stop_end if self.include_stop_string else stop_start
         elif finish_reason or parsed.tool_calls:
             num_emitted = len(text)
         else:
@@ -103,10 +103,10 @@ class Reply:
             token,
             text=text[:num_emitted],
             reasoning=parsed.reasoning,
-            calls=tuple(parsed.tool_calls),
-            finish=finish_reason,
+            tool_calls=tuple(parsed.tool_calls),
+            finish_reason=finish_reason,
             stop_string=stop_string,
-            odds=logprobs,
+            logprobs=logprobs,
         )
 
 

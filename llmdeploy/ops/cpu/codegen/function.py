@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from llmdeploy.ops.cpu.code.values import (
+from llmdeploy.ops.cpu.codegen.values import (
     F32_BYTES,
     I8,
     I32,

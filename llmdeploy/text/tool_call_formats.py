@@ -22,7 +22,7 @@ ToolSchemas = Mapping[str, Json]  # the JSON schema of each tool's parameters, b
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     """A model's call of a tool."""
 
     name: str
@@ -60,7 +60,7 @@ class ToolCallFormat:
         calls = {self.section_start, self.call_start, self.call_end, self.section_end}
         return {*calls, self.reasoning_start, self.reasoning_end, *self.other_markers} - {""}
 
-    def parse(self, text: str, tools: ToolSchemas) -> Call | None:
+    def parse(self, text: str, tools: ToolSchemas) -> ToolCall | None:
         """Parses the text between a call's markers. Returns None if it is not a complete call."""
         try:
             if not self.call_pattern:
@@ -76,12 +76,12 @@ class ToolCallFormat:
             else:
                 return None
             if isinstance(name, str) and isinstance(arguments, dict):
-                return Call(name, replace_lone_surrogates(dumps_exact(arguments)))
+                return ToolCall(name, replace_lone_surrogates(dumps_exact(arguments)))
         except (ValueError, LookupError, TypeError, RecursionError):
             pass
         return None
 
-    def write(self, call: Call) -> str:
+    def write(self, call: ToolCall) -> str:
         """Returns a single call with all of its markers, and with its arguments as JSON."""
         before = self.before_arguments.replace("NAME", call.name).replace("INDEX", "0")
         body = before + call.arguments + self.after_arguments

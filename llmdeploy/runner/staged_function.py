@@ -52,24 +52,26 @@ class Schedule:
 
     stages: list[Stage]
     instructions: list[Instruction]
-    arguments: int  # how many of the first registers hold the weights, the state and the inputs
-    registers: int  # how many there are
-    results: list[int]  # the registers of the function's result, then those of the new state
-    state_arrays: int  # how many of the results are the new state
+    num_arguments: int  # how many of the first registers hold the weights, the state and the inputs
+    num_registers: int  # how many there are
+    result_registers: list[
+        int
+    ]  # the registers of the function's result, then those of the new state
+    num_state_arrays: int  # how many of the results are the new state
 
     def dead_registers(self) -> list[list[int]]:
         """Returns, for each instruction, the temporaries that can be freed after it."""
         last_reader = {}
         for index, instruction in enumerate(self.instructions):
             last_reader.update(dict.fromkeys(instruction.inputs, index))
-        temporaries = last_reader.keys() - {*range(self.arguments), *self.results}
+        temporaries = last_reader.keys() - {*range(self.num_arguments), *self.result_registers}
         dead: list[list[int]] = [[] for _ in self.instructions]
         for register in temporaries:
             dead[last_reader[register]].append(register)
         return dead
 
 
-class Staged:
+class StagedFunction:
     """Compiles and runs this host's part of a schedule."""
 
     def __init__(self, schedule: Schedule, options: Mapping[Sharding, Mapping[str, Any]]) -> None:
@@ -88,7 +90,7 @@ class Staged:
                 self.traced[index] = stage.sharding, jitted.trace(*stage.inputs)
 
     @property
-    def moved(self) -> list[jax.ShapeDtypeStruct]:
+    def transferred_arrays(self) -> list[jax.ShapeDtypeStruct]:
         """The arrays that are transferred from one site to another."""
         actions = (instruction.action for instruction in self.schedule.instructions)
         return [action.target for action in actions if isinstance(action, Transfer)]
@@ -99,7 +101,7 @@ class Staged:
             index: pool.submit(traced.lower().compile) for index, (_, traced) in self.traced.items()
         }
 
-    def scratch(self) -> Counter[Sharding]:
+    def scratch_bytes(self) -> Counter[Sharding]:
         """Returns each site's peak bytes of temporaries and new outputs, as XLA counts them."""
         peak_bytes: Counter[Sharding] = Counter()
         for index, (sharding, _) in self.traced.items():
@@ -133,7 +135,7 @@ class Staged:
         A result that another host holds is None.
         """
         registers = [*weights, *state, *inputs]
-        registers += [None] * (self.schedule.registers - len(registers))
+        registers += [None] * (self.schedule.num_registers - len(registers))
         for function, input_registers, output_registers, dead_registers in self._program:
             # No variable holds the inputs or the outputs, so that a dead array is freed at once.
             for register, array in zip(
@@ -142,7 +144,7 @@ class Staged:
                 registers[register] = array
             for register in dead_registers:
                 registers[register] = None
-        results = [registers[register] for register in self.schedule.results]
-        state_start = len(results) - self.schedule.state_arrays
+        results = [registers[register] for register in self.schedule.result_registers]
+        state_start = len(results) - self.schedule.num_state_arrays
         state[:] = results[state_start:]
         return results[:state_start]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from llvmlite import ir
 
 if TYPE_CHECKING:
-    from llmdeploy.ops.cpu.code.function import Function
+    from llmdeploy.ops.cpu.codegen.function import Function
 
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
@@ -176,7 +176,7 @@ class Value:
         name = f"llvm.{intrinsic}.{_intrinsic_suffix(self.type)}"
         return self.fn.call(name, self, returns=self.type)
 
-    def choose(self, if_true: Value, if_false: Operand) -> Value:
+    def select(self, if_true: Value, if_false: Operand) -> Value:
         """Selects by this condition in each lane, without a branch."""
         if_true, if_false = if_true._broadcast_with(if_false)
         return self._wrap(self.fn.builder.select(self.ir, if_true.ir, if_false.ir))
@@ -184,12 +184,12 @@ class Value:
     def at_least(self, floor: Operand) -> Value:
         """The maximum of the two. A NaN in `self` stays, and one in `floor` is dropped."""
         value, floor = self._broadcast_with(floor)
-        return (floor > value).choose(floor, value)
+        return (floor > value).select(floor, value)
 
     def at_most(self, ceiling: Operand) -> Value:
         """The minimum of the two. A NaN in `self` stays, and one in `ceiling` is dropped."""
         value, ceiling = self._broadcast_with(ceiling)
-        return (ceiling < value).choose(ceiling, value)
+        return (ceiling < value).select(ceiling, value)
 
     def reduce_lanes(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combines the lanes into a scalar, by halving the vector again and again."""
@@ -218,7 +218,7 @@ class Value:
             series = series * fraction + coefficient
         exponent = self._wrap(self.fn.builder.fptosi(whole.ir, self._with_element(I32)))
         result = series * ((exponent + _F32_EXPONENT_BIAS) << _F32_MANTISSA_BITS).view(F32)
-        return (self < _EXP_IS_ZERO_BELOW).choose(self.fn.constant(self.type, 0.0), result)
+        return (self < _EXP_IS_ZERO_BELOW).select(self.fn.constant(self.type, 0.0), result)
 
     def _wrap(self, value: ir.Value) -> Value:
         return Value(self.fn, value)
