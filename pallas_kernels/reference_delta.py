@@ -33,9 +33,8 @@ def convolve(
     num_tokens = len(x)
     max_lag = weight.shape[1] - 1
     token = jnp.arange(num_tokens)
-    offset = (
-        token - sequences.table[sequences.token_sequences, 0]
-    )  # from its sequence's first token
+    first_token = sequences.table[sequences.token_sequences, 0]
+    offset = token - first_token  # from its sequence's first token
     rows = jnp.concatenate([x, history.reshape(-1, x.shape[1])])
     convolved = x * weight[:, max_lag]
     for lag in range(1, max_lag + 1):

@@ -142,18 +142,16 @@ class LLM:
         """Takes the options' grammar already compiled, so that several requests can share it."""
         context_left = self.plan.capacity.context - len(prompt.ids)
         max_tokens = min(options.max_tokens or context_left, context_left)
-        reply = self._start_reply(prompt, options, max_tokens)
-        self.prompt_processor.validate_token_ids(
-            options.logit_bias
-        )  # refuses tokens that are not in the vocabulary
-        thinking_budget = self._thinking_budget(options, reply)
+        detokenizer = self._make_detokenizer(prompt, options, max_tokens)
+        self.prompt_processor.validate_token_ids(options.logit_bias)
+        thinking_budget = self._thinking_budget(options, detokenizer)
         pending_logits: list[np.ndarray] = []  # those of the token that is about to arrive
 
         def on_token(token: int) -> bool:
             logprobs = None
             if options.logprobs is not None:
                 logprobs = compute_logprobs(pending_logits.pop(), token, options.logprobs)
-            delta = reply.add(token, logprobs)
+            delta = detokenizer.add(token, logprobs)
             listener(delta)
             return not delta.finish_reason
 
@@ -173,22 +171,24 @@ class LLM:
             on_logits=None if options.logprobs is None else pending_logits.append,
         )
 
-    def _start_reply(self, prompt: Prompt, options: Options, max_tokens: int) -> Detokenizer:
-        reply = self.prompt_processor.make_detokenizer(
+    def _make_detokenizer(self, prompt: Prompt, options: Options, max_tokens: int) -> Detokenizer:
+        detokenizer = self.prompt_processor.make_detokenizer(
             prompt, max_tokens, options.stops, options.ignore_eos
         )
-        reply.stop_token_ids = set(self.prompt_processor.validate_token_ids(options.stop_token_ids))
-        reply.include_stop_string = options.include_stop_str_in_output
-        reply.show_control = not options.skip_special_tokens
-        return reply
+        detokenizer.stop_token_ids = set(
+            self.prompt_processor.validate_token_ids(options.stop_token_ids)
+        )
+        detokenizer.include_stop_string = options.include_stop_str_in_output
+        detokenizer.show_control = not options.skip_special_tokens
+        return detokenizer
 
-    def _thinking_budget(self, options: Options, reply: Detokenizer) -> ThinkingBudget | None:
+    def _thinking_budget(self, options: Options, detokenizer: Detokenizer) -> ThinkingBudget | None:
         if options.thinking_budget is None:
             return None
         return ThinkingBudget(
             max_tokens=options.thinking_budget,
             closing_tokens=self.prompt_processor.reasoning_end_ids(),
-            is_thinking=lambda: reply.parser.is_reasoning,
+            is_thinking=lambda: detokenizer.parser.is_reasoning,
             max_draft_tokens=self.plan.capacity.draft_tokens,
         )
 

@@ -17,9 +17,7 @@ from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.quantize.gguf_writer import write_gguf
 from llmdeploy.storage import atomic_write, cache_dir
 
-GgufToLoad = (
-    tuple[Folder, Header] | None
-)  # This is a GGUF file to load, or None for random weights.
+GgufToLoad = tuple[Folder, Header] | None  # None for random weights.
 _CONVERTER_VERSION = 1  # Raise this whenever the same inputs should give another file.
 
 

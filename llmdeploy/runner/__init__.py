@@ -1,1 +1,17 @@
-"""Runs a Plan on its devices: loading, compiled steps, sampling and image encoding."""
+"""Runs a Plan on its devices. It decides nothing that the Plan could have said.
+
+    startup                         the entry: opens the devices, loads, compiles and warms up
+    backend, machine_check          start JAX, and refuse a machine that is not the Plan's
+    model_runner, step, batch       a language model, its one step function, and that step's input
+    loader, weight_rows             repack the weights, and allocate the KV cache
+    array_specs, state_copy         the shapes of weights and state; copies for the prefix cache
+    sampler, sampling               from logits to tokens; `draft_sampler` does so for drafters
+    image_encoder, encoder_steps    a vision encoder
+    sites, kernels                  the devices and the kernel family behind each of a Plan's sites
+    staging, staged_function        cut a step that spans devices into stages, and run those
+    lowering, exporting, workers    lower GPU steps in other processes, and keep them on disk
+    cluster, transfer               several hosts as one program
+    kernel_check/                   compares GPU kernels with the reference, on a first start
+
+The engine imports only `batch` and `sampling_metadata` when it runs, and those load no JAX.
+"""

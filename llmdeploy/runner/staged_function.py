@@ -54,9 +54,7 @@ class Schedule:
     instructions: list[Instruction]
     num_arguments: int  # how many of the first registers hold the weights, the state and the inputs
     num_registers: int  # how many there are
-    result_registers: list[
-        int
-    ]  # the registers of the function's result, then those of the new state
+    result_registers: list[int]  # those of the function's result, then those of the new state
     num_state_arrays: int  # how many of the results are the new state
 
     def dead_registers(self) -> list[list[int]]:

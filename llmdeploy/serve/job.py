@@ -44,9 +44,7 @@ class Choice:
     index: int
     request: Request
     deltas: list[ReplyDelta] = field(default_factory=list)
-    tool_calls: list[tuple[str, ToolCall]] = field(
-        default_factory=list
-    )  # each tool call with its id
+    tool_calls: list[tuple[str, ToolCall]] = field(default_factory=list)  # each with its id
     text_length: int = 0  # characters of text
 
     @property
@@ -127,7 +125,7 @@ class Job:
         self._wake_on_next_token = False
         self._call_on_loop: Callable[..., object]
 
-        self._ticket: Reservation | None = None
+        self._reservation: Reservation | None = None
         self._unreported_bytes = 0  # held by deltas that the ticket does not count yet
         self._delta_bytes = _BYTES_PER_DELTA
         if options.logprobs is not None:
@@ -165,9 +163,9 @@ class Job:
                 self.choices.append(Choice(index, request))
         self._deferred = deque(choice.request for choice in self.choices[self._max_concurrent :])
 
-    def start(self, ticket: Reservation | None = None) -> None:
+    def start(self, reservation: Reservation | None = None) -> None:
         self._call_on_loop = asyncio.get_running_loop().call_soon_threadsafe
-        self._ticket = ticket
+        self._reservation = reservation
         for choice in self.choices[: self._max_concurrent]:
             self.llm.engine.submit(choice.request)
 
@@ -264,8 +262,8 @@ class Job:
             self._call_on_loop(self._wakeup.set)
 
     def _on_choice_finished(self) -> None:
-        if self._ticket:
-            self._ticket.release_sequence()
+        if self._reservation:
+            self._reservation.release_sequence()
         self._report_memory()
         if self._deferred:
             with suppress(IndexError):  # `release` may have emptied it just now
@@ -275,9 +273,9 @@ class Job:
         """Cancels the requests and raises if the answers have outgrown their share of memory."""
         nbytes = self._unreported_bytes
         self._unreported_bytes = 0
-        if self._ticket:
+        if self._reservation:
             try:
-                self._ticket.reserve_output_bytes(nbytes)
+                self._reservation.reserve_output_bytes(nbytes)
             except LlmdeployError:
                 self._cancel_requests()
                 raise

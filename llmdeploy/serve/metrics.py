@@ -25,9 +25,9 @@ class Metrics:
         self._cached_tokens = counter(
             "cached_tokens", "Tokens of prompts that the prefix cache held"
         )
-        self._generated_tokens = counter("generated_tokens", "Tokens drawn")
+        self._generated_tokens = counter("generated_tokens", "Tokens generated")
         self._drafted_tokens = counter("drafted_tokens", "Tokens proposed by speculation")
-        self._accepted_tokens = counter("accepted_tokens", "Proposed tokens that stood")
+        self._accepted_tokens = counter("accepted_tokens", "Draft tokens that were accepted")
         self._decode_seconds = counter(
             "decode_seconds", "From each request's first token to its last"
         )
@@ -74,10 +74,11 @@ class Metrics:
 
 
 def _describe_usage(usage: Usage) -> str:
+    new_tokens = usage.prompt_tokens - usage.cached_tokens
     text = (
-        f"{usage.cached_tokens} cached + {usage.prompt_tokens - usage.cached_tokens} new tokens at "
-        f"{usage.prefill_tps:,.0f}/s, {usage.generated_tokens} generated at {usage.decode_tps:.1f}/s"
+        f"{usage.cached_tokens} cached + {new_tokens} new tokens at {usage.prefill_tps:,.0f}/s, "
+        f"{usage.generated_tokens} generated at {usage.decode_tps:.1f}/s"
     )
     if usage.draft_tokens:
-        text += f", {usage.accepted_tokens} of {usage.draft_tokens} drafted stood"
+        text += f", {usage.accepted_tokens} of {usage.draft_tokens} draft tokens accepted"
     return text

@@ -152,7 +152,7 @@ class Sampling(StrictModel):
 class Speculative(StrictModel):
     type: Annotated[SpeculationType, one_of_literal(SpeculationType)]
     max_tokens: int | None = Field(
-        None, ge=1, le=MAX_DRAFT_TOKENS, description="Guessed for one step, at most"
+        None, ge=1, le=MAX_DRAFT_TOKENS, description="The most draft tokens for one step"
     )
     source: str | None = Field(None, min_length=1, description="The draft model, as model.source")
     revision: str | None = None

@@ -120,9 +120,8 @@ def _split_parallel_tool_calls(messages: list[ChatMessage]) -> list[ChatMessage]
         if not message.tool_calls:
             ordered.append(message)
         for i, (call_id, call) in enumerate(message.tool_calls):
-            carrier = (
-                message if i == 0 else ChatMessage("assistant")
-            )  # Only the first keeps the content.
+            # Only the first keeps the content.
+            carrier = message if i == 0 else ChatMessage("assistant")
             ordered.append(replace(carrier, tool_calls=[(call_id, call)]))
             for later in remaining:
                 if later.role == "tool" and later.tool_call_id == call_id:
