@@ -11,9 +11,9 @@ import llmdeploy
 from llmdeploy.llm.options import Options
 from llmdeploy.planner import kernel_choice
 from pallas_kernels.heads import CACHE_TYPES
-from tests.images.test_images import asking, noise
 from tests.kit import processes, projectors
 from tests.kit.editing import rewrite, stored_tensors
+from tests.kit.images import noise, user_message
 from tests.kit.logits import kl_divergence, random_tokens, recipe
 from tests.kit.projectors import QWEN
 from tests.kit.reference import Reference
@@ -166,7 +166,7 @@ def test_the_same_setting_widens_the_vision_encoders_cache(model_file, tmp_path)
         with llmdeploy.load(
             small_recipe(model, "cpu", cache, context=128) | {"model": files}
         ) as llm:
-            return "".join(llm.chat([asking(noise(64, 64))], max_tokens=4, temperature=0))
+            return "".join(llm.chat([user_message(noise(64, 64))], max_tokens=4, temperature=0))
 
     with pytest.raises(llmdeploy.LlmdeployError, match=ADVICE):
         answer(overflowing, "f16")
