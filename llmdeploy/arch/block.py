@@ -65,7 +65,7 @@ class Layer:
     blocks: tuple[Block, ...]
     # If given, each block's result passes through its norm before it is added ("sandwich norms").
     post_norms: tuple[str, ...] = ()
-    output_scale: bool = False  # a file may give a factor for the layer's result
+    has_output_scale: bool = False  # a tensor of the file may scale the layer's result
 
     @property
     def anchor(self) -> str:
@@ -79,7 +79,7 @@ class Layer:
         tensors = tensors_of(self.blocks[-1])
         for name in self.post_norms:
             tensors.norm(name)
-        if self.output_scale:
+        if self.has_output_scale:
             tensors.vector("layer_output_scale.weight", (1,), optional=True)
 
     def work(self, hidden_size: int) -> list[Work]:

@@ -95,7 +95,8 @@ class ModelConfig(BlockModel):
     def rollback_limit(self) -> int | None:
         """How many tokens before a state checkpoint a request can resume.
 
-        None if the paged KV cache is all the state, so that no checkpoint is needed.
+        It is 0 with a recurrent state, which cannot go back at all, and a page with sliding
+        windows. It is None, for no limit, if the paged KV cache is all the state.
         """
         specs = [
             spec

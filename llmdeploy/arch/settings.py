@@ -12,7 +12,8 @@ from llmdeploy.errors import InputError
 
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 1024
-# Settings that may stay unread: they change no result, or they repeat what the shapes say.
+# Settings that may stay unread: they repeat what the shapes say, or change nothing in the families
+# that ignore them. A family for which one does matter must read it.
 _INFORMATIVE = {
     "vocab_size",
     "feed_forward_length",
@@ -93,9 +94,9 @@ class Settings(Metadata):
             raise self.refusal(f"it has {self.num_layers} layers, and the limit is {MAX_LAYERS}")
 
     def layer_pattern(self, key: str, default_period: int) -> list[bool]:
-        """A flag for each layer.
+        """For each layer, whether it is of the kind that `key` names, such as sliding-window.
 
-        A file gives a list of flags, or a period: then only the last layer of each period is false.
+        A file gives a list of flags, or a period in which all layers but the last are of that kind.
         """
         flags = self.value(key, default_period)
         is_list = isinstance(flags, list) and all(isinstance(flag, int) for flag in flags)

@@ -16,7 +16,7 @@ from llmdeploy.layers.scope import BlockState, Scope
 
 
 def forward(block: MtpInput, scope: Scope, x: jax.Array, residual: jax.Array | None) -> jax.Array:
-    """x holds the embeddings and the previous hidden states, side by side. It is no residual."""
+    """x holds the embeddings beside the previous hidden states. `residual` is ignored."""
     embedded, previous_hidden = jnp.split(x, 2, axis=1)
     embedded = scope.rms_norm("nextn.enorm")(embedded)
     previous_hidden = scope.rms_norm("nextn.hnorm")(previous_hidden)

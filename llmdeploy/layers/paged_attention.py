@@ -31,7 +31,7 @@ def attend(
 
 
 def attention_metadata(
-    heads: Heads, rope: Rope, batch: ForwardBatch, ops: Ops
+    heads: Heads, rope: Rope | None, batch: ForwardBatch, ops: Ops
 ) -> AttentionMetadata:
     page_tables = _page_tables(heads, batch)
     positions = batch.positions
@@ -42,8 +42,12 @@ def attention_metadata(
     first_token = batch.sequence_starts[sequence] + offset
     first_position = batch.start_position[sequence] + offset
 
-    rope_positions = _mrope_positions(batch) if rope.mrope_sections else positions[:, None]
-    cos, sin = _cos_and_sin(heads, rope, rope_positions, batch.rope_divisors)
+    if rope:
+        rope_positions = _mrope_positions(batch) if rope.mrope_sections else positions[:, None]
+        cos, sin = _cos_and_sin(heads, rope, rope_positions, batch.rope_divisors)
+    else:  # the kernels always rotate, here by an angle of 0
+        cos = jnp.ones((batch.padded_tokens, heads.head_dim))
+        sin = jnp.zeros_like(cos)
 
     horizons = None
     if batch.bidirectional_images and batch.may_hold_images and heads.sliding_window:

@@ -21,7 +21,7 @@ class DraftModel:
     unplaced: UnplacedModel
 
     def plan_for(self, target: Capacity) -> ModelPlan:
-        """It has the target's pages and steps, but sees no images and verifies no drafts."""
+        """It has the target's pages and steps, without images and with one row of logits each."""
         steps = tuple(
             step.model_copy(update={"logit_rows": step.sequences, "image_embed_dim": 0})
             for step in target.steps
@@ -45,7 +45,7 @@ def draft_model_of(recipe: Recipe, profile: Profile, target: Header) -> DraftMod
         key = "weights" if error.key == ("quantization", "weights") else "source"
         raise RecipeError(("serving", "speculative", key), str(error)) from None
     _check_same_vocabulary(header, target)
-    return DraftModel(UnplacedModel(plan, header.tensors, ruled={}))
+    return DraftModel(UnplacedModel(plan, header.tensors, recipe_places={}))
 
 
 def _check_same_vocabulary(draft: Header, target: Header) -> None:

@@ -106,7 +106,7 @@ class Placer:
 
     def _candidate(self, home_sites: HomeSites, offloaded: Places) -> Candidate:
         model = self._plan.model
-        ruled = self.unplaced.ruled
+        recipe_places = self.unplaced.recipe_places
         tensors = {}
         for name, info in self.unplaced.in_file.items():
             spec = model.tensors.get(name)
@@ -114,9 +114,13 @@ class Placer:
                 tensors[name] = never_loaded(info)
                 continue
             home = home_sites[model.tensors[spec.anchor].layer]
-            place = ruled.get(name) or ruled.get(spec.anchor) or offloaded.get(spec.anchor, home)
+            place = (
+                recipe_places.get(name)
+                or recipe_places.get(spec.anchor)
+                or offloaded.get(spec.anchor, home)
+            )
             # A vector is too small to be worth a trip over the link, unless a rule asks for it.
-            pinned = place == HOST and home != CPU and (spec.is_matrix or name in ruled)
+            pinned = place == HOST and home != CPU and (spec.is_matrix or name in recipe_places)
             site = home if place in ("gpu", HOST) else place
             tensors[name] = self.unplaced.tensor_at(name, site, pinned)
         layer_sites = tuple(tensors[model.layer_anchor(i)].site for i in range(len(model.layers)))

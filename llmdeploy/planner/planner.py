@@ -52,7 +52,7 @@ def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
 
     names = [name for name in header.tensors if name in unplaced.model.tensors]
     matches = match_rules(recipe.placement, names + (projector.tensor_names if projector else []))
-    ruled = _ruled_places(recipe, unplaced, matches)
+    recipe_places = _recipe_places(recipe, unplaced, matches)
     rules_on_model = [i for i, matched in enumerate(matches) if header.tensors.keys() & matched]
     splits = allowed_splits(recipe, unplaced, rules_on_model)
     limits = Limits(recipe.gpu_memory.value if recipe.gpu_memory else None, taken)
@@ -62,11 +62,11 @@ def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
         return Search(
             recipe=recipe,
             models=[
-                UnplacedModel(apply_split(plan, header, split), header.tensors, ruled)
+                UnplacedModel(apply_split(plan, header, split), header.tensors, recipe_places)
                 for split in splits
             ],
             draft=draft,
-            projectors=projector.plans(ruled) if projector else [None],
+            projectors=projector.plans(recipe_places) if projector else [None],
             limits=limits,
         )
 
@@ -107,7 +107,7 @@ def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
     )
 
 
-def _ruled_places(
+def _recipe_places(
     recipe: Recipe, unplaced: ModelPlan, matches: Sequence[Sequence[str]]
 ) -> dict[str, str]:
     """The place of each tensor that the recipe decides: by `gpu_layers`, or by a rule over that."""

@@ -38,9 +38,9 @@ class Projector:
                 if problem := weight_type_problem(type_name, language_model):
                     raise InputError(f"{name} is {type_name}, {problem}")
 
-    def plans(self, ruled: Places) -> list[ProjectorPlan]:
+    def plans(self, recipe_places: Places) -> list[ProjectorPlan]:
         """The best first. It runs whole at one site, so a rule on any tensor moves all of it."""
-        places = {ruled[name] for name in self.tensor_names if name in ruled}
+        places = {recipe_places[name] for name in self.tensor_names if name in recipe_places}
         places = {"gpu" if place == GPU else place for place in places}
         if len(places) > 1 or places - {"gpu", CPU}:
             problem = (

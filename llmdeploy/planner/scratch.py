@@ -42,7 +42,7 @@ def step_scratch_bytes(plan: ModelPlan, site: str) -> int:
     works = _works_at(plan, site)
     peaks = [_block_bytes(work, model.hidden_size, kernels, plan.capacity) for work in works]
     if kernels.family == "pallas":
-        peaks.append(_gemm_route_bytes(plan, works))
+        peaks.append(_cublas_route_bytes(plan, works))
     if kernels.family == "gemm" and any(tensor.pinned for tensor in plan.tensors.values()):
         for experts in {work.experts for work in _all_works(plan) if work.experts}:
             peaks.append(
@@ -171,8 +171,8 @@ def _experts_bytes(
     return total
 
 
-def _gemm_route_bytes(plan: ModelPlan, works: set[Work]) -> int:
-    """The Pallas kernels' GEMM route holds a float16 matrix, its input and its result."""
+def _cublas_route_bytes(plan: ModelPlan, works: set[Work]) -> int:
+    """The pallas family's cuBLAS route holds a float16 matrix, its input and its result."""
     tokens = plan.capacity.steps[-1].tokens
     hidden_size = plan.model.hidden_size
     # With a scale for each matrix, the gate's result is float32 instead of float16.

@@ -78,7 +78,7 @@ class UnplacedModel:
 
     plan: ModelPlan
     in_file: Mapping[str, TensorInfo]
-    ruled: Places  # what the recipe has decided
+    recipe_places: Places  # what the recipe has decided
     _placed: dict[tuple[str, str, bool], PlacedTensor] = field(default_factory=dict)
 
     def tensor_at(self, name: str, site: str, pinned: bool = False) -> PlacedTensor:
@@ -121,6 +121,6 @@ class UnplacedModel:
         """One for each layer. Experts are large, so their down projection is a unit of its own."""
         units: dict[tuple[int, bool], OffloadUnit] = defaultdict(list)
         for spec in self.plan.model.tensors.values():
-            if spec.role == role and spec.is_matrix and spec.name not in self.ruled:
+            if spec.role == role and spec.is_matrix and spec.name not in self.recipe_places:
                 units[spec.layer or 0, role == Role.EXPERTS and spec.is_output].append(spec)
         return [units[key] for key in sorted(units)]

@@ -187,6 +187,7 @@ def _latent_attention_settings(mixer: Json) -> Json:
     if not math.isclose(mscale, mixer["rope"]["magnitude"]):
         multiplier = (mscale - 1) / math.log(mixer["rope"]["stretch"])
         settings["rope.scaling.yarn_log_multiplier"] = _as_float32(multiplier)
+        settings["rope.scaling.attn_factor"] = 1.0
     return settings
 
 

@@ -87,6 +87,7 @@ class _Forward:
 
     def embed(self, last_sampled: jax.Array) -> jax.Array:
         tokens = self._inputs.tokens
+        # The id -1 - i stands for the token that the previous step sampled in row i.
         tokens = jnp.where(tokens < 0, jnp.maximum(last_sampled[-1 - tokens], 0), tokens)
         scope = self._scope(self._plan.embedding_site)
         embedded = run_block(self._model.embedding, scope, tokens)

@@ -21,7 +21,7 @@ class Attention(Block):
     role = Role.ATTENTION
 
     heads: Heads
-    rope: Rope
+    rope: Rope | None  # None for a layer without positions (NoPE)
     qk_norm: bool = False  # each query and key head has an RMS norm
     output_gate: bool = False  # a sigmoid gate on the result, projected along with the queries
 
@@ -42,7 +42,7 @@ class Attention(Block):
         heads = self.heads
         q_size = heads.num_heads * heads.head_dim
         kv_size = heads.num_kv_heads * heads.head_dim
-        if self.rope.uses_divisors:
+        if self.rope and self.rope.uses_divisors:
             tensors.model_wide_vector(ROPE_DIVISORS, (heads.rotary_dim // 2,))
         tensors.norm("attn_norm")
         if tensors.has("attn_qkv.weight"):
@@ -108,7 +108,10 @@ class Attention(Block):
 def read_heads(
     settings: Settings, layer: int, *, interleaved_rope: bool = False, key_suffix: str = ""
 ) -> Heads:
-    """`key_suffix` is `_swa` where a file gives sliding-window layers their own sizes."""
+    """`interleaved_rope` is llama.cpp's normal RoPE type, and the default is its NeoX type.
+
+    `key_suffix` is `_swa` where a file gives sliding-window layers their own sizes.
+    """
     num_heads = settings.integer("attention.head_count", layer=layer)
     num_kv_heads = settings.integer("attention.head_count_kv", num_heads, layer)
     usual_head_dim = settings.hidden_size // num_heads

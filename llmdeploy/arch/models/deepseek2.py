@@ -43,8 +43,9 @@ def _read_attention(settings: Settings) -> LatentAttention:
     mscale = rope.mscale
     log_multiplier = settings.number("rope.scaling.yarn_log_multiplier", 0)
     if log_multiplier:
-        mscale = 1 + log_multiplier * math.log(rope.scaling_factor)
-        rope = replace(rope, mscale=1.0)
+        attn_factor = settings.number("rope.scaling.attn_factor", 1)
+        mscale = attn_factor * (1 + log_multiplier * math.log(rope.scaling_factor))
+        rope = replace(rope, mscale=attn_factor)
     heads = Heads(
         num_heads=settings.integer("attention.head_count"),
         num_kv_heads=1,

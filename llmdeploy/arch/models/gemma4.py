@@ -21,7 +21,7 @@ def read_layer(settings: Settings, layer: int) -> Layer:
     return Layer(
         (_read_attention(settings, layer), _read_feed_forward(settings, layer)),
         post_norms=("post_attention_norm", "post_ffw_norm"),
-        output_scale=True,
+        has_output_scale=True,
     )
 
 
