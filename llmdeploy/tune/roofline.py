@@ -81,6 +81,6 @@ def _attention_work(call: OpCall) -> CallWork:
         keys_read += int(keys_per_query[0]) + query_len - 1
         query_key_pairs += int(keys_per_query.sum())
     return CallWork(
-        bytes=keys_read * heads.page_bytes(call.arguments["cache"].kind) / PAGE_SIZE,
+        bytes=keys_read * heads.page_bytes(call.arguments["cache"].cache_type) / PAGE_SIZE,
         flops=2 * query_key_pairs * heads.num_heads * (heads.head_dim + heads.v_head_dim),
     )
