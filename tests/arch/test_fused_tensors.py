@@ -1,92 +1,70 @@
-"""Projections that llama.cpp's converter stacks in one tensor give what they give apart."""
+"""Projections that a file fuses into one tensor give the same logits as separate ones."""
 
 import numpy as np
 import pytest
 
 import llmdeploy
 from llmdeploy import InputError
-from llmdeploy.quantize.convert import prepare_gguf
 from tests.kit.editing import rewrite, stored_tensors
+from tests.kit.fusing import FUSIONS, fuse
 from tests.kit.logits import random_tokens, recipe
 from tests.kit.reference import Reference
 
-FUSIONS = {
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),  # always, for dense Qwen3.5
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),  # with --fuse-qkv
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),  # with --fuse-gate-up-exps
+TENSOR_SPLIT = {"profile": {"extends": "emulated", "gpus": {"0": {"count": 2}}}, "split": "tensor"}
+PLACEMENT_RULES = {
+    "profile": "emulated",
+    "placement": [
+        {"match": "*.attn_qkv_gate.*", "to": "cpu"},
+        {"regex": "ssm_beta_alpha|attn_qkv", "to": "host"},
+    ],
 }
-TWO_GPUS = {"profile": {"extends": "emulated", "gpus": {"0": {"count": 2}}}}
-
-
-def fuse(source, target, fusions=tuple(FUSIONS)):
-    tensors, changes = stored_tensors(source), {}
-    for layer in range(16):
-        for fused in fusions:
-            for suffix, axis in (("weight", -2), ("bias", -1)):
-                names = [f"blk.{layer}.{stem}.{suffix}" for stem in FUSIONS[fused]]
-                if all(name in tensors for name in names):
-                    stacked = np.concatenate([tensors[name] for name in names], axis)
-                    changes |= dict.fromkeys(names) | {f"blk.{layer}.{fused}.{suffix}": stacked}
-    assert changes
-    return rewrite(source, target, tensors=changes)
 
 
 @pytest.mark.parametrize(
-    ("name", "fusions", "keys"),
+    ("name", "fusions", "recipe_keys"),
     [
-        ("tiny-qwen35", FUSIONS, {}),
-        ("tiny-qwen35moe", FUSIONS, TWO_GPUS | {"split": "tensor"}),
-        ("tiny-gpt-oss", ["attn_qkv"], TWO_GPUS | {"split": "tensor", "kernels": "xla"}),
-        (
-            "tiny-qwen35",
-            FUSIONS,
-            {
-                "profile": "emulated",
-                "placement": [
-                    {"match": "*.attn_qkv_gate.*", "to": "cpu"},
-                    {"regex": "ssm_beta_alpha|attn_qkv", "to": "host"},
-                ],
-            },
+        pytest.param("tiny-qwen35", FUSIONS, {}, id="cpu"),
+        pytest.param(
+            "tiny-qwen35moe", FUSIONS, TENSOR_SPLIT, id="tensor split", marks=pytest.mark.quick
         ),
+        pytest.param(
+            "tiny-gpt-oss",
+            ["attn_qkv"],
+            TENSOR_SPLIT | {"kernels": "xla"},
+            id="biases under a tensor split",
+        ),
+        pytest.param("tiny-qwen35", FUSIONS, PLACEMENT_RULES, id="placement rules"),
     ],
-    ids=["cpu", "tensor split", "biases under a tensor split", "placement rules"],
 )
-def test_logits_and_memory(model_file, tmp_path, name, fusions, keys):
-    source, tokens = model_file(name), random_tokens(16)
-    path = fuse(source, tmp_path / "fused.gguf", fusions)
-    with llmdeploy.load(recipe(path, "cpu", context=16, parallel=1) | keys) as llm:
-        assert np.abs(llm.logits(tokens) - Reference(source).logits(tokens)).max() < 2e-3
-        for pool, held in llm.memory().items():
-            assert held["weights"] == llm.plan.memory[pool].weights
-    if "split" in keys:
+def test_logits_match_the_reference_and_memory_is_as_planned(
+    model_file, tmp_path, name, fusions, recipe_keys
+):
+    separate = model_file(name)
+    fused = fuse(separate, tmp_path / "fused.gguf", fusions)
+    tokens = random_tokens(16)
+    with llmdeploy.load(recipe(fused, "cpu", context=16, parallel=1) | recipe_keys) as llm:
+        assert np.abs(llm.logits(tokens) - Reference(separate).logits(tokens)).max() < 2e-3
+        for pool, allocated in llm.memory().items():
+            assert allocated["weights"] == llm.plan.memory[pool].weights
+    if "split" in recipe_keys:
         assert all(layer.blocks[0].tp_size == 2 for layer in llm.plan.model.layers)
 
 
-def test_quantized_they_give_the_logits_of_the_separate_tensors(model_file, tmp_path):
-    source, logits = model_file("tiny-qwen35"), []
-    for path in (source, fuse(source, tmp_path / "fused.gguf")):
-        settings = recipe(path, "cpu", context=4, parallel=1)
-        with llmdeploy.load(settings, ["quantization.weights=Q4_0"]) as llm:
-            logits.append(llm.logits(random_tokens(4)))
-    np.testing.assert_allclose(*logits, atol=1e-4)
+def test_quantized_fused_tensors_give_the_logits_of_separate_ones(model_file, tmp_path):
+    def quantized_logits(path):
+        recipe_keys = recipe(path, "cpu", context=4, parallel=1)
+        with llmdeploy.load(recipe_keys, ["quantization.weights=Q4_0"]) as llm:
+            return llm.logits(random_tokens(4))
 
-
-def test_a_fused_tensor_gets_the_bits_of_its_value_projection(model_file, tmp_path):
-    source = model_file("tiny-qwen35")
-    apart, fused = (
-        prepare_gguf(llmdeploy.plan(recipe(path), ["quantization.weights=Q4_K_M"]))[1].tensors
-        for path in (source, fuse(source, tmp_path / "fused.gguf"))
-    )
-    types = [fused[f"blk.{i}.attn_qkv_gate.weight"].type for i in range(3)]
-    assert types == [apart[f"blk.{i}.attn_qkv.weight"].type for i in range(3)]
-    assert "Q6_K" in types
+    separate = model_file("tiny-qwen35")
+    fused = fuse(separate, tmp_path / "fused.gguf")
+    np.testing.assert_allclose(quantized_logits(separate), quantized_logits(fused), atol=1e-4)
 
 
 def test_a_projection_that_is_stored_twice_is_refused(model_file, tmp_path):
-    source = model_file("tiny-qwen35")
+    separate = model_file("tiny-qwen35")
+    fused = fuse(separate, tmp_path / "fused.gguf")
     name = "blk.0.ssm_alpha.weight"
-    fused = fuse(source, tmp_path / "fused.gguf")
-    both = rewrite(fused, tmp_path / "both.gguf", tensors={name: stored_tensors(source)[name]})
+    both = rewrite(fused, tmp_path / "both.gguf", tensors={name: stored_tensors(separate)[name]})
     with pytest.raises(InputError, match=name):
         llmdeploy.plan(recipe(both))

@@ -7,7 +7,7 @@ from tests.kit.projectors import QWEN
 
 @pytest.fixture(scope="session")
 def vision_configs(model_file, projector_file):
-    """For each kind of projector, with a limit of 64 tokens."""
+    """The VisionConfig of each kind of projector, with a limit of 64 tokens for an image."""
     configs = {}
     for kind, name in LANGUAGE_MODELS.items():
         model = {"source": model_file(name), "projector": projector_file(kind), "image_tokens": 64}

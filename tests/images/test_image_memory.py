@@ -1,8 +1,6 @@
-"""Small files of large images must not take the process past its plan."""
+"""Small files of large images must not take the process past its planned memory."""
 
-import base64
 import gc
-import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,41 +10,45 @@ from PIL import Image
 
 from llmdeploy.images import image_memory, loading
 from llmdeploy.images.image_memory import Budget
+from tests.kit.images import data_url
 
 pytestmark = pytest.mark.quick
 
 
-def address(seed):
+def read_random_image(vision, seed=0):
     pixels = np.random.default_rng(seed).integers(0, 256, (128, 128, 3), np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return loading.read_image(data_url(Image.fromarray(pixels)), vision, ())
+
+
+def keeps_pixels(image):
+    """An image that does not keep its pixels decodes a new array for each access."""
+    return image.pixels is image.pixels
 
 
 def test_requests_on_many_threads_are_decoded_on_one(monkeypatch, vision):
-    decode, threads = loading._upright_rgb, set()
+    decoding_threads = set()
+    decode = loading._upright_rgb
 
-    def watched(image):
-        threads.add(threading.get_ident())
+    def recording_decode(image):
+        decoding_threads.add(threading.get_ident())
         return decode(image)
 
-    monkeypatch.setattr(loading, "_upright_rgb", watched)
+    monkeypatch.setattr(loading, "_upright_rgb", recording_decode)
     with ThreadPoolExecutor(8) as pool:
-        read = pool.map(lambda seed: loading.read_image(address(seed), vision, ()), range(16))
-        assert len({picture.digest for picture in read}) == 16
-    assert len(threads) == 1
+        images = pool.map(lambda seed: read_random_image(vision, seed), range(16))
+        assert len({image.digest for image in images}) == 16
+    assert len(decoding_threads) == 1
 
 
-def test_images_beyond_the_budget_are_decoded_again_and_room_comes_back(monkeypatch, vision):
-    expected = loading.read_image(address(0), vision, ())
+def test_images_over_the_budget_are_decoded_again_until_others_are_freed(monkeypatch, vision):
+    expected = read_random_image(vision)
     monkeypatch.setattr(image_memory, "kept", Budget(2 * expected.pixels.nbytes))
 
-    def is_kept(picture):
-        return picture.pixels is picture.pixels
-
-    images = [loading.read_image(address(0), vision, ()) for _ in range(3)]
-    assert list(map(is_kept, images)) == [True, True, False]
+    images = [read_random_image(vision) for _ in range(3)]
+    assert [keeps_pixels(image) for image in images] == [True, True, False]
     np.testing.assert_array_equal(images[2].pixels, expected.pixels)
     assert images[2].ids() == expected.ids()
+
     images.clear()
     gc.collect()
-    assert is_kept(loading.read_image(address(0), vision, ()))
+    assert keeps_pixels(read_random_image(vision))

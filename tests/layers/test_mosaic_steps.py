@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,9 @@ from tests.kit.reference import Reference
 
 pytestmark = pytest.mark.gpu_kernels
 
-# The emulator runs one block at a time, so these are smaller still than the tiny models.
-SMALL = {"layers": 2, "dim": 64, "heads": 2, "kv_heads": 1, "ff": 96, "expert_ff": 32}
+# The emulator runs one thread block at a time, so these models are smaller than the tiny ones.
+SMALL_DIMS = {"layers": 2, "dim": 64, "heads": 2, "kv_heads": 1, "ff": 96, "expert_ff": 32}
+# For each model, these are the options of its blueprint, and its changes to SMALL_DIMS.
 MODELS = {
     "tiny-gpt-oss": ({}, {}),
     "tiny-gemma4": ({"period": 2}, {}),
@@ -34,43 +36,45 @@ MODELS = {
         {"layers": 4, "head_dim": 64, "experts_used": 1},
     ),
 }
+DECODE = StepShape(tokens=1, sequences=1, logit_rows=1)
+PREFILL = StepShape(tokens=16, sequences=1, logit_rows=16)
+
+
+def write_small_model(name, path):
+    options, dims = MODELS[name]
+    tiny = make_gguf.TINY[name]
+    small = replace(
+        tiny, build=partial(tiny.build, **options), dims=replace(tiny.dims, **(SMALL_DIMS | dims))
+    )
+    with patch.dict(make_gguf.MODELS, {name: small}):
+        make_gguf.write(name, path)
+
+
+def plan_with_small_steps(path):
+    serving = {"context": 64, "parallel": 1}
+    plan = llmdeploy.plan({"model": {"source": path}, "profile": "rtx-3090", "serving": serving})
+    capacity = plan.capacity.model_copy(update={"steps": (DECODE, PREFILL)})
+    return plan.model_copy(update={"capacity": capacity})
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_prompt_and_a_decoded_token(name, mosaic, monkeypatch, tmp_path):
-    tiny, (options, sizes) = make_gguf.TINY[name], MODELS[name]
-    small = replace(
-        tiny, build=partial(tiny.build, **options), dims=replace(tiny.dims, **SMALL | sizes)
-    )
-    monkeypatch.setitem(make_gguf.MODELS, name, small)
-    make_gguf.write(name, path := tmp_path / "small.gguf")
-    plan = llmdeploy.plan(
-        {
-            "model": {"source": path},
-            "profile": "rtx-3090",
-            "serving": {"context": 64, "parallel": 1},
-        }
-    )
-    steps = (
-        StepShape(tokens=1, sequences=1, logit_rows=1),
-        StepShape(tokens=16, sequences=1, logit_rows=16),
-    )
-    plan = plan.model_copy(update={"capacity": plan.capacity.model_copy(update={"steps": steps})})
-    ops, prompt, reference = mosaic(), list(range(40, 52)), Reference(path)
-    weights = load_weights(
-        Sites(plan, Devices(jax.devices("cpu")[0], jax.devices())),
-        (plan.source.folder(), plan.source.header()),
-    )
-    state, logits = jax.tree.map(jnp.zeros_like, state_specs(plan)), []
-    for shape, start, end in ((steps[1], 0, 11), (steps[0], 11, 12)):
-        run = batch.SequenceChunk(
-            tokens=prompt[start:end],
-            start_position=start,
-            slot=0,
-            pages=[0],
-            logit_rows=end - start,
+def test_prefill_and_decode_match_the_reference(name, mosaic, tmp_path):
+    path = tmp_path / "small.gguf"
+    write_small_model(name, path)
+    plan = plan_with_small_steps(path)
+    ops = mosaic()
+    sites = Sites(plan, Devices(jax.devices("cpu")[0], jax.devices()))
+    weights = load_weights(sites, (plan.source.folder(), plan.source.header()))
+    state = jax.tree.map(jnp.zeros_like, state_specs(plan))
+    tokens = list(range(40, 52))
+    logits = []
+    for shape, start, end in ((PREFILL, 0, 11), (DECODE, 11, 12)):
+        num_tokens = end - start
+        chunk = batch.SequenceChunk(
+            tokens=tokens[start:end], start_position=start, slot=0, pages=[0], logit_rows=num_tokens
         )
-        traced = jax.jit(partial(step, plan, lambda site: ops, shape))
-        rows, state = traced(weights, state, batch.pack([run], shape, 1), np.zeros(16, np.int32))
-        logits.append(rows[: end - start])
-    assert np.abs(np.concatenate(logits) - reference.logits(prompt)).max() < 0.05
+        run_step = jax.jit(partial(step, plan, lambda site: ops, shape))
+        inputs = batch.pack([chunk], shape, 1)
+        step_logits, state = run_step(weights, state, inputs, np.zeros(16, np.int32))
+        logits.append(step_logits[:num_tokens])
+    assert np.abs(np.concatenate(logits) - Reference(path).logits(tokens)).max() < 0.05
