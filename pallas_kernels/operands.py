@@ -106,6 +106,21 @@ class SequenceTable:
     # int32 [sequences]: how many of a sequence's tokens change its stored state; None means all.
     # The rest are draft tokens, which get an output but may yet be rejected.
     num_kept: jax.Array | None = None
+    # int32 [sequences]: how many draft tokens of a sequence's previous step were rejected.
+    num_rejected: jax.Array | None = None
+
+
+def last_rows(x: jax.Array, sequences: SequenceTable, count: int) -> jax.Array:
+    """[sequences, count, ...]. Rows from before a sequence's first token hold anything."""
+    ends = sequences.table[:, 0] + sequences.table[:, 1]
+    return x.at[jnp.maximum(ends[:, None] + jnp.arange(-count, 0), 0)].get(mode="clip")
+
+
+def store_by_slot(state: jax.Array, sequences: SequenceTable, rows: jax.Array) -> jax.Array:
+    """Writes each sequence's rows at the start of its slot's entry. Padding writes nothing."""
+    _, num_tokens, _, slot = sequences.table.T
+    slot = jnp.where(num_tokens > 0, slot, len(state))
+    return state.at[slot, : rows.shape[1]].set(rows, mode="drop")
 
 
 def max_tiles(runs: int, size: int, total: int) -> int:

@@ -84,7 +84,7 @@ class Packing:
         for plane in self.planes:
             bits = addresses[..., plane.position : plane.position + plane.width]
             for bundle in range(self.bundles):
-                word, shift = self._locate(plane, bundle)
+                word, shift = self.locate(plane, bundle)
                 packed[..., word, :, shift : shift + plane.width] = bits[..., bundle, :, :]
         return packed.reshape(*leading, self.words, 32)
 
@@ -97,7 +97,7 @@ class Packing:
         bits above the bottom of their slots.
         """
         for plane in self.planes:
-            index, shift = self._locate(plane, bundle)
+            index, shift = self.locate(plane, bundle)
             target_bit = plane.position + lift
             mask = self.in_every_slot(((1 << plane.width) - 1) << target_bit)
             yield shifted(word(index), target_bit - shift), mask
@@ -106,7 +106,7 @@ class Packing:
         """Returns one bundle as a word with a value at the bottom of each slot."""
         return reduce(operator.or_, (part & mask for part, mask in self.parts(word, bundle)))
 
-    def _locate(self, plane: Plane, bundle: int) -> tuple[int, int]:
+    def locate(self, plane: Plane, bundle: int) -> tuple[int, int]:
         """The word that holds a bundle's bits of this plane, and their shift within each slot."""
         word, shift = divmod(bundle * plane.width, self.slot_bits)
         return plane.first_word + word, shift

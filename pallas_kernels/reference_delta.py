@@ -11,27 +11,56 @@ from jax import lax
 
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.heads import DeltaHeads
-from pallas_kernels.operands import SequenceTable, cut_into_tiles, running_total
+from pallas_kernels.operands import (
+    SequenceTable,
+    cut_into_tiles,
+    last_rows,
+    running_total,
+    store_by_slot,
+)
 from pallas_kernels.reference_sizes import TILE_TOKENS
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
+def advance_conv_states(
+    x: jax.Array, states: jax.Array, sequences: SequenceTable, max_lag: int
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the `max_lag` inputs before each sequence's first token, and the new states."""
+    _, num_tokens, start_position, slot = sequences.table.T
+    state_length = states.shape[1]
+
+    # The inputs of rejected draft tokens are at the end of the state, and are passed over.
+    assert sequences.num_rejected is not None
+    first_earlier = state_length - max_lag - sequences.num_rejected
+    earlier = states[slot[:, None], first_earlier[:, None] + jnp.arange(max_lag)]
+    earlier = jnp.where((start_position > 0)[:, None, None], earlier, 0)
+
+    # The new state ends with this step's inputs. If those are too few, earlier ones precede them.
+    index_in_step = num_tokens[:, None] + jnp.arange(-state_length, 0)
+    index_in_earlier = jnp.clip(index_in_step + max_lag, 0, max_lag - 1)
+    from_earlier = jnp.take_along_axis(earlier, index_in_earlier[..., None], 1, mode="clip")
+    from_step = last_rows(x, sequences, state_length)
+    latest = jnp.where(index_in_step[..., None] >= 0, from_step, from_earlier)
+    return earlier, store_by_slot(states, sequences, latest)
+
+
 def convolve(
     x: jax.Array,
     weight: jax.Array,
-    history: jax.Array,
+    states: jax.Array,
     heads: DeltaHeads,
     sequences: SequenceTable,
     epsilon: float,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     """SiLU of a causal convolution of x [tokens, conv_dim] with `weight` [conv_dim, kernel size].
 
-    A sequence's first tokens reach back into `history` [sequences, kernel size - 1, conv_dim]. In
-    the result [tokens, heads, head_dim], keys have length 1, and queries 1 / sqrt(head_dim).
+    A sequence's first tokens reach back into its state. In the result [tokens, heads, head_dim],
+    keys have length 1, and queries 1 / sqrt(head_dim). The new states are returned too.
     """
     num_tokens = len(x)
     max_lag = weight.shape[1] - 1
+    history, states = advance_conv_states(x, states, sequences, max_lag)
     token = jnp.arange(num_tokens)
     first_token = sequences.table[sequences.token_sequences, 0]
     offset = token - first_token  # from its sequence's first token
@@ -48,7 +77,7 @@ def convolve(
     sum_of_squares = (qkv * qkv).sum(-1, keepdims=True)
     lengths = jnp.where(head < heads.num_k_heads, heads.head_dim**-0.5, 1)
     scales = lengths * lax.rsqrt(sum_of_squares + epsilon)
-    return qkv * jnp.where(head < 2 * heads.num_k_heads, scales, 1)
+    return qkv * jnp.where(head < 2 * heads.num_k_heads, scales, 1), states
 
 
 def delta_rule(

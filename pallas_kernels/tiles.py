@@ -1,8 +1,8 @@
 """Tile settings of the Mosaic GPU kernels: their defaults, and what tuning tries. Imports no JAX.
 
 Settings are stored under keys of the form ARCHITECTURE/TYPE/BATCH, such as `sm_90/Q4_K/16`. TYPE is
-a weight type, or `attention-N` for a head_dim of N. BATCH is a power of two that holds the tokens
-of a step or, for experts, the tokens that one expert typically gets.
+a weight type, `attention-N` for a head_dim of N, or `delta-net`. BATCH is a power of two that holds
+the tokens of a step or, for experts, the tokens that one expert typically gets.
 
 A *route* is one way to compute a key's operation, such as `mma`, `wgmma` or `int8`.
 """
@@ -28,7 +28,9 @@ from pallas_kernels.gpu_sizes import (
 )
 
 BATCHES = tuple(1 << n for n in range(12))
-KEY_PATTERN = rf"^sm_\d+/({'|'.join(FORMATS)}|attention-\d+)/({'|'.join(map(str, BATCHES))})$"
+DELTA_NET = "delta-net"  # its kernels read no setting but `dependent_launch`
+_TYPES = (*FORMATS, r"attention-\d+", DELTA_NET)
+KEY_PATTERN = rf"^sm_\d+/({'|'.join(_TYPES)})/({'|'.join(map(str, BATCHES))})$"
 CHOICES = {
     "columns": (16, 32, 64, 128, 256, 512, 1024),
     "rows": (64, 128),
@@ -98,6 +100,8 @@ def routes(key: str) -> dict[str, Tile]:
     default = replace(look_up(key, {}), gemm=False)
     if kind.startswith("attention"):
         tiles = {"attention": default}
+    elif kind == DELTA_NET:
+        tiles = {DELTA_NET: default}
     elif batch <= MATVEC_TOKENS:
         tiles = {"matvec": default}
     else:
@@ -111,6 +115,8 @@ def routes(key: str) -> dict[str, Tile]:
 def alternatives(key: str, tile: Tile) -> dict[str, list[Any]]:
     """For each setting that the tile's route reads, the other values that are worth timing."""
     architecture, kind, batch = _parse_key(key)
+    if kind == DELTA_NET:
+        return {}
     is_attention = kind.startswith("attention")
     if is_attention:
         names = ["columns", "stages", "waves" if batch <= DECODE_TOKENS else "rows"]

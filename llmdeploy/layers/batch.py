@@ -18,9 +18,8 @@ class SequenceMetadata:
     """For blocks that keep their state by sequence, instead of in pages."""
 
     sequences: SequenceTable
-    # int32 [sequences]: what became of the draft tokens in each sequence's previous step.
+    # int32 [sequences]: how many draft tokens of each sequence's previous step were accepted.
     num_accepted: jax.Array
-    num_rejected: jax.Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,18 +79,6 @@ class ForwardBatch:
             table=jnp.stack(columns, 1),
             token_sequences=self.sequence_of_token,
             num_kept=self.num_tokens - self.num_draft_tokens if self.may_hold_drafts else None,
+            num_rejected=self.num_rejected,
         )
-        return SequenceMetadata(sequences, self.num_accepted, self.num_rejected)
-
-
-def last_rows(x: jax.Array, sequences: SequenceTable, count: int) -> jax.Array:
-    """[sequences, count, ...]. Rows from before a sequence's first token hold anything."""
-    ends = sequences.table[:, 0] + sequences.table[:, 1]
-    return x.at[jnp.maximum(ends[:, None] + jnp.arange(-count, 0), 0)].get(mode="clip")
-
-
-def store_by_slot(state: jax.Array, sequences: SequenceTable, rows: jax.Array) -> jax.Array:
-    """Writes each sequence's rows at the start of its slot's entry. Padding writes nothing."""
-    _, num_tokens, _, slot = sequences.table.T
-    slot = jnp.where(num_tokens > 0, slot, len(state))
-    return state.at[slot, : rows.shape[1]].set(rows, mode="drop")
+        return SequenceMetadata(sequences, self.num_accepted)

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from llmdeploy.arch.blocks.delta_net import GatedDeltaNet
-from llmdeploy.layers.batch import ForwardBatch, SequenceMetadata, last_rows, store_by_slot
+from llmdeploy.layers.batch import ForwardBatch, SequenceMetadata
 from llmdeploy.layers.scope import BlockState, Scope
 from llmdeploy.layers.tensor_parallel import (
     row_parallel_project,
 )
-from llmdeploy.ops.interface import Ops
+from llmdeploy.ops.interface import Ops, XlaOps
+from pallas_kernels.operands import last_rows, store_by_slot
 
 
 def metadata(block: GatedDeltaNet, batch: ForwardBatch, ops: Ops) -> SequenceMetadata:
@@ -35,9 +36,10 @@ def forward(
     sequences = scope.metadata.sequences
 
     qkv = scope.project(x, "attn_qkv", norm="attn_norm")
-    earlier_inputs, state["conv"] = _advance_conv_state(block, qkv, state["conv"], scope.metadata)
-    qkv = scope.ops_for("ssm_conv1d").convolve(
-        qkv, weights["ssm_conv1d.weight"], earlier_inputs, heads, sequences, scope.norm_eps
+    # A kernel needs the weight and the state at one site. Plain XLA can be cut between them.
+    conv_ops = scope.ops if scope.ops_for("ssm_conv1d") is scope.ops else XlaOps()
+    qkv, state["conv"] = conv_ops.convolve(
+        qkv, weights["ssm_conv1d.weight"], state["conv"], heads, sequences, scope.norm_eps
     )
 
     gates = scope.project(x, "attn_gate", "ssm_alpha", "ssm_beta", norm="attn_norm")
@@ -63,29 +65,6 @@ def forward(
     return row_parallel_project(scope, y, "ssm_out", residual, block.tp_size)
 
 
-def _advance_conv_state(
-    block: GatedDeltaNet, inputs: jax.Array, conv_state: jax.Array, metadata: SequenceMetadata
-) -> tuple[jax.Array, jax.Array]:
-    """The inputs just before each sequence's first token, and the state for the next step."""
-    sequences = metadata.sequences
-    _, num_tokens, start_position, slot = sequences.table.T
-    num_earlier = block.conv_kernel_size - 1
-    state_length = conv_state.shape[1]
-
-    # The inputs of rejected draft tokens are at the end of the state, and are passed over.
-    first_earlier = state_length - num_earlier - metadata.num_rejected
-    earlier = conv_state[slot[:, None], first_earlier[:, None] + jnp.arange(num_earlier)]
-    earlier = jnp.where((start_position > 0)[:, None, None], earlier, 0)
-
-    # The new state ends with this step's inputs. If those are too few, earlier ones precede them.
-    index_in_step = num_tokens[:, None] + jnp.arange(-state_length, 0)
-    index_in_earlier = jnp.clip(index_in_step + num_earlier, 0, num_earlier - 1)
-    from_earlier = jnp.take_along_axis(earlier, index_in_earlier[..., None], 1, mode="clip")
-    from_step = last_rows(inputs, sequences, state_length)
-    latest = jnp.where(index_in_step[..., None] >= 0, from_step, from_earlier)
-    return earlier, store_by_slot(conv_state, sequences, latest)
-
-
 def _apply_accepted_drafts(block: GatedDeltaNet, scope: Scope) -> jax.Array:
     """The recurrent state after the draft tokens of the previous step that were accepted."""
     heads = block.local_heads
@@ -98,7 +77,7 @@ def _apply_accepted_drafts(block: GatedDeltaNet, scope: Scope) -> jax.Array:
     )
     # A sequence's draft fills the end of its entry: the accepted tokens, then the rejected ones.
     entry_end = (jnp.arange(len(slot)) + 1) * max_drafts
-    first_accepted = entry_end - metadata.num_rejected - metadata.num_accepted
+    first_accepted = entry_end - metadata.sequences.num_rejected - metadata.num_accepted
     past_the_start = jnp.ones_like(slot)  # position 0 would clear the state
     table = jnp.stack([first_accepted, metadata.num_accepted, past_the_start, slot], 1)
     accepted = replace(metadata.sequences, table=table, num_kept=None)

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from llmdeploy.arch.blocks.mtp import MtpInput
-from llmdeploy.layers.batch import ForwardBatch, last_rows, store_by_slot
+from llmdeploy.layers.batch import ForwardBatch
 from llmdeploy.layers.scope import BlockState, Scope
+from pallas_kernels.operands import last_rows, store_by_slot
 
 
 def forward(block: MtpInput, scope: Scope, x: jax.Array, residual: jax.Array | None) -> jax.Array:

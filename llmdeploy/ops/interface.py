@@ -67,25 +67,25 @@ class Ops(ComposedOps, Protocol):
         self,
         x: jax.Array,
         weight: jax.Array,
-        history: jax.Array,
+        states: jax.Array,
         heads: DeltaHeads,
         sequences: SequenceTable,
         epsilon: float,
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, jax.Array]:
         """The delta net's causal depthwise convolution, SiLU, and L2 norm of queries and keys.
 
         Args:
             x: float32 [tokens, conv_dim].
             weight: float32 [conv_dim, kernel size]. The last column multiplies the current token.
-            history: float32 [sequences, kernel size - 1, conv_dim]: the inputs before each
-                sequence's first token in this step, oldest first.
+            states: float32 [slots, kernel size - 1 + draft tokens, conv_dim]: each sequence's
+                latest inputs, oldest first. A sequence at position 0 starts from zeros.
             heads: How the channels divide into queries, keys and values.
             sequences: Which tokens form a sequence.
             epsilon: Is added to the sum of squares in the L2 norms.
 
         Returns:
             float32 [tokens, 2 * num_k_heads + num_v_heads, head_dim]. Keys have length 1, and
-            queries 1 / sqrt(head_dim).
+            queries 1 / sqrt(head_dim). Then the updated states.
         """
 
     def delta_rule(

@@ -13,7 +13,8 @@ Where to read:
     gemm_route.py    matmul for large steps: dequantize, then cuBLAS
     routing.py       top-k routing for mixtures of experts
     attention.py     FlashAttention over the paged KV cache
-    delta_rule.py    the recurrence of gated delta nets
+    convolution.py   the causal convolution of gated delta nets
+    delta_rule.py    their recurrence
     emulator/        runs all of these on the CPU, and checks them for races
 
 Words used throughout:

@@ -181,6 +181,16 @@ class SharedActivations:
             )
         return registers
 
+    def slice_fragments(self, *, word: Any, slice_words: int) -> list[Word]:
+        """B fragments in which eight slices of the first token stand in for eight tokens.
+
+        The slices follow one another from `word` on. Each eight of their words fill two registers.
+        """
+        thread = self.threads.index()
+        vector = thread >> 3 & (slice_words // 4 - 1)
+        index = self.start + word + (thread & 7) * slice_words + 4 * vector
+        return self.threads.ldmatrix(self.shared, index, offset=0)
+
     def int8_factors(self, *, first_token: int, word: int) -> list[list[Word]]:
         """The scales and sums of the k-step at `word`, for each of the thread's two tokens."""
         stride = self.row_stride(self.row_words)

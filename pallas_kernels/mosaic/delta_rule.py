@@ -18,7 +18,7 @@ States are stored in the order in which the threads load them, not row by row.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,14 @@ from pallas_kernels.mosaic.threads import Ref, Threads, as_float, as_floats, as_
 from pallas_kernels.operands import SequenceTable
 
 _STRIP_COLUMNS = THREADS // 4
+
+
+class _TokenInputs(NamedTuple):
+    q: list[jax.Array]
+    k: list[jax.Array]
+    v: jax.Array
+    log_decay: jax.Array
+    beta: jax.Array
 
 
 def delta_rule(
@@ -77,19 +85,27 @@ def delta_rule(
             sums = [sum(products[i + 4 :: 4], products[i]) for i in range(4)]
             return threads.reduce_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]), jnp.add, 4)
 
-        def process_token(token: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-            q = load_head(token, first_head=0)
-            k = load_head(token, first_head=heads.num_k_heads)
+        def load_token(token: jax.Array) -> _TokenInputs:
+            token = jnp.minimum(token, first_token + num_tokens - 1)
             values_start = token * heads.conv_dim + 2 * heads.num_k_heads * head_dim
-            v = threads.load_float(qkv, values_start + column)
-            token_log_decay = threads.load_float(log_decay, token * heads.num_v_heads + v_head)
-            token_beta = threads.load_float(beta, token * heads.num_v_heads + v_head)
-            decay = jnp.exp(token_log_decay)
-            delta = token_beta * (v - decay * dot(k, state))
-            state = [value * decay + key * delta for value, key in zip(state, k, strict=True)]
+            return _TokenInputs(
+                q=load_head(token, first_head=0),
+                k=load_head(token, first_head=heads.num_k_heads),
+                v=threads.load_float(qkv, values_start + column),
+                log_decay=threads.load_float(log_decay, token * heads.num_v_heads + v_head),
+                beta=threads.load_float(beta, token * heads.num_v_heads + v_head),
+            )
+
+        def process_token(token: jax.Array, carry: tuple[list[jax.Array], _TokenInputs]) -> Any:
+            """Each token waits for the one before, so its inputs are loaded one token ahead."""
+            state, inputs = carry
+            next_inputs = load_token(token + 1)
+            decay = jnp.exp(inputs.log_decay)
+            delta = inputs.beta * (inputs.v - decay * dot(inputs.k, state))
+            state = [old * decay + key * delta for old, key in zip(state, inputs.k, strict=True)]
             y_index = token * num_strips * _STRIP_COLUMNS + column
-            threads.store(y, y_index, [as_word(dot(q, state))], where=lane_in_quad == 0)
-            return state
+            threads.store(y, y_index, [as_word(dot(inputs.q, state))], where=lane_in_quad == 0)
+            return state, next_inputs
 
         @pl.when(num_tokens > 0)
         def _() -> None:
@@ -100,12 +116,14 @@ def delta_rule(
             ]
             num_committed = num_tokens if committed_tokens is None else committed_tokens[sequence]
             commit_end = first_token + num_committed
-            state = lax.fori_loop(first_token, commit_end, process_token, state)
+            carry = (state, load_token(first_token))
+            carry = lax.fori_loop(first_token, commit_end, process_token, carry)
+            state, _ = carry
             for i, index in enumerate(state_indices):
                 threads.store(states, index, as_words(state[4 * i : 4 * i + 4]))
             if committed_tokens is not None:
                 # Draft tokens get their outputs, but leave the stored state as it is.
-                lax.fori_loop(commit_end, first_token + num_tokens, process_token, state)
+                lax.fori_loop(commit_end, first_token + num_tokens, process_token, carry)
 
     mutable_states = jax.new_ref(states)
     y = launch(

@@ -34,9 +34,12 @@ from pallas_kernels.mosaic.half2 import (
     stored_floats_to_half2,
 )
 from pallas_kernels.mosaic.threads import Ref, Threads, Word, as_word
-from pallas_kernels.planes import shifted
 
 _SIGN_BIT = 15  # of a float16
+_SUBNORMAL_EXPONENT = 24  # the lowest bit of a subnormal float16 is worth 2^-24
+_FP4_FACTOR = 2**15
+_FP4_BITS = 0x8E008E00 - (1 << 32)  # in each float16, the sign and the bits that E2M1 fills
+_BYTE_SIGNS = 0x80808080 - (1 << 32)
 
 
 class Int8Fragment(NamedTuple):
@@ -44,6 +47,30 @@ class Int8Fragment(NamedTuple):
 
     a: list[Word]
     row_factors: list[Word]
+
+
+class RawEncoding(NamedTuple):
+    """How to read `raw_fragments`: level = value * row_factors[row] - zero_point."""
+
+    row_factors: Sequence[float] = (1, 1)
+    zero_point: int = 0
+
+
+def raw_encoding(layout: Fragments) -> RawEncoding:
+    fmt = layout.format
+    assert fmt.codes
+    if fmt.table == FP4_DOUBLED:
+        return RawEncoding([_FP4_FACTOR] * 2)
+    if fmt.table or fmt.grid:
+        return RawEncoding()
+    row_factors = [2.0 ** (_SUBNORMAL_EXPONENT - _raw_low_bit(layout, row)) for row in range(2)]
+    return RawEncoding(row_factors, fmt.codes.zero)
+
+
+def _raw_low_bit(layout: Fragments, row_half: int) -> int:
+    """The second row's code lies just above the first's, and saves a shift if it can stay there."""
+    low_bit = row_half * layout.codes.planes[0].width
+    return low_bit if low_bit + layout.codes.bits <= MANTISSA_BITS else 0
 
 
 def codebook_for(fmt: Format) -> jax.Array | None:
@@ -63,7 +90,7 @@ class Dequantizer:
         self._layout = layout
         self._format = layout.format
         self._codebook = codebook
-        self._header, *self._k_steps = sections
+        self.header, *self._k_steps = sections
         # Many pairs share a group, so its factors are computed only at their first use.
         self._group_factors = cache(self._compute_group_factors)
 
@@ -103,13 +130,38 @@ class Dequantizer:
             fragments.append(Int8Fragment(a, row_factors))
         return fragments
 
+    def raw_fragments(self, k_step: int) -> list[Word]:
+        """The 16 pairs of a k-step, unscaled and in their cheapest form. See `raw_encoding`."""
+        fmt, layout = self._format, self._layout
+        words = self._k_steps[k_step]
+        if fmt.table == FP4_DOUBLED:
+            return [pair for word in words for pair in self._raw_fp4(word)]
+        if fmt.table or fmt.grid:
+            return self._levels(k_step, bias=0)
+        pairs = []
+        for i in range(PAIRS_PER_K_STEP):
+            # A bare code reads as a subnormal float16, which the tensor cores multiply exactly.
+            pair: Word | int = 0
+            for word, mask in layout.codes.parts(words.__getitem__, i, _raw_low_bit(layout, i % 2)):
+                pair = self._threads.and_or(word, mask, pair)
+            pairs.append(self._threads.per_thread(pair))
+        return pairs
+
+    def float32_factors(self, group: int) -> list[list[jax.Array]]:
+        """The two rows' scales for a group, then their minimums if they exist."""
+        if self._format.scale.encoding == "e8m0":
+            return [self._e8m0_scales(self._block_number(0, group))]
+        return [self._threads.unpack_half2(pair) for pair in self._group_factors(group)]
+
     def _levels(self, k_step: int, *, bias: int) -> list[Word]:
         """The 16 pairs of a k-step before any scale, plus `bias`."""
         fmt = self._format
         words = self._k_steps[k_step]
         assert fmt.codes
         if fmt.table == FP4_DOUBLED:
-            return [pair for word in words for pair in self._fp4_levels(word, bias)]
+            factor = half2_constant(_FP4_FACTOR)
+            addend = half2_constant(bias) if bias else MINUS_ZERO
+            return [self._threads.half2_fma(x, factor, addend) for x in self.raw_fragments(k_step)]
         if fmt.table:
             return [pair for word in words for pair in self._table_levels(word, bias)]
         if fmt.grid:
@@ -130,20 +182,16 @@ class Dequantizer:
         bit_planes = packing.parts(words.__getitem__, pair_index, low_bit)
         return integers_to_half2(self._threads, bit_planes, zero_point=zero_point, low_bit=low_bit)
 
-    def _fp4_levels(self, word: Word, bias: int) -> list[Word]:
-        """The four pairs in a word of E2M1 codes, as in MXFP4.
+    def _raw_fp4(self, word: Word) -> list[Word]:
+        """The four pairs in a word of E2M1 codes, as in MXFP4, divided by `_FP4_FACTOR`.
 
-        A code's sign, exponent and mantissa are moved to their places in a float16. That gives the
-        level times 2^-15.
+        A code's sign, exponent and mantissa move to their places in the high byte of a float16,
+        four codes at a time.
         """
-        addend = half2_constant(bias) if bias else MINUS_ZERO
-        levels = []
-        for code_bit in range(0, 16, 4):
-            magnitudes = shifted(word, 9 - code_bit)
-            signs = shifted(word, 12 - code_bit) & MINUS_ZERO
-            scaled_down = self._threads.and_or(magnitudes, 0x0E000E00, signs)
-            levels.append(self._threads.half2_fma(scaled_down, half2_constant(2**15), addend))
-        return levels
+        low_nibbles = self._threads.select_bits(_BYTE_SIGNS, word << 4, word << 1)
+        high_nibbles = self._threads.select_bits(_BYTE_SIGNS, word, word >> 3)
+        pairs = [low_nibbles << 8, high_nibbles << 8, low_nibbles, high_nibbles]
+        return [pair & _FP4_BITS for pair in pairs]
 
     def _table_levels(self, word: Word, bias: int) -> list[Word]:
         """The four pairs in a word of 4-bit codes that index a table of 16, as in IQ4_NL.
@@ -183,7 +231,7 @@ class Dequantizer:
         words = self._k_steps[k_step]
         lane_in_quad = threads.lane_in_quad()
         low_words = words[layout.codes.words :]
-        high_words = self._header[layout.block_scales.words + layout.group_scales.words :]
+        high_words = self.header[layout.block_scales.words + layout.group_scales.words :]
 
         def indices_of_both_rows(entry: int) -> Word:
             low_bytes = layout.grid_low_bytes.unpack(low_words.__getitem__, entry)
@@ -215,21 +263,25 @@ class Dequantizer:
     def _compute_group_factors(self, group: int) -> list[Word]:
         """A half2 of the two rows' scales for a group, then one of their minimums if they exist."""
         threads, fmt = self._threads, self._format
-        block = group * fmt.group // fmt.block
         factors = []
         for kind, number in enumerate(fmt.numbers):  # kind 0 is the scale, and 1 the minimum
-            factor = threads.per_thread(ONE)
-            if number.nbytes:
-                index = block * len(fmt.numbers) + kind
-                factor = self._layout.block_scales.unpack(self._header.__getitem__, index)
+            factor = self._block_number(kind, group) if number.nbytes else threads.per_thread(ONE)
             if number.encoding == "e8m0":
-                first_row = decode_number(number, factor)
-                second_row = decode_number(number, factor >> 16)
-                factor = threads.pack_half2(first_row, second_row)
+                factor = threads.pack_half2(*self._e8m0_scales(factor))
             if fmt.group_fields:
                 factor = threads.half2_fma(self._group_field(kind, group), factor, MINUS_ZERO)
             factors.append(factor)
         return factors
+
+    def _block_number(self, kind: int, group: int) -> Word:
+        """The stored bits of the scale or the minimum of a group's block, a row in each half."""
+        fmt = self._format
+        block = group * fmt.group // fmt.block
+        index = block * len(fmt.numbers) + kind
+        return self._layout.block_scales.unpack(self.header.__getitem__, index)
+
+    def _e8m0_scales(self, bits: Word) -> list[jax.Array]:
+        return [decode_number(self._format.scale, row_bits) for row_bits in (bits, bits >> 16)]
 
     def _group_field(self, kind: int, group: int) -> Word:
         """The two rows' group scales (kind 0) or group minimums (kind 1), as a half2.
@@ -239,7 +291,7 @@ class Dequantizer:
         threads, packing = self._threads, self._layout.group_scales
         field = self._format.group_fields[kind]
         constant = self._format.numbers[kind].factor
-        words = self._header[self._layout.block_scales.words :]
+        words = self.header[self._layout.block_scales.words :]
         index = kind * field.count + group
         if field.minifloat:
             over_256 = minifloat_bits(packing.unpack(words.__getitem__, index), BOTH_HALVES)

@@ -8,6 +8,7 @@ rows]. The RMS norm, the biases, the gated activation and the residual are all f
             columns of x into shared memory, as float16.
     warp    takes a quarter of the block's columns. It streams its weights into registers,
             dequantizes them there, and multiplies with `mma`, the tokens being the 8-wide side.
+            One token alone takes a cheaper way; see group_sums.py.
 
 The warps' sums meet in shared memory, where thread 16 * token + row runs the epilogue. If the rows
 give too few blocks, split-K divides the columns among several.
@@ -88,7 +89,7 @@ class _Group:
 
 def fits_shared_memory(config: KernelConfig, projection: Projection, block_tokens: int) -> bool:
     """Whether a block can stage so many whole rows of x."""
-    x_words = ColumnPartition.choose(config, projection, max_splits=1).shared_words(block_tokens)
+    x_words = ColumnPartition.choose(config, projection, block_tokens, max_splits=1).shared_words
     return x_words + _WARP_SUM_WORDS <= config.max_shared_words
 
 
@@ -112,7 +113,7 @@ def matvec(
         num_groups = ceil_div(num_tokens, block_tokens)
         splits_to_fill_gpu = config.blocks_to_fill_gpu // (num_groups * row_blocks)
         max_splits = max(1, min(splits_to_fill_gpu, MAX_SPLIT_K))
-    partition = ColumnPartition.choose(config, projection, max_splits)
+    partition = ColumnPartition.choose(config, projection, block_tokens, max_splits)
     if choices and sums_experts:
         split_k = SplitK(num_tokens * row_blocks, num_splits=choices.top_k, values_per_thread=1)
     else:
@@ -130,6 +131,10 @@ def matvec(
             threads, shared_x, num_tokens=block_tokens, row_words=partition.block_columns // 2
         )
         reduce_splits = partial(split_k.reduce, threads, workspace=workspace, counters=counters)
+        if projection.x.norm and config.tile.prefetch:
+            # Once x is there, the norm's weights are needed at once, and no cache still has them.
+            is_first = (threads.index() == 0) & (threads.per_thread(row_block) == 0)
+            threads.prefetch_l2(projection.x.norm.weight, 0, projection.x.columns, is_first)
         if is_routed:  # the previous kernel decides which weights to load
             threads.wait_for_previous_kernel()
         if choices:
@@ -145,13 +150,17 @@ def matvec(
             )
             if not is_routed:
                 threads.wait_for_previous_kernel()
+            if block_tokens == 1 and (is_routed or num_groups == 1):
+                # It has no padding to skip, and reading `live` would delay the loads of x.
+                multiply(segment, mainloop, live_tokens=1)
+                return
             remaining_tokens = jnp.minimum(projection.live[0], num_tokens) - group.first_token
             live_tokens = jnp.minimum(remaining_tokens, block_tokens)
             # A lone group is never padding, and a branch would delay its first weight loads.
             has_work = num_groups == 1 or live_tokens > 0
             pl.when(has_work)(partial(multiply, segment, mainloop, live_tokens))
 
-        def multiply(segment: Segment, mainloop: MatvecMainloop, live_tokens: jax.Array) -> None:
+        def multiply(segment: Segment, mainloop: MatvecMainloop, live_tokens: Any) -> None:
             # The epilogue's loads are issued first, so that the main loop hides their latency.
             token = threads.index() >> 4
             row = mainloop.row_tile * TILE_ROWS + (threads.index() & 15)
@@ -166,10 +175,8 @@ def matvec(
                 first_column=mainloop.first_column,
                 norm_scratch=warp_sums,
             )
-            iterations: Any = partition.iterations
-            if sums_experts:
-                iterations = jnp.where(group.is_present, iterations, 0)
-            sums = _sum_over_warps(threads, mainloop.run(staged_x, iterations), warp_sums)
+            accs = mainloop.run(staged_x, is_needed=group.is_present if sums_experts else True)
+            sums = _sum_over_warps(threads, accs, warp_sums)
 
             def epilogue(totals: Sequence[jax.Array]) -> None:
                 segment.store(y, output, apply_scales_and_biases(factors, totals))
@@ -211,7 +218,7 @@ def matvec(
         (projection, projection.codebooks(), choices, split_k.counters()),
         out_type=[output_type, split_k.workspace_type()],
         scratch_types=[
-            shared_array(partition.shared_words(block_tokens)),
+            shared_array(partition.shared_words),
             shared_array(_WARP_SUM_WORDS),
         ],
         grid={"group": num_groups, "split": partition.num_splits, "rows": row_blocks},

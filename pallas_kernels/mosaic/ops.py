@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import reference_delta
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
 from pallas_kernels.composed import ComposedOps, Mlp
@@ -30,6 +29,7 @@ from pallas_kernels.mosaic import embedding, matvec
 from pallas_kernels.mosaic.activations import HEADROOM, Activations
 from pallas_kernels.mosaic.attention import attention
 from pallas_kernels.mosaic.attention_layout import AttentionLayout
+from pallas_kernels.mosaic.convolution import convolve
 from pallas_kernels.mosaic.delta_rule import delta_rule
 from pallas_kernels.mosaic.gemm_route import dequantize_and_gemm
 from pallas_kernels.mosaic.launch import KernelConfig
@@ -50,7 +50,7 @@ from pallas_kernels.operands import (
     group_by_expert,
 )
 from pallas_kernels.routing import Routing, weighted_sum
-from pallas_kernels.tiles import BATCHES, Tile, look_up, supports_int8, tile_key
+from pallas_kernels.tiles import BATCHES, DELTA_NET, Tile, look_up, supports_int8, tile_key
 
 _MIN_MATMUL_BATCH = 2 * MATVEC_TOKENS  # the tiles of smaller batches are settings for `matvec`
 _ROUTING_IMBALANCE = 4  # a popular expert gets this many times the average number of tokens
@@ -74,7 +74,6 @@ class MosaicOps(ComposedOps):
         "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",
     }
     allocate = staticmethod(jnp.zeros_like)
-    convolve = staticmethod(reference_delta.convolve)
     take_rows = staticmethod(embedding.take_rows)
 
     def tile(self, key: str) -> Tile:
@@ -178,6 +177,20 @@ class MosaicOps(ComposedOps):
         output = attention(self._attention_config(heads, len(qkv)), inputs, sinks)
         return output, jax.tree.map(jax.freeze, mutable_cache)
 
+    def convolve(
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        states: jax.Array,
+        heads: DeltaHeads,
+        sequences: SequenceTable,
+        epsilon: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        threads = self._delta_net_threads(len(x))
+        return convolve(
+            threads, x, states, weight=weight, heads=heads, sequences=sequences, epsilon=epsilon
+        )
+
     def delta_rule(
         self,
         qkv: jax.Array,
@@ -188,7 +201,7 @@ class MosaicOps(ComposedOps):
         sequences: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
         return delta_rule(
-            self.threads,
+            self._delta_net_threads(len(qkv)),
             qkv,
             states,
             log_decay=log_decay,
@@ -251,6 +264,9 @@ class MosaicOps(ComposedOps):
     def _attention_config(self, heads: Heads, num_tokens: int) -> KernelConfig:
         key = tile_key(self.architecture, f"attention-{heads.head_dim}", num_tokens)
         return self._config(self.tile(key))
+
+    def _delta_net_threads(self, num_tokens: int) -> Threads:
+        return self._config(self.tile(tile_key(self.architecture, DELTA_NET, num_tokens))).threads
 
     def _config(self, tile: Tile) -> KernelConfig:
         if not is_hopper_or_later(self.architecture):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.experimental.mosaic.gpu as mgpu
@@ -93,9 +93,8 @@ class Threads:
     def wait_for_previous_kernel(self) -> None:
         """With dependent launch, only `constant` loads may touch global memory before this."""
         if self.dependent_launch:
-            recent_plgpu = cast(Any, plgpu)  # mypy may see JAX 0.10, which lacks these
-            recent_plgpu.griddepcontrol_wait()
-            recent_plgpu.griddepcontrol_launch_dependents()
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
 
     def is_last_block(self, counters: Ref, index: Any, num_blocks: Any) -> jax.Array:
         """Whether this block is the last of `num_blocks` to get here, and so sees all their stores.
@@ -246,6 +245,10 @@ class Threads:
     def and_or(self, word: Word, mask: int, other: Any) -> Word:
         """(word & mask) | other in one instruction, where ptxas would choose two."""
         return _instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, other)[0]
+
+    def select_bits(self, mask: int, if_set: Word, if_clear: Word) -> Word:
+        """Takes each bit from one of two words, in one instruction."""
+        return _instruction("lop3.b32 $0, $1, $2, $3, 0xE2;", if_set, mask, if_clear)[0]
 
     def half2_fma(self, a: Any, b: Any, c: Any) -> Word:
         return _instruction("fma.rn.f16x2 $0, $1, $2, $3;", a, b, c)[0]

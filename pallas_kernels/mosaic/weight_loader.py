@@ -25,6 +25,9 @@ class KStep(NamedTuple):
     def float16_fragments(self) -> list[Word]:
         return self.dequantizer.float16_fragments(self.index_in_record)
 
+    def raw_fragments(self) -> list[Word]:
+        return self.dequantizer.raw_fragments(self.index_in_record)
+
     def int8_fragments(self) -> list[Int8Fragment]:
         return self.dequantizer.int8_fragments(self.index_in_record)
 
@@ -47,11 +50,10 @@ class WeightLoader:
         return fragments(self.linear.matrix.format)
 
     def load(self, row_tile: Any, first_column: Any, num_columns: int) -> Records:
-        first_record = self._record_index(row_tile, first_column, num_columns)
         sections = range(len(self.layout.sections))
         return [
-            [self._load_section(first_record + i, section) for section in sections]
-            for i in range(num_columns // self.layout.record_columns)
+            [self._load_section(record, section) for section in sections]
+            for record in self._record_indices(row_tile, first_column, num_columns)
         ]
 
     def prefetch_l2(self, row_tile: Any, first_column: Any, num_columns: int, where: Any) -> None:
@@ -74,13 +76,25 @@ class WeightLoader:
         pipeline keeps one loop iteration of weights in flight.
         """
         num_columns = len(records) * self.layout.record_columns
-        next_record = self._record_index(row_tile, next_column, num_columns)
-        for i, sections in enumerate(records):
+        next_records = self._record_indices(row_tile, next_column, num_columns)
+        for sections, next_record in zip(records, next_records, strict=True):
             dequantizer = self.dequantizer(sections)
-            sections[0] = self._load_section(next_record + i, 0)
+            sections[0] = self._load_section(next_record, 0)
             for k_step in range(self.layout.k_steps_per_record):
-                sections[k_step + 1] = self._load_section(next_record + i, k_step + 1)
+                sections[k_step + 1] = self._load_section(next_record, k_step + 1)
                 yield KStep(dequantizer, k_step)
+
+    def _record_indices(self, row_tile: Any, first_column: Any, num_columns: int) -> list[Word]:
+        """The records of these columns. `first_column` is a multiple of `num_columns`."""
+        record_columns = self.layout.record_columns
+        num_records = num_columns // record_columns
+        if self.linear.matrix.words.shape[-2] % num_records == 0:  # the end never cuts such a run
+            first_record = self._record_index(row_tile, first_column, num_columns)
+            return [first_record + i for i in range(num_records)]
+        return [
+            self._record_index(row_tile, first_column + column, record_columns)
+            for column in range(0, num_columns, record_columns)
+        ]
 
     def _record_index(self, row_tile: Any, first_column: Any, num_columns: int) -> Word:
         """The first record of these columns, counted through the whole array."""

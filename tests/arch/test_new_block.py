@@ -19,10 +19,10 @@ from llmdeploy.arch.state import StateSpec
 from llmdeploy.arch.tensor_list import COLUMN_PARALLEL, ROW_PARALLEL
 from llmdeploy.arch.tensors import Role
 from llmdeploy.arch.work import Work
-from llmdeploy.layers.batch import last_rows, store_by_slot
 from llmdeploy.layers.registry import IMPLEMENTATIONS, Implementation
 from llmdeploy.layers.tensor_parallel import row_parallel_project
 from llmdeploy.plans.saved import read_plan, save_plan
+from pallas_kernels.operands import last_rows, store_by_slot
 from tests.kit.editing import rewrite, stored_tensors
 from tests.kit.logits import generate_greedy, recipe
 from tests.kit.reference import Reference

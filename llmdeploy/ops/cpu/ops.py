@@ -38,6 +38,7 @@ from pallas_kernels.operands import (
     RMSNorm,
     SequenceTable,
 )
+from pallas_kernels.reference_delta import advance_conv_states
 
 _MAX_DECODE_TOKENS = 4  # a step of up to so many tokens is limited by memory bandwidth
 
@@ -165,11 +166,12 @@ class CpuOps(ComposedOps):
         self,
         x: jax.Array,
         weight: jax.Array,
-        history: jax.Array,
+        states: jax.Array,
         heads: DeltaHeads,
         sequences: SequenceTable,
         epsilon: float,
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, jax.Array]:
+        history, states = advance_conv_states(x, states, sequences, weight.shape[1] - 1)
         arrays = {
             "x": x,
             "weight": weight,
@@ -187,7 +189,7 @@ class CpuOps(ComposedOps):
             epsilon=epsilon,
         )
         outputs = kernel(arrays, y=jax.ShapeDtypeStruct(x.shape, jnp.float32))
-        return outputs["y"].reshape(len(x), -1, heads.head_dim)
+        return outputs["y"].reshape(len(x), -1, heads.head_dim), states
 
     def delta_rule(
         self,

@@ -120,6 +120,8 @@ class SyntheticBatch:
             "table": table,
             "token_sequences": _padded(sequences.repeat(query_lens)[:num_rows], num_rows),
         }
+        if spec.num_rejected is not None:
+            arrays["num_rejected"] = np.zeros(max_sequences, np.int32)
         if spec.num_kept is not None:  # the last token of a longer chunk is a draft token
             arrays["num_kept"] = _padded(np.maximum(query_lens - 1, 1), max_sequences)
         return replace(spec, **arrays)

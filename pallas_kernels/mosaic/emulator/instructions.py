@@ -214,6 +214,9 @@ class Emulated(Threads):
     def and_or(self, word: Word, mask: int, other: Any) -> Word:
         return (word & mask) | other
 
+    def select_bits(self, mask: int, if_set: Word, if_clear: Word) -> Word:
+        return (if_set & mask) | (if_clear & ~mask)
+
     def half2_fma(self, a: Any, b: Any, c: Any) -> Word:
         def run(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
             return _to_half2(_from_half2(a) * _from_half2(b) + _from_half2(c))
