@@ -67,7 +67,7 @@ def compare(args, folder):
             path = quantize(args, mix, folder)
             seconds = time.perf_counter() - start
             logits = logits_by_window(path, text, args.tokens)
-            mean_kl = np.mean(list(map(kl_divergence, exact_logits, logits)))
+            mean_kl = np.mean(list(map(kl_divergence, exact_logits, logits, strict=True)))
             cells += [f"{path.stat().st_size / 2**20:.0f}", f"{seconds:.1f}", f"{mean_kl:.4f}"]
             path.unlink()
         print_row(mix, *cells)

@@ -1,7 +1,5 @@
 """Keeps a password or token that is part of a URL out of messages and process lists."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

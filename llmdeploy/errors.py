@@ -1,7 +1,5 @@
 """Failures that a user can act on. The command line prints their text and exits with `status`."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

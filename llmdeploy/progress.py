@@ -1,7 +1,5 @@
 """llmdeploy's logger, and progress reports on standard error."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Where llmdeploy keeps its files, and how it writes them atomically."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import uuid

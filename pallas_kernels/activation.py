@@ -1,7 +1,5 @@
 """The gated activations of feed-forward layers, written once for every kind of kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

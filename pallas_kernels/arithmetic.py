@@ -1,16 +1,12 @@
 """Integer arithmetic for Python numbers and traced values alike. Imports no JAX."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar
-
-_Integer = TypeVar("_Integer")
+from typing import Any
 
 
-def ceil_div(value: _Integer, divisor: Any) -> _Integer:
+def ceil_div[Integer](value: Integer, divisor: Any) -> Integer:
     number: Any = value
     return -(-number // divisor)
 
 
-def round_up(value: _Integer, multiple: Any) -> _Integer:
+def round_up[Integer](value: Integer, multiple: Any) -> Integer:
     return ceil_div(value, multiple) * multiple

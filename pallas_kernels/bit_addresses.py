@@ -4,8 +4,6 @@ A bit's address is 8 times its byte's offset in the block, plus its place in tha
 function returns [values, bits of a value], with a value's least significant bit first.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 

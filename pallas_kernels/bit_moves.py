@@ -4,14 +4,13 @@ A layout only says which bit of the GGUF blocks lands in each bit of its words. 
 that into a table of rotations and masks, which the one vector loop in `bit_moves_llvm.py` runs.
 """
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np
 
 from pallas_kernels.formats import Format
 from pallas_kernels.planes import UNUSED
+lazy from pallas_kernels.bit_moves_llvm import move_bits  # planning need not import LLVM
 
 _CHUNK_WORDS = 16  # the compiled loop reads and writes so many words of a record at a time
 _CHUNK_BYTES = 4 * _CHUNK_WORDS
@@ -110,8 +109,6 @@ class BitMoves:
     def _run(
         self, source: np.ndarray, starts: np.ndarray, chunk_starts: np.ndarray, out: np.ndarray
     ) -> None:
-        from pallas_kernels.bit_moves_llvm import move_bits  # planning need not import LLVM
-
         move_bits(
             source=source.ctypes.data,
             record_starts=starts.ctypes.data,

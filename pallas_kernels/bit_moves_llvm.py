@@ -5,8 +5,6 @@ builds each output word from rotated and masked input words, and transposes the 
 A call runs on the caller's thread and releases the GIL, so several threads can repack at once.
 """
 
-from __future__ import annotations
-
 import ctypes
 import threading
 from collections.abc import Callable, Iterator

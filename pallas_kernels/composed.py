@@ -4,8 +4,6 @@ A family of kernels implements `project` and inherits the rest, which it may rep
 versions. In all of them, `live` is int32 [2], and only the first live[0] tokens need a result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol

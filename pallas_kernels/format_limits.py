@@ -4,8 +4,6 @@ Every assumption that a backend makes about a row is a condition here, so that a
 handled or refused by name.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import cache
 

@@ -19,8 +19,6 @@ Repacking, quantizing and every kernel are derived from the table `FORMATS`, so 
 only a row there. `format_limits.py` says which rows each backend takes.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal

@@ -19,8 +19,6 @@ Only the types with a codebook (IQ1 to IQ3) have grid indices. A section's words
 vectors of up to four, and the vectors of all lanes or quads lie side by side.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain

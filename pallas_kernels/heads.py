@@ -1,7 +1,5 @@
 """The shapes of one layer's attention heads and of its paged KV cache. Imports no JAX."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 PAGE_SIZE = 64  # tokens in a page of the KV cache

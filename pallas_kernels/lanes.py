@@ -17,8 +17,6 @@ them, and each for all 32 rows in turn, a record holds:
 The quoted *sections* are packed as `planes.py` describes, with a value in each byte of a word.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cache, cached_property

@@ -4,8 +4,6 @@ Loading repacks a matrix from GGUF's row-by-row blocks into the order in which a
 reads it. The weights stay quantized. `lanes.py` and `fragments.py` hold the two layouts.
 """
 
-from __future__ import annotations
-
 from typing import Protocol
 
 import numpy as np

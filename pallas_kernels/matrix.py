@@ -1,7 +1,5 @@
 """A quantized matrix as a JAX value, and how plain XLA dequantizes it from the lanes layout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

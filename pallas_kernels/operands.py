@@ -6,8 +6,6 @@ after another on a single axis, which is padded to the size that the step was co
 results for it.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import jax

@@ -8,8 +8,6 @@ Values of 3, 5 or 6 bits would not fill a slot evenly, so a value's bits are spl
 words of its own, which its bundles fill exactly.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Valid GGUF blocks of random weights, for benchmarks and kernel checks. Imports no JAX."""
 
-from __future__ import annotations
-
 import ml_dtypes
 import numpy as np
 

@@ -1,7 +1,5 @@
 """The matmul in plain XLA and float32, which every fast kernel is checked against."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import jax

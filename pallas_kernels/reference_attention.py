@@ -1,7 +1,5 @@
 """Paged attention in plain XLA and float32, which every fast kernel is checked against."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax import lax

@@ -1,7 +1,5 @@
 """The paged KV cache in plain XLA: writing it, reading it, and which keys a query sees."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

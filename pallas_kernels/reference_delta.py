@@ -1,7 +1,5 @@
 """The gated delta net in plain XLA: its convolution, and its recurrence a chunk at a time."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

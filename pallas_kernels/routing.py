@@ -1,7 +1,5 @@
 """How a mixture of experts chooses each token's experts and weighs them, in plain XLA."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import jax

@@ -7,8 +7,6 @@ the tokens of a step or, for experts, the tokens that one expert typically gets.
 A *route* is one way to compute a key's operation, such as `mma`, `wgmma` or `int8`.
 """
 
-from __future__ import annotations
-
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

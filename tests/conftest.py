@@ -3,12 +3,10 @@ import os
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from packaging.version import Version
 
 import llmdeploy
 from tests.kit import make_gguf, processes, projectors
@@ -21,13 +19,6 @@ if not os.environ.get("LLMDEPLOY_TEST_GPU"):
 os.environ["JAX_NUM_CPU_DEVICES"] = "5"  # the CPU, and four emulated GPUs
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu_kernels") and Version(metadata.version("jax")) < Version(
-        "0.11.2"
-    ):
-        pytest.skip("the GPU kernels need JAX 0.11.2, and so Python 3.12")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -39,7 +39,7 @@ def folder_of(path):
 
 
 def imports_of(path):
-    """Every module or name that it imports, also inside functions and for type checking."""
+    """Every module or name that it imports, also lazily."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -5,8 +5,6 @@ block, subclass `Block` in `arch/blocks/`, write its forward pass in `llmdeploy/
 the two in `layers/registry.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self

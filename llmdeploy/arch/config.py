@@ -1,7 +1,5 @@
 """A model as data: what the planner counts and the runner runs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """What a file in `arch/models/` provides for a family of language models."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Reads a GGUF header into a model of blocks, and checks that the two agree."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from llmdeploy.arch.blocks.embedding import Embedding

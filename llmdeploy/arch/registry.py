@@ -1,7 +1,5 @@
 """The model families that llmdeploy runs. To add one, list its file from `models/` here."""
 
-from __future__ import annotations
-
 from llmdeploy.arch.models import (
     deepseek2,
     gemma4,

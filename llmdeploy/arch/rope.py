@@ -1,7 +1,5 @@
 """Rotary position embeddings (RoPE), with linear and YaRN scaling, and M-RoPE for images."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

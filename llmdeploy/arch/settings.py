@@ -1,7 +1,5 @@
 """Reads an architecture's settings from GGUF metadata, and refuses any that nothing has read."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The arrays that a block keeps between steps: its KV cache, or a recurrent state."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The list in which a block declares its tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -4,8 +4,6 @@ A block is split only if every device gets whole heads and whole quantization bl
 every device computes all of it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 

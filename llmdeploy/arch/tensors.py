@@ -1,7 +1,5 @@
 """What is known of each tensor of a model: its role, and the arrays that it is loaded into."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import IntEnum
 

@@ -1,7 +1,5 @@
 """A vision encoder as data. GGUF keeps it in a file of its own: the projector, or mmproj."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

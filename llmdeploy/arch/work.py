@@ -4,8 +4,6 @@ The planner counts the matrix multiplications from the block's tensors. This is 
 are those of one device.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from pallas_kernels.heads import Heads

@@ -4,18 +4,15 @@ A case times prefill and decode on random tokens. A task times speculation on a 
 fields of `Row` and `TaskRow` are the keys of `bench --json`.
 """
 
-from __future__ import annotations
-
 import random
 import statistics
 import time
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
-
-import tomli
 
 from llmdeploy.engine.request import Request, RequestOutput
 from llmdeploy.errors import InputError
@@ -182,7 +179,7 @@ def _time_case(llm: LLM, case: Case, rng: random.Random) -> _Speeds:
 
 def load_tasks() -> dict[str, str]:
     """Returns each task's prompt, by the task's name."""
-    return tomli.loads(Path(__file__).with_name("tasks.toml").read_text(encoding="utf-8"))
+    return tomllib.loads(Path(__file__).with_name("tasks.toml").read_text(encoding="utf-8"))
 
 
 def measure_task(llm: LLM, task: str, text: str, repeat: int) -> TaskRow:

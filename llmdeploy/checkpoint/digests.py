@@ -1,7 +1,5 @@
 """Hashes a local file's whole content, and caches the hash so that the file is read only once."""
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import os

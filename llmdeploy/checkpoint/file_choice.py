@@ -1,7 +1,5 @@
 """Chooses the model among the files of a folder or a repository."""
 
-from __future__ import annotations
-
 import re
 
 from llmdeploy.checkpoint.file_names import (

@@ -1,7 +1,5 @@
 """What a GGUF file's name says: whether the file is a model, and which quantization it has."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 

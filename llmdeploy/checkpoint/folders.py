@@ -3,14 +3,14 @@
 `huggingface_hub` is slow to import, so it is imported only where a repository is used.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Protocol
+
+lazy from huggingface_hub import HfFileSystem, hf_hub_download, try_to_load_from_cache
 
 from llmdeploy.checkpoint.digests import content_digest
 from llmdeploy.checkpoint.hub_cache import is_weights_file
@@ -111,8 +111,6 @@ class HubFolder:
             with self.fetch(name).open("rb") as file:
                 yield file
             return
-        from huggingface_hub import HfFileSystem
-
         path = f"{self._repository}/{name}"
         with (
             translate_hub_errors(self._repository),
@@ -121,8 +119,6 @@ class HubFolder:
             yield remote_file
 
     def fetch(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
         if path := self._downloaded_path(name):
             return path
         if is_weights_file(name):  # The hub's own progress bar shows only on a terminal.
@@ -139,8 +135,6 @@ class HubFolder:
         return repr((self._commit, sorted(names)))
 
     def _downloaded_path(self, name: str) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
         path = try_to_load_from_cache(self._repository, name, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
 

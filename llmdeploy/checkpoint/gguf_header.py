@@ -4,8 +4,6 @@ A GGUF file holds, in this order: the magic and a version, the numbers of tensor
 entries, the metadata, an entry for each tensor, padding, and the tensors' data.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 from typing import IO, Any, NamedTuple

@@ -1,7 +1,5 @@
 """What is known of a model without reading its weights: its metadata and its list of tensors."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

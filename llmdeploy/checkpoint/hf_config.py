@@ -1,7 +1,5 @@
 """Reads the config.json of a Hugging Face checkpoint, and translates it to GGUF's metadata."""
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any

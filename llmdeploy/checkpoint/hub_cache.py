@@ -1,8 +1,8 @@
 """Reads the Hugging Face cache, which llama.cpp, `hf download` and transformers fill too."""
 
-from __future__ import annotations
-
 from pathlib import Path
+
+lazy from huggingface_hub import constants
 
 
 def is_weights_file(name: str) -> bool:
@@ -37,6 +37,4 @@ def downloaded_commits(repository: str, revision: str) -> list[str]:
 
 
 def _repository_folder(repository: str) -> Path:
-    from huggingface_hub import constants
-
     return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"

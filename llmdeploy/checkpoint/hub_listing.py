@@ -1,7 +1,5 @@
 """Asks the hub for a revision's commit and file names, and caches the answers for offline use."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re
@@ -10,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+lazy from huggingface_hub import HfApi
 
 from llmdeploy.checkpoint.hub_cache import (
     downloaded_commits,
@@ -112,8 +112,6 @@ def _cached_listing(repository: str, revision: str) -> _Listing | None:
 
 
 def _request_listing(repository: str, revision: str) -> _Listing:
-    from huggingface_hub import HfApi
-
     # One command opens a folder many times, and must not wait for a timeout at each.
     if repository in _last_failures:
         failure_time, failure = _last_failures[repository]

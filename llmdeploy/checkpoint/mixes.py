@@ -3,8 +3,6 @@
 A mix has a base type for most matrices, and gives more bits to those whose errors matter most.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from llmdeploy.checkpoint.header import block_size

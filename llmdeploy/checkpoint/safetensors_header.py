@@ -1,7 +1,5 @@
 """Reads the headers of a dense checkpoint in safetensors as if they were one GGUF header."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Any

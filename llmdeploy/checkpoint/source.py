@@ -1,7 +1,5 @@
 """Turns a recipe's `model.source` into the files to read, and the header of the model to run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 

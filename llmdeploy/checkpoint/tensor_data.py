@@ -1,7 +1,5 @@
 """Reads tensors a few rows at a time, so that memory never holds a second copy of the model."""
 
-from __future__ import annotations
-
 import os
 from contextlib import ExitStack
 

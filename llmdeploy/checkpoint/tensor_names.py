@@ -1,7 +1,5 @@
 """GGUF's conventions for the names of tensors."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Works out the type that each tensor has under a recipe's `quantization`, from headers alone."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 

@@ -1,7 +1,5 @@
 """The commands that plan, start, watch and stop deployments."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -30,6 +28,13 @@ from llmdeploy.errors import InputError, MachineError
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.saved import plan_as_json, save_plan
 from llmdeploy.progress import log
+lazy from llmdeploy.deploy import lifecycle
+lazy from llmdeploy.deploy.lifecycle import deploy
+lazy from llmdeploy.runner.startup import follow
+lazy from llmdeploy.serve.batch import run_batch
+lazy from llmdeploy.serve.server import serve
+lazy from llmdeploy.serve.startup import announce_ready
+lazy from llmdeploy.serve.terminal_chat import run_chat
 
 commands = typer.Typer()
 NameArgument = Annotated[str, typer.Argument(help="As `status` lists it.")]
@@ -100,8 +105,6 @@ def apply(
     if replace and not detach:
         raise InputError("--replace needs --detach")
     if detach:
-        from llmdeploy.deploy.lifecycle import deploy
-
         record = deploy(desired, rank, replace=replace)
         print(record.url or record.name)
         return
@@ -114,21 +117,12 @@ def _run_in_foreground(
     plan: Plan, rank: int, *, input_path: Path | None, output_path: Path | None
 ) -> None:
     if rank != 0:  # Only rank 0 takes requests. The other hosts run the steps that it sends them.
-        from llmdeploy.runner.startup import follow
-        from llmdeploy.serve.startup import announce_ready
-
         follow(plan, rank, on_ready=lambda: announce_ready(""))
     elif plan.serving.mode == "server":
-        from llmdeploy.serve.server import serve
-
         serve(plan)
     elif plan.serving.mode == "chat":
-        from llmdeploy.serve.terminal_chat import run_chat
-
         run_chat(plan)
     else:
-        from llmdeploy.serve.batch import run_batch
-
         run_batch(plan, input_path, output_path)
 
 
@@ -168,7 +162,5 @@ def logs(
 @commands.command()
 def destroy(name: NameArgument) -> None:
     """Stop a deployment and forget it. Models stay."""
-    from llmdeploy.deploy import lifecycle
-
     lifecycle.destroy(name)
     log.info("Destroyed %s", name)

@@ -1,7 +1,5 @@
 """`import` makes a recipe from a llama.cpp command. `export` hands one to systemd or Kubernetes."""
 
-from __future__ import annotations
-
 import os
 from typing import Annotated
 
@@ -20,6 +18,9 @@ from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.saved import check_pins, read_plan
 from llmdeploy.runner.cluster_access import check_cluster_access
 from llmdeploy.spec.loading import load_recipe
+lazy from llmdeploy.deploy.kubernetes import render_manifests
+lazy from llmdeploy.deploy.llama_import import import_command
+lazy from llmdeploy.deploy.systemd import render_unit, settings_for_unit
 
 commands = typer.Typer()
 export_commands = typer.Typer(help="Print a unit or a manifest.", no_args_is_help=True)
@@ -32,8 +33,6 @@ commands.add_typer(export_commands, name="export")
 )
 def import_(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Print the recipe for a llama-server, llama-cli or llama-bench command line."""
-    from llmdeploy.deploy.llama_import import import_command
-
     print(import_command(command), end="")
 
 
@@ -42,8 +41,6 @@ def export_systemd(
     recipe: RecipeOrPlanArgument, settings: SetOption = None, rank: RankOption = None
 ) -> None:
     """Print a service that runs this installation as this user."""
-    from llmdeploy.deploy.systemd import render_unit, settings_for_unit
-
     settings = settings or []
     saved_plan = None if settings else read_plan(recipe)
     plan = check_pins(saved_plan) if saved_plan else make_plan(load_recipe(recipe, settings))
@@ -63,8 +60,6 @@ def export_kubernetes(
     image: Annotated[str, typer.Option(help="An image with llmdeploy installed.")] = "llmdeploy",
 ) -> None:
     """Print manifests with the recipe, a Service, storage and the pods."""
-    from llmdeploy.deploy.kubernetes import render_manifests
-
     loaded = load_recipe(recipe, settings or ())
     plan = make_plan(loaded)
     _check_exportable(plan)

@@ -1,7 +1,5 @@
 """The `llmdeploy` command. Results go to standard output, and all else to standard error."""
 
-from __future__ import annotations
-
 import io
 import json
 import logging

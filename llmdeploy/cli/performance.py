@@ -1,7 +1,5 @@
 """The commands that measure speed: `bench` and `tune`."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import asdict
@@ -19,6 +17,14 @@ from llmdeploy.errors import InputError
 from llmdeploy.progress import log
 from llmdeploy.spec.loading import load_recipe
 from llmdeploy.spec.values import parse_token_count
+lazy from llmdeploy.bench.measure import (
+    Case,
+    load_tasks,
+    measure_case,
+    measure_task,
+    plan_for_cases,
+)
+lazy from llmdeploy.tune.command import tune_plan
 
 _DEFAULT_TUNED_PROFILE = Path("tuned.toml")
 
@@ -39,8 +45,6 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time the program that `apply` would run."""
-    from llmdeploy.bench.measure import Case, load_tasks, measure_case, measure_task, plan_for_cases
-
     combinations = product(
         _parse_counts("--prompt", prompt, minimum=1),
         _parse_counts("--depth", depth, minimum=0),
@@ -82,8 +86,6 @@ def tune(
             f"only the pallas kernels have settings, and this plan runs {plan.kernels.family}"
         )
     os.environ["JAX_PLATFORMS"] = "cpu"  # Only the tuner's worker processes open the GPU.
-    from llmdeploy.tune.command import tune_plan
-
     step_sizes = _parse_counts("--tokens", tokens, minimum=1) if tokens else None
     tune_plan(plan, out, step_sizes)
     log.info("Use it with `profile: %s`", out)

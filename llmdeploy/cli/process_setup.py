@@ -1,7 +1,5 @@
 """Prepares the command's own process to run a plan."""
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -1,7 +1,5 @@
 """The commands `profile list`, `profile show` and `profile probe`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import tomli_w
@@ -11,6 +9,7 @@ from llmdeploy.cli import render
 from llmdeploy.progress import log
 from llmdeploy.spec.loading import builtin_names, load_profile
 from llmdeploy.spec.profile import Profile
+lazy from llmdeploy.tune.probe import probe
 
 commands = typer.Typer(help="Hardware profiles.", no_args_is_help=True)
 
@@ -32,8 +31,6 @@ def show_profile(
 @commands.command("probe")
 def probe_profile() -> None:
     """Measure this machine, and print a profile that is fit to commit."""
-    from llmdeploy.tune.probe import probe
-
     detected = load_profile("auto")
     for notice in detected.notices:
         log.warning(notice)

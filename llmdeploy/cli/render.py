@@ -1,10 +1,8 @@
 """Prints messages, benchmarks, deployments and profiles for a terminal."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.panel import Panel
 from rich.text import Text
@@ -12,9 +10,7 @@ from rich.text import Text
 from llmdeploy.cli.terminal import console, plain_table
 from llmdeploy.spec.profile import Profile
 from llmdeploy.units import format_bytes
-
-if TYPE_CHECKING:
-    from llmdeploy.bench.measure import Row, TaskRow
+lazy from llmdeploy.bench.measure import Row, TaskRow
 
 
 def show_message(message: str, *, prominent: bool) -> None:

@@ -1,7 +1,5 @@
 """Prints a Plan for a terminal."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 

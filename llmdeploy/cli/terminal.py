@@ -1,7 +1,5 @@
 """The console and the plain tables that all commands print to, within 100 columns."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 
 from rich.console import Console

@@ -1,7 +1,5 @@
 """What applying a plan would do to a deployment that is running."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from typing import Any

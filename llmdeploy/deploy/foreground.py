@@ -1,7 +1,5 @@
 """Records the memory of each `apply` run without `--detach`, so that others plan around it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress

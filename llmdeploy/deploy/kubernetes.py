@@ -4,8 +4,6 @@ One host becomes a Deployment, and several become a StatefulSet with a pod for e
 travels in a ConfigMap, and `kubernetes_pod.py` describes the pods that read it.
 """
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 from typing import Any

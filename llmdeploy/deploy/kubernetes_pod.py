@@ -3,8 +3,6 @@
 `name` is the deployment's DNS label. The ConfigMap and the Secret have that name too.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from llmdeploy.deploy.processes import DRAIN_SECONDS

@@ -1,7 +1,5 @@
 """Turns a deployment's name, which may be any text, into a label for file names and DNS."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 

@@ -1,7 +1,5 @@
 """Starts, replaces and destroys deployments. This is `apply --detach` and `destroy`."""
 
-from __future__ import annotations
-
 import http.client
 import os
 import shutil
@@ -155,7 +153,7 @@ def _accepts_key(url: str, key: str) -> bool:
         try:
             connection.request("GET", "/v1/models", headers={"Host": "localhost", "x-api-key": key})
             return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
+        except OSError, http.client.HTTPException:
             return False
 
 

@@ -1,7 +1,5 @@
 """Parses a llama.cpp command line. No message here repeats a value, since it might be a secret."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Translates llama.cpp's flags for threads, GPU offloading and GPU splits into recipe keys."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -4,8 +4,6 @@ Each function here gives a part of the recipe, with None for a key that is to be
 recipe will behave differently from llama.cpp, the function adds a comment that says so.
 """
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Plans against what is already running on this machine."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from dataclasses import dataclass

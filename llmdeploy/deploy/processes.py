@@ -1,7 +1,5 @@
 """Starts and stops the process of a deployment, which runs `llmdeploy apply PLAN_FILE`."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

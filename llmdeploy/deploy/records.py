@@ -9,8 +9,6 @@ Each deployment has a folder under `deployments/` in the state folder, which hol
     switcher.pid     the process that last replaced it; see `switching.py`
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os
@@ -160,7 +158,7 @@ def switcher_process(name: str) -> psutil.Process | None:
     path = switcher_pid_file(name)
     try:
         return process_holding_file(int(path.read_text()), path)
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return None
 
 

@@ -9,8 +9,6 @@ deployment's lock to a switcher process, and only watches. The two exchange thes
     switcher: the outcome, as JSON with either "record" or "error"
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import os
@@ -63,7 +61,7 @@ def switch_to(
         try:
             while not select.select([switcher.stdout], [], [], POLL_SECONDS)[0]:
                 while_waiting()
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             log.info("The replacement goes on in the background; see `llmdeploy status`.")
             raise
         while_waiting()

@@ -1,7 +1,5 @@
 """Writes a systemd unit that runs a recipe or a saved plan. This is `export systemd`."""
 
-from __future__ import annotations
-
 import getpass
 import json
 import os

@@ -5,14 +5,12 @@ and the output processor hands them to the requests. With async scheduling, a st
 before the tokens of the previous one are read, so that the device never waits for the host.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +23,7 @@ from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.engine.speculation.speculator import make_speculator
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.spec.machine import usable_threads
-
-if TYPE_CHECKING:
-    from llmdeploy.runner.startup import LoadedModel
+lazy from llmdeploy.runner.startup import LoadedModel
 
 _HEARTBEAT_SECONDS = 1.0  # how often an idle engine tells a cluster's other hosts that it is alive
 

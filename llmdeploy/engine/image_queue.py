@@ -1,16 +1,12 @@
 """Encodes the images that sequences have reached, in slices of time between the engine's steps."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from llmdeploy.engine.sequence import EncodedImage, SequenceState
 from llmdeploy.images.loading import PromptImage
-
-if TYPE_CHECKING:
-    from llmdeploy.runner.image_encoder import Encoding, ImageEncoder
+lazy from llmdeploy.runner.image_encoder import Encoding, ImageEncoder
 
 _MAX_SLICE_SECONDS = 1.0
 

@@ -9,8 +9,6 @@ only at a whole page or where an earlier prompt or answer ended: a hit that coul
 give away an earlier prompt token by token.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

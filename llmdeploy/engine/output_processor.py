@@ -1,7 +1,5 @@
 """Hands a step's results to the requests: verifies draft tokens, and calls the callbacks."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The prefix cache's policy: where a sequence may resume, and what it leaves for later ones."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from llmdeploy.engine.kv_cache_manager import KVCacheManager, PrefixHit, round_down_to_page

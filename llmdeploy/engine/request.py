@@ -3,8 +3,6 @@
 The engine's own progress with a request is private to it, and lives in `sequence.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -3,8 +3,6 @@
 `runner/sampling_metadata.py` defines the arrays. To add a sampler, see docs/extending.md.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 

@@ -5,8 +5,6 @@ are available, so none is preempted. A step holds the decoding sequences first, 
 chunked prefill as fits its token budget.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The engine's state for one request, from its submission until it ends."""
 
-from __future__ import annotations
-
 import random
 import sys
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Ends a model's reasoning once it has used its budget of tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

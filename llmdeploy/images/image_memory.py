@@ -1,7 +1,5 @@
 """Bounds the memory of images, over all requests: a 10 kB PNG can take 1 GB to decode."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor

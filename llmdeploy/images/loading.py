@@ -1,7 +1,5 @@
 """Fetches, decodes and resizes a request's images, within limits."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import http.client

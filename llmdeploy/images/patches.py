@@ -1,7 +1,5 @@
 """Cuts an image into the patches that a vision encoder takes."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from llmdeploy.arch.vision import VisionConfig

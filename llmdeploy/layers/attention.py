@@ -1,7 +1,5 @@
 """Multi-head and grouped-query attention."""
 
-from __future__ import annotations
-
 import jax
 
 from llmdeploy.arch.blocks.attention import Attention

@@ -1,7 +1,5 @@
 """A step's batch inside the compiled program, from which blocks derive their metadata."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

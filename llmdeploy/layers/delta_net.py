@@ -4,8 +4,6 @@ The recurrent state cannot be rolled back, so draft tokens leave it as it was. T
 kept as pending, and the next step first applies those of the accepted ones.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The token embedding."""
 
-from __future__ import annotations
-
 import jax
 from jax import lax
 

@@ -1,7 +1,5 @@
 """Multi-head latent attention (MLA), with the key projection absorbed into the queries."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

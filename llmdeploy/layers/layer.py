@@ -1,7 +1,5 @@
 """Runs a block, or a layer of blocks, of a language model or a vision encoder."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

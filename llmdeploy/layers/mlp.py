@@ -1,7 +1,5 @@
 """The dense feed-forward network."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

@@ -1,7 +1,5 @@
 """The mixture of experts."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import jax

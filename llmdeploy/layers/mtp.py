@@ -5,8 +5,6 @@ the token after. Every ordinary step runs it, to keep its KV cache current. An M
 alone.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

@@ -1,7 +1,5 @@
 """What all attention over the paged KV cache shares: its metadata for a step, and the call."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

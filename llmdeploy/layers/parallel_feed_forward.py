@@ -1,7 +1,5 @@
 """An MLP and a mixture of experts side by side."""
 
-from __future__ import annotations
-
 import jax
 
 from llmdeploy.arch.blocks.parallel_feed_forward import ParallelFeedForward

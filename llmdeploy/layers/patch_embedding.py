@@ -1,7 +1,5 @@
 """The first block of a vision encoder. Its metadata is the result of `position_lookup`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """The last block of a vision encoder. The patches of each token are next to each other."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

@@ -1,7 +1,5 @@
 """Pairs each kind of block with its forward pass. This is the only list of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

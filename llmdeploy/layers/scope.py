@@ -1,7 +1,5 @@
 """All that a block's forward pass is given: its weights, kernels, state and metadata."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """The collectives of tensor parallelism. Each does nothing for a block that is not split."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax import lax

@@ -4,8 +4,6 @@ Every patch attends to all, but only a chunk is computed at a time, so that one 
 serves any image. So `write_cache` first runs for every chunk, and then `forward` does.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, NamedTuple
 

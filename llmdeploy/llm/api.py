@@ -3,8 +3,6 @@
 It turns a prompt and options into a request for the engine, and the engine's tokens into text.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +25,10 @@ from llmdeploy.text.detokenizer import Detokenizer, ReplyDelta
 from llmdeploy.text.grammar import GrammarMatcher
 from llmdeploy.text.prompt_processor import Prompt, PromptProcessor
 
+# These load JAX, which must not happen before a model is started.
+lazy from llmdeploy.runner.memory_usage import describe_memory, measure_memory
+lazy from llmdeploy.runner.startup import load_model, open_model
+
 # A listener is called on the engine's thread, with what each token adds or with a failure.
 Listener = Callable[[ReplyDelta | Exception], object]
 
@@ -35,10 +37,6 @@ class LLM:
     """Any number of threads may use it at once; their requests are batched."""
 
     def __init__(self, plan: Plan) -> None:
-        # These load JAX, which must not happen before a model is started.
-        from llmdeploy.runner.memory_usage import describe_memory
-        from llmdeploy.runner.startup import load_model, open_model
-
         self.plan = plan
         for notice in plan.notices:
             log.warning(notice)
@@ -78,8 +76,6 @@ class LLM:
 
     def memory(self) -> dict[str, Counter[str]]:
         """Returns the bytes that each pool really holds, named as in the Plan's `memory`."""
-        from llmdeploy.runner.memory_usage import measure_memory
-
         return measure_memory(self.engine.loaded)
 
     def tokenize(self, text: str) -> list[int]:

@@ -1,7 +1,5 @@
 """Computes the logprobs that a reply reports for each of its tokens."""
 
-from __future__ import annotations
-
 from array import array
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Parses messages and tools in OpenAI's chat form. The other APIs reuse parts of it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
@@ -10,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from llmdeploy.errors import InputError
-from llmdeploy.llm.request_model import FailFastList, Item, RequestModel, describe_validation_error
+from llmdeploy.llm.request_model import FailFastList, RequestModel, describe_validation_error
 from llmdeploy.text.chat import IMAGE_MARK, MAX_MESSAGES, TOO_MANY_MESSAGES, Chat, ChatMessage, Tool
 from llmdeploy.text.json_values import Json
 from llmdeploy.text.tool_call_formats import ToolCall
@@ -107,8 +105,8 @@ def _developer_as_system(role: Any) -> Any:
     return "system" if role == "developer" else role
 
 
-MessageList = Annotated[
-    FailFastList[Item], Field(min_length=1), BeforeValidator(_check_message_count)
+type MessageList[Item] = Annotated[
+    list[Item], Field(fail_fast=True, min_length=1), BeforeValidator(_check_message_count)
 ]
 Content = Annotated[str, BeforeValidator(_flatten_content)]  # given as text or as a list of parts
 ToolArguments = Annotated[str, BeforeValidator(_dump_if_object)]

@@ -1,7 +1,5 @@
 """The options of one request (SamplingParams, in vLLM), and their limits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,17 +1,14 @@
 """The pydantic base class of every object in a request. It never drops a key silently."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-Item = TypeVar("Item")
 # Validation stops at the first bad item, so a million of them do not make a million errors.
-FailFastList = Annotated[list[Item], Field(fail_fast=True)]
+type FailFastList[Item] = Annotated[list[Item], Field(fail_fast=True)]
 
 NeutralValues = Mapping[str, tuple[Any, ...]]
 

@@ -1,7 +1,5 @@
 """The `gemm` kernels as operations, for ROCm and for NVIDIA cards before sm_80."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar

@@ -4,8 +4,6 @@
 and `project_heads`. `pallas_kernels/operands.py` describes the operands and a step's padding.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 

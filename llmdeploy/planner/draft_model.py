@@ -1,7 +1,5 @@
 """Plans the draft model of speculative decoding. It lies whole on the first device."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.checkpoint.header import Header

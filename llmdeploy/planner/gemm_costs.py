@@ -3,8 +3,6 @@
 The counts come from the compiled code. The efficiencies are assumed: none has been measured.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

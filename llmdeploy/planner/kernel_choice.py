@@ -1,7 +1,5 @@
 """Which kernels run a model on a profile, and the sizes that the step is compiled for."""
 
-from __future__ import annotations
-
 from llmdeploy.errors import RecipeError
 from llmdeploy.plans.capacity import Capacity, StepShape
 from llmdeploy.plans.model_plan import Kernels

@@ -1,7 +1,5 @@
 """Refuses a model whose types or sizes a family of kernels cannot compute."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 

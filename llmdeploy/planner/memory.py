@@ -1,7 +1,5 @@
 """What each pool of memory has to hold, and how much of it a plan may use."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Plans around the memory that this machine's GPUs have already given to other processes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

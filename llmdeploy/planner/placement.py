@@ -1,7 +1,5 @@
 """The placements worth predicting: layers dealt out to the GPUs, less what must leave to fit."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

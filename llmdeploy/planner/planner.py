@@ -1,7 +1,5 @@
 """Turns a recipe, a profile and a model's header into a Plan."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """The speeds that a Plan reports, and the figures behind them that are only assumed."""
 
-from __future__ import annotations
-
 from llmdeploy.planner.speed import StepCosts
 from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.plans.plan import Prediction

@@ -1,7 +1,5 @@
 """Plans the vision encoder, at each site where it may run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

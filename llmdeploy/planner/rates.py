@@ -1,7 +1,5 @@
 """What the kernels reach of a profile's figures. Every efficiency behind a prediction is here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Which tensors each of a recipe's placement rules matches."""
 
-from __future__ import annotations
-
 import fnmatch
 import time
 from collections.abc import Sequence

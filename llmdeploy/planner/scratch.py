@@ -4,8 +4,6 @@ XLA lays them out, so these are counts of what each kernel family makes for a bl
 check them against XLA's own analysis.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from llmdeploy.arch.tensors import Role

@@ -1,7 +1,5 @@
 """Finds the fastest split and placement that fit, and the context if the recipe states none."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product

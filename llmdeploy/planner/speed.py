@@ -1,7 +1,5 @@
 """The time that a step takes: a roofline of the profile's figures, at the rates of `rates.py`."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass

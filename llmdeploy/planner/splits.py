@@ -1,7 +1,5 @@
 """How a model may be split among GPUs: by layers, or by tensor or expert parallelism."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from llmdeploy.arch.tensor_parallel import shard_where_possible

@@ -1,7 +1,5 @@
 """A language model before placement, with all that stays the same while the planner searches."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping

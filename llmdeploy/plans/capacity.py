@@ -1,7 +1,5 @@
 """How many requests and tokens a Plan has room for, and the sizes that its step is compiled for."""
 
-from __future__ import annotations
-
 from llmdeploy.arch.state import StateSpec
 from llmdeploy.spec.values import StrictModel
 from pallas_kernels.arithmetic import ceil_div

@@ -4,8 +4,6 @@ Most keys stay. Format 1 described a model layer by layer, at the sizes of one G
 GGUF metadata of format 2 is worked back from that. This needs none of the model's files.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """What makes two plans run the same model, wherever its files are and whatever computes it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llmdeploy.checkpoint.digests import content_digest

@@ -1,7 +1,5 @@
 """One model of a Plan, with where each of its tensors is held and which kernels compute there."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 

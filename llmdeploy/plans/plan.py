@@ -1,7 +1,5 @@
 """The Plan: what the planner decides, and all that the runner is told. It is frozen."""
 
-from __future__ import annotations
-
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.plans.model_plan import ModelPlan, ProjectorPlan
 from llmdeploy.spec.recipe import ServingInterface, SpeculationType

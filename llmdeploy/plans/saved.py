@@ -1,7 +1,5 @@
 """A Plan as a file, which pins the model that it was made for."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -76,7 +74,7 @@ def _plan_data(path: Path) -> dict[str, Any] | None:
         if not path.is_file() or path.stat().st_size > MAX_PLAN_BYTES:
             return None
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+    except OSError, ValueError, RecursionError:
         return None
     return data if isinstance(data, dict) and "format" in data else None
 

@@ -8,8 +8,6 @@ A model is saved as its GGUF metadata and its tensors, never as blocks. So a new
 block changes nothing here. `profile`, `serving` and `tiles` have the keys of profiles and recipes.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt

@@ -1,7 +1,5 @@
 """Translates between a Plan and the public schema in `schema.py`, field by field."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

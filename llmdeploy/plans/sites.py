@@ -4,8 +4,6 @@ A site computes: `cpu`, one GPU such as `gpu:0`, or `gpus` for all of them under
 A pool is memory: a GPU's, which has the GPU's name, or a host's.
 """
 
-from __future__ import annotations
-
 from llmdeploy.spec.profile import Profile
 
 CPU = "cpu"

@@ -1,7 +1,5 @@
 """Gives the GGUF file that a plan runs. If it has to be made, it is kept in the cache."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path

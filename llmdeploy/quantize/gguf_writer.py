@@ -1,7 +1,5 @@
 """Writes a model as a GGUF file with new tensor types, a few rows at a time on many threads."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

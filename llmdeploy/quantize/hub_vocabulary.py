@@ -1,7 +1,5 @@
 """Writes a Hugging Face checkpoint's tokenizer.json and chat template as GGUF metadata."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -5,8 +5,6 @@ works on a block of its own, so no work crosses lanes. `scale_search.py` chooses
 and levels, and this file packs them into the format's bits.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -10,8 +10,6 @@ A weight is approximated as `scale * level + minimum`, where the level is a smal
 Every `Value` here is a vector with one block in each lane.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

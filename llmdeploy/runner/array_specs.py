@@ -3,8 +3,6 @@
 They follow from the same declarations that the planner has counted, so the two cannot differ.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +12,7 @@ import jax.numpy as jnp
 from llmdeploy.arch.tensors import TensorSpec, Weight
 from llmdeploy.layers.layer import LayerState
 from llmdeploy.plans.model_plan import PlacedModel
-from llmdeploy.runner.sites import PlanT, Sites
+from llmdeploy.runner.sites import Sites
 from pallas_kernels.matrix import Matrix
 
 State = list[LayerState]  # for each of the plan's `layers_with_state`
@@ -57,7 +55,7 @@ def state_specs(plan: PlacedModel) -> State:
     ]
 
 
-def placed_weight_specs(sites: Sites[PlanT]) -> dict[str, Any]:
+def placed_weight_specs(sites: Sites[PlacedModel]) -> dict[str, Any]:
     """As `weight_specs`, for all devices together and with their shardings."""
     plan = sites.plan
     specs = {}
@@ -69,7 +67,7 @@ def placed_weight_specs(sites: Sites[PlanT]) -> dict[str, Any]:
     return specs
 
 
-def placed_state_specs(sites: Sites[PlanT]) -> State:
+def placed_state_specs(sites: Sites[PlacedModel]) -> State:
     """As `state_specs`, for all devices together and with their shardings."""
     layers = zip(state_specs(sites.plan), sites.plan.layers_with_state, strict=True)
     return [sites.global_specs(specs, site) for specs, (_, site) in layers]

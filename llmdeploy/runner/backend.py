@@ -1,7 +1,5 @@
 """Configures JAX, and starts the devices that a Plan names."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterator
@@ -15,11 +13,9 @@ from llmdeploy.errors import MachineError
 from llmdeploy.plans.plan import Plan
 from llmdeploy.plans.sites import CPU, cards_of
 from llmdeploy.runner.cluster import join_cluster
-from llmdeploy.runner.kernels import OLDEST_JAX_FOR_GPUS
 from llmdeploy.runner.machine_check import (
     allocator_settings,
     check_machine,
-    missing_plugin_error,
     wrong_machine_error,
 )
 from llmdeploy.runner.sites import Devices
@@ -36,7 +32,7 @@ def open_devices(plan: Plan, rank: int = 0) -> Devices:
     num_gpus = len(plan.profile.cards)
     gpus_per_host = num_gpus // plan.profile.num_hosts
     if kernels.on_gpu:
-        _configure_gpu_allocator(plan, rank)
+        os.environ.update(allocator_settings(plan, rank, os.environ))
     elif kernels.backend == "emulated":
         _request_cpu_devices(1 + gpus_per_host)
     if plan.profile.cluster:
@@ -94,12 +90,6 @@ def _request_cpu_devices(count: int) -> None:
         # This fails if JAX has already started. The caller counts the devices afterwards.
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
-
-
-def _configure_gpu_allocator(plan: Plan, rank: int) -> None:
-    if jax.__version_info__ < OLDEST_JAX_FOR_GPUS:
-        raise missing_plugin_error(plan)
-    os.environ.update(allocator_settings(plan, rank, os.environ))
 
 
 def start_platform(platform: str, rank: int) -> list[jax.Device]:

@@ -4,14 +4,11 @@ Every message travels by JAX's own collectives. Rank 0 sends heartbeats while it
 long silence means that a peer is lost.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -23,9 +20,7 @@ from llmdeploy.runner import jax_private
 from llmdeploy.runner.batch import StateCopy
 from llmdeploy.runner.plan_keys import cluster_digest
 from llmdeploy.spec.profile import Cluster
-
-if TYPE_CHECKING:
-    from llmdeploy.runner.model_runner import ModelRunner
+lazy from llmdeploy.runner.model_runner import ModelRunner
 
 _PEER_TIMEOUT_SECONDS = 30
 _JOIN_TIMEOUT_SECONDS = 600

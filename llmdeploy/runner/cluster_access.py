@@ -1,16 +1,10 @@
 """Checks that a cluster's coordinator would not be open to strangers. Imports no JAX."""
 
-from __future__ import annotations
-
-import re
 import ssl
-from importlib import metadata
 
-from llmdeploy.errors import InputError, MachineError
+from llmdeploy.errors import InputError
 from llmdeploy.plans.plan import Plan
 from llmdeploy.spec.recipe import is_loopback
-
-_OLDEST_JAX_WITH_MTLS = (0, 11, 2)
 
 
 def check_cluster_access(plan: Plan) -> None:
@@ -24,7 +18,6 @@ def check_cluster_access(plan: Plan) -> None:
             cert_file=cluster.mtls_cert_file,
             key_file=cluster.mtls_key_file,
         )
-        _check_jax_supports_mtls()
         return
     host = cluster.coordinator.rpartition(":")[0].strip("[]")
     if not is_loopback(host) and not plan.serving.allow_unauthenticated:
@@ -51,11 +44,3 @@ def _check_mtls_files(*, ca_file: str, cert_file: str, key_file: str) -> None:
             f"mtls_cert_file {cert_file} and mtls_key_file {key_file} "
             f"are not a readable PEM certificate and its unencrypted key: {error.strerror}"
         ) from None
-
-
-def _check_jax_supports_mtls() -> None:
-    version = metadata.version("jaxlib")
-    if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST_JAX_WITH_MTLS:
-        raise MachineError(
-            f"mTLS between hosts needs JAX 0.11.2 or later, on Python 3.12; this is {version}"
-        )

@@ -1,7 +1,5 @@
 """Picks draft tokens from a drafter's logits: the likeliest token, and how likely it is."""
 
-from __future__ import annotations
-
 from concurrent.futures import Executor, Future
 
 import jax

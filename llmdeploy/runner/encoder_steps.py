@@ -1,7 +1,5 @@
 """The four functions that a vision encoder is compiled into, each for one chunk of patches."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Lowers a function to StableHLO for a GPU, in a process that has none."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a vision encoder, in pieces that are short enough to fit between a model's steps."""
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from concurrent.futures import Executor
 from typing import Any

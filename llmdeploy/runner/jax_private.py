@@ -1,14 +1,18 @@
 """Every use that llmdeploy makes of JAX's private API. Look here first when JAX is upgraded."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
+lazy from unittest.mock import patch
 
 import jax
+lazy from jax._src import distributed
+lazy from jax._src.lib import mosaic_gpu
+lazy from jax.experimental.mosaic.gpu import core, utils
+lazy from jax.extend.mlir import ir
+lazy from jax.interpreters import mlir
 
 
 def wait_at_barrier(name: str, timeout_seconds: int) -> None:
@@ -17,8 +21,6 @@ def wait_at_barrier(name: str, timeout_seconds: int) -> None:
     The public barrier, `multihost_utils.sync_global_devices`, is a collective. The first
     collective gives up after 30 s, and that cannot be configured.
     """
-    from jax._src import distributed
-
     client = distributed.global_state.client
     assert client
     client.wait_at_barrier(name, 1000 * timeout_seconds)
@@ -38,10 +40,6 @@ def mosaic_lowering_for(capability: tuple[int, int], shared_memory_bytes: int) -
 
     Mosaic has no setting for its target. It asks the default device, and takes a CPU for an H100.
     """
-    from unittest.mock import patch
-
-    from jax.experimental.mosaic.gpu import core, utils
-
     with (
         patch.object(utils, "_infer_arch", lambda: capability),
         core.artificial_shared_memory_limit(shared_memory_bytes),
@@ -55,10 +53,6 @@ def cached_ptx_version() -> Iterator[None]:
 
     Mosaic runs `ptxas --version` for every cast of a narrow type, and cannot be told the answer.
     """
-    from unittest.mock import patch
-
-    from jax._src.lib import mosaic_gpu
-
     extension = mosaic_gpu._mosaic_gpu_ext
     cached = cache(extension._get_ptxas_isa_version)
     with patch.object(extension, "_get_ptxas_isa_version", cached):
@@ -75,9 +69,6 @@ def mosaic_kernels_in(exported: jax.export.Exported) -> dict[bytes, dict[str, An
     JAX does not list a program's kernels, so this searches its StableHLO. Reading that needs an
     MLIR context with JAX's dialects, which `jax.extend` does not offer.
     """
-    from jax.extend.mlir import ir
-    from jax.interpreters import mlir
-
     mlir_ir: Any = ir  # a star import, whose names a type checker cannot see
     kernels = {}
 

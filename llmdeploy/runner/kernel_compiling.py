@@ -4,8 +4,6 @@ Mosaic caches each kernel that a process has compiled, by the hash of its code. 
 compiled here is therefore ready when XLA reaches it in the step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any

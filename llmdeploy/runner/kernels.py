@@ -1,28 +1,21 @@
 """The operations of the kernel family that a Plan names."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
-import jax
-
-from llmdeploy.errors import MachineError
 from llmdeploy.ops.interface import Ops, XlaOps
 from llmdeploy.plans.model_plan import Kernels
-
-OLDEST_JAX_FOR_GPUS = (0, 11, 2)
+lazy from llmdeploy.ops.cpu.ops import CpuOps
+lazy from llmdeploy.ops.gemm import GemmOps
+lazy from pallas_kernels.gemm.sizes import operand_type
+lazy from pallas_kernels.mosaic.emulator import Emulated
+lazy from pallas_kernels.mosaic.ops import MosaicOps
 
 
 def ops_for(kernels: Kernels) -> Ops:
-    """Each family is imported only when it is used, since each has its own heavy dependencies."""
+    """Each family is imported lazily, since each has its own heavy dependencies."""
     if kernels.family == "cpu":
-        from llmdeploy.ops.cpu.ops import CpuOps
-
         return CpuOps(kernels.target, kernels.threads, kernels.decode_threads)
     if kernels.family == "gemm":
-        from llmdeploy.ops.gemm import GemmOps
-        from pallas_kernels.gemm.sizes import operand_type
-
         return GemmOps(operand_type(kernels.target))
     if kernels.family == "pallas":
         return _pallas_ops(kernels)
@@ -30,10 +23,6 @@ def ops_for(kernels: Kernels) -> Ops:
 
 
 def _pallas_ops(kernels: Kernels) -> Ops:
-    if not kernels.on_gpu and jax.__version_info__ < OLDEST_JAX_FOR_GPUS:
-        raise MachineError("emulating the pallas kernels needs Python 3.12 and a newer JAX")
-    from pallas_kernels.mosaic.ops import MosaicOps
-
     ops = MosaicOps(
         architecture=kernels.target,
         processors=kernels.processors,
@@ -42,6 +31,4 @@ def _pallas_ops(kernels: Kernels) -> Ops:
     )
     if kernels.on_gpu:
         return ops
-    from pallas_kernels.mosaic.emulator import Emulated
-
     return replace(ops, threads=Emulated())

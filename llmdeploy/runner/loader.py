@@ -1,7 +1,5 @@
 """Streams a model's weights into the layouts that its kernels read, and allocates its state."""
 
-from __future__ import annotations
-
 import math
 import mmap
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -28,7 +26,7 @@ from llmdeploy.runner.array_specs import (
     state_specs,
     weight_spec,
 )
-from llmdeploy.runner.sites import PlanT, Sites
+from llmdeploy.runner.sites import Sites
 from llmdeploy.runner.weight_rows import ReadRows, random_rows, stored_rows
 from llmdeploy.spec.machine import usable_threads
 from pallas_kernels.arithmetic import round_up
@@ -41,7 +39,7 @@ _ALIGNMENT = 64  # what XLA needs to use host memory in place
 
 
 def load_weights(
-    sites: Sites[PlanT], stored: tuple[Folder, Header] | None, label: str = "Loading weights"
+    sites: Sites[PlacedModel], stored: tuple[Folder, Header] | None, label: str = "Loading weights"
 ) -> dict[str, Any]:
     """Without a stored model, the weights are random. A weight that another host holds is None."""
     plan = sites.plan
@@ -70,7 +68,7 @@ def load_weights(
     return weights
 
 
-def allocate_state(sites: Sites[PlanT]) -> State:
+def allocate_state(sites: Sites[PlacedModel]) -> State:
     """The KV cache and recurrent states. An array that another host holds is None."""
 
     def allocate(site: str, spec: jax.ShapeDtypeStruct) -> Any:

@@ -5,8 +5,6 @@ threads would only queue for the GIL. A worker uses no GPU: CPU devices stand in
 process that has the cards then compiles what the worker saved, through XLA's own cache.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 import re
@@ -33,6 +31,7 @@ from llmdeploy.runner.sites import Sites
 from llmdeploy.runner.staged_function import Schedule, Stage
 from llmdeploy.runner.workers import JobFailed, Worker
 from llmdeploy.storage import cache_dir, source_digest
+lazy from llmdeploy.runner.lowering_worker import save_step  # it imports this module
 
 # The packages and the environment variables that can change a lowered step.
 _RELEVANT_PACKAGES = re.compile(r"jax|nvidia|numpy|ml.dtypes|gguf|llvmlite", re.IGNORECASE)
@@ -101,9 +100,6 @@ def load_lowered_step(
 
 
 def _lower_in_worker(worker: Worker, job: LoweringJob) -> None:
-    # This module imports the model runner, which imports ours.
-    from llmdeploy.runner.lowering_worker import save_step
-
     with _worker_slots, worker:
         try:
             worker.call(save_step, job)

@@ -1,7 +1,5 @@
 """The job that `lowering` gives a worker process: to save one step as StableHLO."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from unittest.mock import patch

@@ -1,7 +1,5 @@
 """Checks that this machine is the one that a Plan was made for. Imports no JAX."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

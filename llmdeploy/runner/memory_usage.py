@@ -1,7 +1,5 @@
 """Measures the memory that a loaded model really holds, to compare it with its Plan."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 
 import jax

@@ -1,7 +1,5 @@
 """A language model on its devices: its weights, its KV cache and its compiled steps."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor

@@ -4,8 +4,6 @@ Quantization formats, instruction sets and devices are equal only to themselves.
 by name, and the reader puts its own objects in their place.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections.abc import Sequence

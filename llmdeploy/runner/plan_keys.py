@@ -1,7 +1,5 @@
 """Turns a ModelPlan into keys. Each must come out the same in every process."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 

@@ -4,8 +4,6 @@ It runs on the device that holds the logits. It is launched apart from the forwa
 host can compute the grammar masks in the meantime. To add a sampler, see docs/extending.md.
 """
 
-from __future__ import annotations
-
 from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any

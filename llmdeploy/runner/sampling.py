@@ -7,8 +7,6 @@ divided by that of the likeliest token.
 docs/extending.md says how to add a sampler.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

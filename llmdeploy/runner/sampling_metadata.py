@@ -4,8 +4,6 @@
 To add a sampler, see docs/extending.md.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 

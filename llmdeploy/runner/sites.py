@@ -3,13 +3,11 @@
 A site is where a part of the model is computed: the CPU, one GPU, or all GPUs in tensor parallel.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Final, cast
 
 import jax
 import numpy as np
@@ -23,8 +21,6 @@ from llmdeploy.runner.kernels import ops_for
 from llmdeploy.runner.split_tree import SplitTree
 from llmdeploy.runner.staged_function import Schedule, StagedFunction
 from llmdeploy.runner.staging import cut_into_stages
-
-PlanT = TypeVar("PlanT", bound=PlacedModel)
 
 
 @dataclass(frozen=True)
@@ -70,11 +66,11 @@ def _jitted_operation(ops: Ops, name: str) -> Callable[[SplitTree], SplitTree]:
     return jax.jit(call)
 
 
-class Sites(Generic[PlanT]):
+class Sites[PlanT: PlacedModel]:
     """The sites of one model, on the given devices."""
 
     def __init__(self, plan: PlanT, devices: Devices) -> None:
-        self.plan = plan
+        self.plan: Final = plan
         self.all_devices = devices
 
     def ops(self, site: str) -> Ops:

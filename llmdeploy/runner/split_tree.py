@@ -1,7 +1,5 @@
 """Splits a pytree into its arrays and everything else."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any

@@ -3,8 +3,6 @@
 This is how a step runs in pipeline parallel, or with some of its weights offloaded to the CPU.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future

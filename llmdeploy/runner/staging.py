@@ -5,8 +5,6 @@ equation runs where its state is, or else where its largest weight is. One that 
 where the equation before it did. A function whose arrays are all at one site is a single stage.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 from typing import Any
@@ -80,7 +78,7 @@ class _ScheduleBuilder:
 
     def build(self) -> Schedule:
         ordered = self._assign_equations()
-        results = self._jaxpr.outvars
+        results: list[Variable] = self._jaxpr.outvars
         last_read: dict[Variable, int] = {}
         for position, (_, equation) in enumerate(ordered):
             last_read.update(dict.fromkeys(_variables_read(equation), position))

@@ -1,7 +1,5 @@
 """Starts a Plan on its devices: loads the weights, compiles every step, and runs each once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager

@@ -1,7 +1,5 @@
 """Copies within the KV cache and the recurrent states, for the prefix cache."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

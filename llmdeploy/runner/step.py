@@ -3,8 +3,6 @@
 Prefill, decode and the verification of draft tokens are all this function, on different batches.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

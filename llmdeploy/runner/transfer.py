@@ -1,7 +1,5 @@
 """Transfers an array from one device to another, which may belong to another host."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

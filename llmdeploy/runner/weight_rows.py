@@ -1,7 +1,5 @@
 """Where the loader gets one device's share of a weight: from a file, or at random."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable
 from dataclasses import replace

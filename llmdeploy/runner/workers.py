@@ -4,8 +4,6 @@ A function is sent by its name, so it must be defined at the top of a module. Ev
 time of `time.monotonic`.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
@@ -21,12 +19,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+lazy from jax.errors import JaxRuntimeError
 
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.runner import pickling
+lazy from llmdeploy.runner.backend import configure_jax
 
-T = TypeVar("T")
 _JOB_TIMEOUT_SECONDS = 600
 _GRACE_SECONDS = 15  # for which a job that has begun may run past a pool's deadline
 _QUOTED_OUTPUT_CHARS = 3000  # from the end of a dead worker's output
@@ -61,7 +61,7 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.kill()
 
-    def call(self, function: Callable[..., T], *arguments: Any, deadline: float = math.inf) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: Any, deadline: float = math.inf) -> T:
         seconds_left = deadline - time.monotonic()
         if seconds_left <= 0:
             raise OutOfTime("no time was left")
@@ -70,7 +70,7 @@ class Worker:
             self._connection.send_bytes(pickling.dumps((function, arguments)))
             self._wait_for_reply(seconds_left)
             reply: _Reply = pickling.loads(self._connection.recv_bytes())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self.kill()
             raise JobFailed(self._describe_death(process)) from None
         if reply.needs_restart:
@@ -146,7 +146,9 @@ class WorkerPool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def submit(self, function: Callable[..., T], *arguments: Any, priority: float = 0) -> Future[T]:
+    def submit[T](
+        self, function: Callable[..., T], *arguments: Any, priority: float = 0
+    ) -> Future[T]:
         """Jobs with a lower `priority` run first."""
         if self._is_closed:
             raise OutOfTime("the workers have been stopped")
@@ -179,10 +181,6 @@ class WorkerPool:
 def serve_jobs(descriptor: int) -> None:
     """The main function of a worker process. `descriptor` is its end of the connection."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from jax.errors import JaxRuntimeError
-
-    from llmdeploy.runner.backend import configure_jax
-
     configure_jax()
     connection = Connection(descriptor)
     while True:

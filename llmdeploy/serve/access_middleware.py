@@ -1,7 +1,5 @@
 """Decides who may reach the server, from a request's Host, Origin and API key."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import secrets

@@ -1,7 +1,5 @@
 """Admission control: how many sequences the server holds, and how much host memory they take."""
 
-from __future__ import annotations
-
 import threading
 
 from llmdeploy.images import image_memory

@@ -1,7 +1,5 @@
 """The server's routes, as an ASGI application."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Batch mode: reads requests in OpenAI's batch JSON Lines, and writes their results in order."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import threading

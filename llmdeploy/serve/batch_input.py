@@ -1,7 +1,5 @@
 """Reads the lines of a batch's input, from a file or a pipe."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ A result's id holds its input line's number, a digest of that line, and a digest
 the settings that answered it. So the file alone tells whether it belongs to this run.
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os
@@ -98,7 +96,7 @@ class ResultFile(ResultStream):
             id_parts = _RESULT_ID.fullmatch(result["id"])
             custom_id = result["custom_id"]
             failed = result["error"] is not None
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except ValueError, KeyError, TypeError, RecursionError:
             id_parts = None
         if not id_parts or not row.endswith(b"\n"):
             raise self._cannot_resume(f"its line {row_number} is not a batch result")

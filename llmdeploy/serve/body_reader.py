@@ -1,12 +1,9 @@
 """Receives request bodies within a limit on their total memory, and parses them on threads."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from starlette.requests import Request
 
@@ -17,8 +14,6 @@ _MAX_TOTAL_BYTES = 4 * MAX_BODY_BYTES
 # A body up to this size is never refused for lack of room, and never waits for a large one.
 _SMALL_BODY_BYTES = 128 << 10
 _TOO_LARGE = f"the request is larger than {MAX_BODY_BYTES >> 20} MiB"
-
-Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -36,7 +31,9 @@ class BodyReader:
         # Parsing takes several times a body's size, so large bodies take turns on one thread.
         self._large_body_executor = ThreadPoolExecutor(1, "llmdeploy-large-requests")
 
-    async def process(self, request: Request, handle: Callable[[bytearray], Result]) -> Result:
+    async def process[Result](
+        self, request: Request, handle: Callable[[bytearray], Result]
+    ) -> Result:
         """Receives the request's body, and calls `handle` with it on a worker thread."""
         upload = _Upload()
         try:

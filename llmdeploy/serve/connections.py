@@ -1,7 +1,5 @@
 """Times out HTTP connections that stall, which uvicorn would keep for ever."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import resource

@@ -1,7 +1,5 @@
 """The life of a POST request: it is read, admitted, answered whole or as a stream, and logged."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -70,7 +68,7 @@ class GenerateEndpoint:
                 else:
                     await writer.send_json(await request.full_response(job))
                     status = 200
-        except (ConnectionAbortedError, ClientDisconnect):
+        except ConnectionAbortedError, ClientDisconnect:
             if not writer.started:
                 await Response(status_code=_CLIENT_CLOSED_REQUEST)(scope, receive, send)
         except Exception as error:

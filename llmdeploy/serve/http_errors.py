@@ -1,7 +1,5 @@
 """Turns exceptions into HTTP statuses and error bodies."""
 
-from __future__ import annotations
-
 from pydantic import ValidationError
 from starlette.responses import JSONResponse
 

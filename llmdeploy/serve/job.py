@@ -1,7 +1,5 @@
 """Connects one API request to the engine: its choices go in, and deltas come to the event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 import uuid

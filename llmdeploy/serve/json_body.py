@@ -1,7 +1,5 @@
 """Parses a request's JSON within limits on its size and nesting."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, NoReturn
 

@@ -4,8 +4,6 @@ glibc keeps freed memory for the thread that allocated it. So a series of large 
 within its limits, would together grow the process past its plan.
 """
 
-from __future__ import annotations
-
 import ctypes
 import gc
 

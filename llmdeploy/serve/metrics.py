@@ -1,7 +1,5 @@
 """Prometheus metrics, and a line of the log for each request. Neither ever holds its text."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector

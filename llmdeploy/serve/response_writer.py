@@ -1,7 +1,5 @@
 """Writes JSON in chunks, so a large response neither fills memory nor blocks the event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Runs the HTTP server: loads the model, starts uvicorn, and shuts both down."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import signal

@@ -3,8 +3,6 @@
 The deployment commands use these too, so this module must be quick to import.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

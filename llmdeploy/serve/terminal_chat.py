@@ -1,7 +1,5 @@
 """Chat mode: a conversation in the terminal, or one answer to a prompt from a pipe."""
 
-from __future__ import annotations
-
 import re
 import sys
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Reads piped text or a file, whether it was saved as UTF-8 or as UTF-16."""
 
-from __future__ import annotations
-
 import io
 import json
 from typing import IO, TextIO, cast

@@ -3,8 +3,6 @@
 The value may be a secret, so no message here may repeat it.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """Describes this machine as a profile. The built-in profiles `auto` and `cpu` come from here."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import re
@@ -12,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+lazy from filelock import FileLock  # It is slow to import, and needed just this once.
 
 from llmdeploy.spec import machine
 from llmdeploy.spec.profile import MAX_CORES
@@ -98,8 +97,6 @@ def _cached_bandwidth_gbps(processor_name: str, cores: int) -> str:
     digest = hashlib.sha256(machine_key.encode()).hexdigest()[:16]
     path = cache_dir("machine") / f"bandwidth-{digest}"
     if not path.exists():
-        from filelock import FileLock  # It is slow to import, and needed just this once.
-
         with FileLock(f"{path}.lock"):
             if not path.exists():
                 with atomic_write(path) as temporary_path:

@@ -1,11 +1,9 @@
 """Settings merged from several places, each value remembering the file and line that gave it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,7 +15,6 @@ _MAX_REPORTED_ERRORS = 10
 
 # The way to a value through maps and lists, such as ("placement", 0, "to"). () is the root.
 KeyPath = tuple[str | int, ...]
-Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class ReplacingMap(dict[str, Any]):
@@ -108,7 +105,7 @@ class Document:
         parent = read(path).resolve_extends(locate, read, chain=(*chain, path))
         return Document(data, self.origins).merge_over(parent)
 
-    def validate(self, schema: type[Schema]) -> Schema:
+    def validate[Schema: BaseModel](self, schema: type[Schema]) -> Schema:
         """Returns the data as a `schema`, or raises an error with a line for each mistake."""
         try:
             return schema.model_validate(self.data)

@@ -4,8 +4,6 @@ Each repository has a folder in the cache. It holds the bare repository as `git/
 a folder for each commit, with just those files that have been asked for.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Runs git on a bare repository in the cache, with no credential among git's arguments."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

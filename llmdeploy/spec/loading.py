@@ -1,7 +1,5 @@
 """Finds recipes and profiles, follows `extends`, applies `--set`, and validates the result."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping, Sequence

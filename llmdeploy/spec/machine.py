@@ -1,7 +1,5 @@
 """Detects this machine's processor, memory and GPUs, without importing JAX."""
 
-from __future__ import annotations
-
 import math
 import os
 import platform
@@ -203,7 +201,7 @@ def install_advice(backend: str, architecture: str) -> str:
         extra = "cuda13"
     else:
         extra = "cuda12"
-    return f"with Python 3.12 or later, in llmdeploy's folder: pip install '.[{extra}]'"
+    return f"in llmdeploy's folder: pip install '.[{extra}]'"
 
 
 def _run_nvidia_smi(*arguments: str) -> str:

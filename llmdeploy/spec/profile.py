@@ -3,8 +3,6 @@
 The field names are a stored format. Profiles and saved plans hold them.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator

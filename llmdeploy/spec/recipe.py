@@ -4,8 +4,6 @@ The field names are a stored format. `llmdeploy schema` prints the classes' name
 descriptions. It would print the classes' docstrings too, so they are explained in comments.
 """
 
-from __future__ import annotations
-
 import ipaddress
 import re
 from typing import Annotated, Any, Literal, get_args

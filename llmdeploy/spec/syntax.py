@@ -1,13 +1,11 @@
 """Parses YAML and TOML files into Documents, which know the line of each key."""
 
-from __future__ import annotations
-
 import json
 import re
+import tomllib
 from pathlib import Path
 from typing import Any
 
-import tomli
 import yaml
 
 from llmdeploy.credentials import redact_credentials
@@ -114,8 +112,8 @@ def _line_number_at(text: str, position: int) -> int:
 def read_toml(path: Path) -> Document:
     text = "\n".join(_read_text(path).splitlines())
     try:
-        data = tomli.loads(text)
-    except tomli.TOMLDecodeError as error:
+        data = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
         line = text.split("\n")[error.lineno - 1]
         quotation = redact_credentials(line.strip())
         hint = "; this line has a no-break space" if _NO_BREAK_SPACE in line else ""

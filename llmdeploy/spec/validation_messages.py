@@ -1,7 +1,5 @@
 """Rewords pydantic's validation errors for the author of a recipe or a profile."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, Union, get_args, get_origin

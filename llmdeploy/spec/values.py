@@ -1,7 +1,5 @@
 """Field types that read values as people type them: `32k`, `24 GiB`, `q8_0` in any letter case."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, get_args

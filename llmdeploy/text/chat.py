@@ -1,7 +1,5 @@
 """A conversation with its tools, in the one form to which every API's request is converted."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -4,15 +4,13 @@ The template comes with the model file, so it is not trusted. Jinja's sandboxed 
 what it can reach, and a sandbox process limits its time and memory.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
@@ -23,9 +21,7 @@ from llmdeploy.text.chat import Chat
 from llmdeploy.text.control_tokens import ESCAPE_MARK, escape_control_tokens
 from llmdeploy.text.sandbox import Sandbox, SandboxError
 from llmdeploy.text.template_inputs import build_template_inputs
-
-if TYPE_CHECKING:  # The sandbox process imports this module, and needs no tokenizer.
-    from llmdeploy.text.tokenizer import Tokenizer
+lazy from llmdeploy.text.tokenizer import Tokenizer  # the sandbox process needs none
 
 _MAX_PROMPT_CHARACTERS = 1 << 25
 _SANDBOX = Sandbox(max_retained_bytes=16 << 20)

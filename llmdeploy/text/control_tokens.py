@@ -1,7 +1,5 @@
 """Escapes control tokens in a message, so that text such as `<|im_end|>` cannot end its turn."""
 
-from __future__ import annotations
-
 import re
 
 # Between the characters of a control token, this keeps the tokenizer from recognizing the token.

@@ -1,7 +1,5 @@
 """The incremental detokenizer: it turns each sampled token into text, and decides when to stop."""
 
-from __future__ import annotations
-
 import codecs
 from array import array
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Structured output: llguidance turns a grammar into a bitmask of the tokens allowed next."""
 
-from __future__ import annotations
-
 import json
 import threading
 from collections.abc import Sequence

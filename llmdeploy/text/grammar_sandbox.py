@@ -4,8 +4,6 @@ llguidance does not bound the time or memory that compiling takes: `multipleOf: 
 fills any machine's memory. The sandbox imports this module, so it must be quick to import.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Answers simple questions about a JSON schema."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llmdeploy.text.json_values import Json

@@ -1,7 +1,5 @@
 """Reads and writes JSON without changing its numbers, and repairs its strings."""
 
-from __future__ import annotations
-
 import json
 import re
 from decimal import Decimal, InvalidOperation

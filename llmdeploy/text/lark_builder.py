@@ -1,7 +1,5 @@
 """Assembles a grammar in llguidance's dialect of Lark, piece by piece."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
@@ -85,7 +83,7 @@ def _with_exact_schemas(lark: str) -> str:
             continue
         try:
             schema, schema_end = decoder.raw_decode(lark, match.end())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise InputError("the grammar has a %json that no JSON follows") from None
         parts += [lark[position : match.end()], json.dumps(with_exact_numbers(schema))]
         position = schema_end

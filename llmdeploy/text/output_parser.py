@@ -3,8 +3,6 @@
 The result is the same however the output is cut into chunks.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field

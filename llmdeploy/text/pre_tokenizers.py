@@ -3,8 +3,6 @@
 A GGUF file names its family in `tokenizer.ggml.pre`.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

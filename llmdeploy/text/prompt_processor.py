@@ -1,7 +1,5 @@
 """Turns text or a conversation into token ids, and sets up the handling of the model's output."""
 
-from __future__ import annotations
-
 import operator
 import re
 import uuid
@@ -207,7 +205,7 @@ class PromptProcessor:
                 grammars = builder.for_chat(prompt.chat, structured_output, prompt.output_start)
             else:
                 grammars = builder.for_raw_prompt(structured_output)
-        except (TypeError, AttributeError, RecursionError):
+        except TypeError, AttributeError, RecursionError:
             raise grammar_error("a schema is malformed") from None
         return self._grammar_compiler.compile(grammars, num_concurrent) if grammars else None
 

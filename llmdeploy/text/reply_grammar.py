@@ -1,7 +1,5 @@
 """Builds the grammar of a whole reply: free reasoning, then a structured answer or tool calls."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

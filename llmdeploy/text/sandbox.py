@@ -4,8 +4,6 @@ A chat template or a grammar can ask for any amount of either inside one call of
 no thread can interrupt. Here that ends only a small process, which is then replaced.
 """
 
-from __future__ import annotations
-
 import atexit
 import os
 import pickle
@@ -16,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
@@ -24,8 +22,6 @@ MAX_CPU_SECONDS = 5.0  # It is not wall time, so a busy machine refuses no more 
 _MAX_MEMORY_BYTES = 128 << 20
 _OUT_OF_MEMORY = f"it needs more than {_MAX_MEMORY_BYTES >> 20} MiB of memory"
 _MAX_ERROR_CHARACTERS = 500
-
-Result = TypeVar("Result")
 
 
 class SandboxError(Exception):
@@ -42,7 +38,7 @@ class Sandbox:
         self._lock = threading.Lock()
         atexit.register(self._stop)
 
-    def run(
+    def run[Result](
         self,
         function: Callable[..., Result],
         *arguments: Any,
@@ -62,7 +58,7 @@ class Sandbox:
                 process.stdin.flush()
                 result, error_message, growth_bytes = pickle.load(process.stdout)
                 is_reusable = growth_bytes <= self._max_retained_bytes
-            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            except EOFError, BrokenPipeError, pickle.UnpicklingError:
                 error_message = _describe_exit(process.wait())
             finally:
                 if not is_reusable:

@@ -4,8 +4,6 @@ llguidance reads each number as a 64-bit float and computes `multipleOf` in 32 b
 warning when either loses digits.
 """
 
-from __future__ import annotations
-
 import math
 from decimal import Decimal
 from typing import Any, NoReturn

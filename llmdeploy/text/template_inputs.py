@@ -4,8 +4,6 @@ Templates differ in what they support. Whatever a template does not know, such a
 system message, is rewritten into ordinary messages.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import replace
@@ -165,6 +163,6 @@ def _arguments_object(call: ToolCall) -> Json:
     """A client sends back whatever a model once wrote, so even malformed arguments must render."""
     try:
         arguments = json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         arguments = call.arguments
     return arguments if isinstance(arguments, dict) else {"arguments": arguments}

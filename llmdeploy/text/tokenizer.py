@@ -1,7 +1,5 @@
 """The tokenizer that a GGUF file describes: SentencePiece, byte-level BPE, or Gemma 4's BPE."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cache

@@ -1,7 +1,5 @@
 """Parses the arguments of a tool call, in each notation that models use for them."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Translates the JSON schema of a tool's parameters to a grammar in the model's own notation."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ One `ToolCallFormat` drives both the output parser and the grammar that enforces
 another family, define its format here and add it to `TOOL_CALL_FORMATS`.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,7 +75,7 @@ class ToolCallFormat:
                 return None
             if isinstance(name, str) and isinstance(arguments, dict):
                 return ToolCall(name, replace_lone_surrogates(dumps_exact(arguments)))
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except ValueError, LookupError, TypeError, RecursionError:
             pass
         return None
 

@@ -1,7 +1,5 @@
 """`llmdeploy tune`: from a Plan to a profile with the tile settings that suit this card."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict

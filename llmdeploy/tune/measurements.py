@@ -1,7 +1,5 @@
 """Hands checks and timings to the workers, and runs each distinct one only once."""
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict
 from collections.abc import Iterable

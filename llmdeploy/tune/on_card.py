@@ -3,8 +3,6 @@
 Workers trace and compile at the same time, and take turns on the card.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import hashlib
 import math

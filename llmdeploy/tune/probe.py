@@ -3,8 +3,6 @@
 The CPU is timed with the kernels that will run on it.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import statistics

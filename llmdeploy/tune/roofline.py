@@ -1,7 +1,5 @@
 """The least that a timed call must read and compute, and the time that a card needs for that."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ A key names an architecture, a weight type or head size, and a batch size. A rou
 of computing it, such as `mma`, `wgmma` or `int8`. See `pallas_kernels.tiles`.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import Counter, defaultdict

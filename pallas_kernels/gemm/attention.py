@@ -8,8 +8,6 @@ In decode, the chunks of all sequences go into one list, which is run in batches
 costs the others nothing, and a batch fills the GPU.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Attention to one chunk of the KV cache as two batched GEMMs, and the merging of such results."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax

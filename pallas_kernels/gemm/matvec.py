@@ -9,8 +9,6 @@ from the weights is broadcast: each use of a word gathers it again, and the comp
 loads later.
 """
 
-from __future__ import annotations
-
 import operator
 from functools import reduce
 

@@ -3,8 +3,6 @@
 Operands carry a scale for each row, so that float16's narrow range limits nothing.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax

@@ -4,8 +4,6 @@ A few tokens take the fused `matvec`. For more, pieces of the matrix are dequant
 vendor's GEMM. Tokens for experts are sorted into tiles of one expert each, for batched GEMMs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

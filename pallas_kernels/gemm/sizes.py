@@ -1,7 +1,5 @@
 """How the gemm kernels divide their work. The planner reads these sizes too. Imports no JAX."""
 
-from __future__ import annotations
-
 from pallas_kernels.arithmetic import ceil_div, round_up
 from pallas_kernels.heads import PAGE_SIZE, Heads
 

@@ -1,4 +1,4 @@
-"""Mosaic GPU kernels for NVIDIA GPUs from sm_80 on. They need JAX 0.11.2 or later.
+"""Mosaic GPU kernels for NVIDIA GPUs from sm_80 on.
 
 The kernels read like CUDA: each value is one register of one thread, and `Threads` supplies the
 loads, shuffles and `mma` instructions. Python loops unroll while a kernel is traced. Only `pl.loop`

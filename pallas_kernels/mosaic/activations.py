@@ -1,7 +1,5 @@
 """A matmul's input: how it is described, read from global memory, and staged in shared memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any

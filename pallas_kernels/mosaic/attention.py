@@ -14,8 +14,6 @@ last merges their results. In the smallest steps the blocks also apply RoPE and 
 so that a layer's attention is one launch. In larger steps the `rope` kernel does that first.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -4,8 +4,6 @@ The keys of a sequence are cut into *chunks* of `layout.stage_keys`. One chunk f
 the pipeline, and never crosses a page of the KV cache.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How an attention block divides its work among its warps, and lays out its shared memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Literal
 

@@ -4,8 +4,6 @@ A partial result is a query's unnormalized output, followed by the maximum and t
 softmax. To merge, each part is rescaled to the common maximum.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce

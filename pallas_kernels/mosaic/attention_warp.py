@@ -7,8 +7,6 @@ In each tile of 16 queries, a thread holds queries `quad` and `quad` + 8. These 
 row i is in query tile i // 2.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product

@@ -7,8 +7,6 @@ A sequence's first few tokens read its state, which the step also overwrites. So
 block computes all of those, and then writes the new state.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

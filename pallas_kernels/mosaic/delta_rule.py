@@ -16,8 +16,6 @@ qkv is float32 [tokens, 2 * num_k_heads + num_v_heads, head_dim], `log_decay` an
 States are stored in the order in which the threads load them, not row by row.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax

@@ -9,8 +9,6 @@ A thread holds 16 pairs of weights in a k-step. Pair i lies in the (i // 2)-th r
 and in the thread's first row if i is even, or its second if i is odd.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple

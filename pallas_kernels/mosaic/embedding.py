@@ -3,8 +3,6 @@
 Reading that layout lets a tied output head and the embedding share one copy of the weights.
 """
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import jax

@@ -4,8 +4,6 @@ It is a counting sort with atomics in shared memory. The order of the tiles, and
 expert, varies from run to run. No result depends on it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

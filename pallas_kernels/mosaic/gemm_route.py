@@ -9,8 +9,6 @@ The kernel turns quantized matrices [rows, columns] into one float16 array [all 
 The biases, the gated activation and the residual are left to XLA.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import accumulate, product
 from typing import Any

@@ -9,8 +9,6 @@ Multiplying the unscaled weights of slice i puts their dot product in column i o
 lane i // 2 of each quad holds. So a thread decodes only two of a span's eight scales.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from typing import Any

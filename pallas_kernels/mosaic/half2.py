@@ -1,7 +1,5 @@
 """Conversions to half2, two float16 values in a word, for weights, activations and the KV cache."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import jax

@@ -1,7 +1,5 @@
 """Hopper's asynchronous instructions: TMA copies into a pipeline's stages, and `wgmma`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +21,9 @@ Pipeline = Sequence[Any]  # the refs of `pipeline_scratch`: the stages, and an m
 class Hopper:
     def pipeline_scratch(self, stages: int, tokens: int) -> list[Any]:
         """Shared memory for a pipeline. A stage holds one k-step of each token's activations."""
-        swizzled = (plgpu.TilingTransform((TMA_ROW_MULTIPLE, K_STEP)), plgpu.SwizzleTransform(128))
+        # JAX leaves a method of these classes empty, so mypy takes them for abstract.
+        tiling = plgpu.TilingTransform((TMA_ROW_MULTIPLE, K_STEP))  # type: ignore[abstract]
+        swizzled = (tiling, plgpu.SwizzleTransform(128))  # type: ignore[abstract]
         return [
             plgpu.SMEM((stages, tokens, K_STEP), jnp.float16, transforms=swizzled),
             plgpu.Barrier(num_barriers=stages),

@@ -5,11 +5,8 @@ new JAX breaks them. It uses MLIR's LLVM dialect from jaxlib, three pointer help
 `utils`, and the low-level constructor of `FragmentedArray`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields
 from typing import Any
 
 import jax
@@ -27,8 +24,8 @@ from pallas_kernels.gpu_sizes import THREADS
 Value = Any  # an MLIR value: an int32 register, or a memref
 
 _ONE_PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
-_WORD = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, layout=_ONE_PER_THREAD)
-_UNIFORM_WORD = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+_WORD = plgpu.ShapeDtypeStruct((THREADS,), jnp.dtype(jnp.int32), layout=_ONE_PER_THREAD)
+_UNIFORM_WORD = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=plgpu.Layout.WG_SPLAT(()))
 
 
 def broadcast_to_threads(value: Any, dtype: Any) -> jax.Array:
@@ -54,7 +51,9 @@ def inline(
     `emit` gets a memref for each ref, and one thread's int32 register for each word. With
     `uniform`, the results are scalars that all threads agree on, so the kernel can branch on them.
     """
-    ref_types = [_ref_type(write=False) for _ in reads] + [_ref_type(write=True) for _ in writes]
+    ref_types = [plgpu.RefType(write=False) for _ in reads] + [
+        plgpu.RefType(write=True) for _ in writes
+    ]
     traced_words = [word for word in words if not isinstance(word, int)]
 
     @plgpu.inline_mgpu(
@@ -135,7 +134,7 @@ def store_vector(memref: Value, index: Value, packed: Value, *, count: int, bits
 def wgmma_operand(pairs: Sequence[jax.Array]) -> jax.Array:
     """Views each warp's `mma` A fragments as the float16 [64, columns] operand of a `wgmma`."""
     shape = (64, 4 * len(pairs))
-    result_type = plgpu.ShapeDtypeStruct(shape, jnp.float16, layout=plgpu.Layout.WGMMA)
+    result_type = plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.float16), layout=plgpu.Layout.WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(_ONE_PER_THREAD,) * len(pairs), return_type=result_type)
     def gather(_: Any, *arrays: Any) -> Any:
@@ -160,13 +159,6 @@ def accumulator_words(accumulator: jax.Array) -> list[jax.Array]:
         ]
 
     return scatter(accumulator)
-
-
-def _ref_type(*, write: bool) -> Any:
-    # JAX 0.12 must be told whether inline code writes to a ref, and 0.11 has no such field.
-    has_write_field = any(field.name == "write" for field in fields(plgpu.RefType))
-    options: dict[str, Any] = {"write": write} if has_write_field else {}
-    return plgpu.RefType(**options)
 
 
 def _integer(bits: int = 32) -> Any:

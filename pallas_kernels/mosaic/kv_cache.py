@@ -4,8 +4,6 @@
 for each block of 32 features. In q4_0, byte i of a block holds features i and i + 16.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

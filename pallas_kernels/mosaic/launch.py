@@ -1,7 +1,5 @@
 """Launches a kernel, and describes what it is compiled for."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Loop counts, and a loop whose items are dealt out to the threads of a block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

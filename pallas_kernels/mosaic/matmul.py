@@ -14,8 +14,6 @@ The weights are the A operand and the tokens the B operand, so a tile can have a
 If the tiles would leave SMs idle, split-K divides the columns among several blocks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

@@ -3,8 +3,6 @@
 In both, activations are pipelined through shared memory, and weights through registers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -17,8 +17,6 @@ With experts, a group is one (token, expert) pair, so a block reads only that ex
 weighted sum over a token's experts then uses the split-K reduction, with an expert as each split.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """The main loop of the `matvec` kernel, in which a block's warps share out the columns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

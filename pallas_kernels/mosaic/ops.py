@@ -3,8 +3,6 @@
 `pallas_kernels.reference` defines what each operation computes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar

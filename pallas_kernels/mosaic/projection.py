@@ -1,7 +1,5 @@
 """What all matmul kernels share: their operands, the choice of a block's matrices, the epilogue."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial

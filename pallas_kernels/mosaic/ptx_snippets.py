@@ -1,7 +1,5 @@
 """The longer pieces of PTX behind `Threads`. Operands are $0, $1 and so on, the results first."""
 
-from __future__ import annotations
-
 import itertools
 
 MMA_FLOAT16 = (

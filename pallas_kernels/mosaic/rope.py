@@ -10,8 +10,6 @@ log2(e), so that attention's scores come out in base 2.
 In the smallest steps there is no such launch: the `attention` kernel calls `rope_one_head` itself.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

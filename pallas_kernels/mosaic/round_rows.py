@@ -7,8 +7,6 @@ quantize_q8_1 makes it. Choosing the source rows lets it gather tokens into the 
 Each block takes one row, and its threads stride over the columns.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any

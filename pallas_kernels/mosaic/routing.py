@@ -10,8 +10,6 @@ From the router's scores [tokens, experts] it computes each token's experts and 
 If tiles are asked for, the block that finishes last also sorts all choices; see expert_sort.py.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any

@@ -1,7 +1,5 @@
 """Split-K without a second kernel: the block that finishes last adds up the partial sums."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -7,8 +7,6 @@ Threads cannot branch apart. Instead, stores and copies take a predicate, `where
 their indices clamped into bounds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A tiling tells each block which rows of x it reads, which matrix of a stack it t
 of y it writes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any

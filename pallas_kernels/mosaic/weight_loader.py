@@ -1,7 +1,5 @@
 """Loads a matrix's quantized weights from global memory straight into registers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -5,7 +5,6 @@ import pty
 import signal
 import socket
 import subprocess
-import sys
 
 import pytest
 
@@ -60,7 +59,7 @@ def test_a_plugin_that_fails_to_start_never_falls_back_to_the_cpu(tiny_recipe, r
     (dist_info / "METADATA").write_text("Name: jax-cuda13-pjrt\nVersion: 1\n")
     result = run("apply", tiny_recipe, "--set", "serving.port=0", PYTHONPATH=str(site), **rtx_4090)
     assert result.returncode == 3
-    assert ("failed to start" if sys.version_info >= (3, 12) else "Python 3.12") in result.stderr
+    assert "failed to start" in result.stderr
 
 
 def test_a_taken_port_fails_before_loading(tiny_recipe):

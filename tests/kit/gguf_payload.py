@@ -1,7 +1,5 @@
 """What fills a fixture: a small byte-level BPE vocabulary and random tensor data."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Iterator

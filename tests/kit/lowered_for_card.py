@@ -30,7 +30,7 @@ def summarize_programs(card, sites, schedule):
         compiled, report = card.compile(lowered)
         new_kernels += len(report["cubins"])
         for instruction in re.findall(r" = (.+? [a-z][\w-]+)\(", compiled.as_text()):
-            # JAX 0.12 passes a table as an argument, unless the function is exported.
+            # JAX passes a table as an argument, unless the function is exported.
             if not instruction.endswith((" parameter", " constant")):
                 instructions[instruction] += 1
         sizes = compiled.memory_analysis()

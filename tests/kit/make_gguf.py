@@ -1,7 +1,5 @@
 """Write a GGUF fixture: a tiny random model, or the sparse skeleton of a published one."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import shutil

@@ -4,8 +4,6 @@
 of the model in which token i is spelled "[i]", and the ids it saw are checked afterwards.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

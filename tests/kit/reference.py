@@ -1,7 +1,5 @@
 """A slow float64 forward pass of the tiny models: the specification that logits are held to."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path

@@ -5,7 +5,6 @@ import socket
 import ssl
 import subprocess
 
-import jax
 import pytest
 
 import llmdeploy
@@ -72,10 +71,6 @@ def test_hosts_join_with_certificates_and_nobody_without(tiny_recipe, certificat
         port = free.getsockname()[1]
     setting = profile_setting(certificates, f"127.0.0.1:{port}", MTLS_FILES)
     arguments = tiny_recipe, *settings(setting, "serving.parallel=1", "serving.context=64")
-    if jax.__version_info__ < (0, 11, 2):
-        done = run("apply", *arguments, "--rank", 0)
-        assert done.returncode == 3 and "needs JAX 0.11.2" in done.stderr
-        return
 
     def is_admitted(with_certificate):
         context = ssl.create_default_context(cafile=certificates / "ca.pem")
@@ -86,7 +81,7 @@ def test_hosts_join_with_certificates_and_nobody_without(tiny_recipe, certificat
         try:
             with context.wrap_socket(plain, server_hostname="127.0.0.1") as connection:
                 return bool(connection.recv(1))
-        except (ssl.SSLError, ConnectionError):
+        except ssl.SSLError, ConnectionError:
             return False
 
     command = [*COMMAND, "apply", *arguments, "--rank", "1", *settings("serving.port=0")]

@@ -1,7 +1,5 @@
 """Multi-head and grouped-query attention, over a paged KV cache."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

@@ -1,7 +1,5 @@
 """The gated delta net, Qwen3.5's linear attention."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

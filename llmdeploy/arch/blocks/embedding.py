@@ -1,7 +1,5 @@
 """The token embedding."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.arch.block import Block

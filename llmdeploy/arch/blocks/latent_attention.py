@@ -4,8 +4,6 @@ The key projection is absorbed into the queries and the value projection is appl
 so the KV cache holds only the latent and the rotary part of the key, as one shared head.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

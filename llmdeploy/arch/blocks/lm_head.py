@@ -1,7 +1,5 @@
 """The final norm, and the projection to logits."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

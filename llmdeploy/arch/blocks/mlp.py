@@ -1,7 +1,5 @@
 """The dense feed-forward network."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Self

@@ -1,7 +1,5 @@
 """The mixture of experts (MoE), with or without a shared expert."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

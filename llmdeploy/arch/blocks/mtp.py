@@ -1,7 +1,5 @@
 """The input of a multi-token prediction (MTP) layer, which drafts tokens for its own model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.arch.block import Block

@@ -1,7 +1,5 @@
 """Gemma 4's feed-forward block: an MLP and a mixture of experts side by side, each normed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

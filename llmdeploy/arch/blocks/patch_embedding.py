@@ -1,7 +1,5 @@
 """The first block of a vision encoder: a projection of each patch, plus a learned position."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The last block of a vision encoder: it turns each square of patches into one token."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.arch.block import Block

@@ -1,7 +1,5 @@
 """A vision transformer's attention: every patch attends to all, with RoPE by row and column."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.arch.block import Block

@@ -1,7 +1,5 @@
 """DeepSeek-V3 and Kimi-K2: latent attention, a few dense layers, then experts."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

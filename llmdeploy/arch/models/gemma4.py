@@ -1,7 +1,5 @@
 """Gemma 4: mostly sliding-window attention, sandwich norms, and optionally experts."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The vision encoder of Gemma 4."""
 
-from __future__ import annotations
-
 from llmdeploy.arch.block import Layer
 from llmdeploy.arch.blocks.mlp import GELU, Mlp
 from llmdeploy.arch.blocks.patch_embedding import AxialPatchEmbedding

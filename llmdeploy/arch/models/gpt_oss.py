@@ -1,7 +1,5 @@
 """gpt-oss: attention with sinks, a sliding window in every other layer, and experts."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from llmdeploy.arch.block import Layer

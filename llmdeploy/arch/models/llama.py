@@ -1,7 +1,5 @@
 """Llama, and what llama.cpp converts to it: Mistral, Mixtral and SmolLM2."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from llmdeploy.arch.block import Layer

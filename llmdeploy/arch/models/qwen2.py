@@ -1,7 +1,5 @@
 """Qwen2 and Qwen2.5."""
 
-from __future__ import annotations
-
 from llmdeploy.arch.block import Layer
 from llmdeploy.arch.blocks.attention import Attention, read_heads
 from llmdeploy.arch.blocks.mlp import read_mlp

@@ -1,7 +1,5 @@
 """Qwen3, dense and with experts."""
 
-from __future__ import annotations
-
 from llmdeploy.arch.block import Layer
 from llmdeploy.arch.blocks.attention import Attention, read_heads
 from llmdeploy.arch.blocks.moe import read_feed_forward

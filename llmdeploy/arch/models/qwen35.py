@@ -1,7 +1,5 @@
 """Qwen3.5 and 3.6: gated delta nets, with gated attention in every fourth layer."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from llmdeploy.arch.block import Layer

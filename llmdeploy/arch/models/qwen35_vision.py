@@ -1,7 +1,5 @@
 """The vision encoder of Qwen3.5 and 3.6."""
 
-from __future__ import annotations
-
 import math
 
 from llmdeploy.arch.block import Layer

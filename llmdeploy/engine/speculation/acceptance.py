@@ -1,7 +1,5 @@
 """Estimates how likely a draft token is to be accepted, from how recent ones fared."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 

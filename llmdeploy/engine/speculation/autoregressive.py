@@ -1,18 +1,14 @@
 """The loop that the draft model and the MTP layer share: one forward pass for each draft token."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.engine.speculation.drafter import Drafts, DraftToken
 from llmdeploy.runner.batch import SequenceChunk
-
-if TYPE_CHECKING:
-    from llmdeploy.runner.draft_sampler import DraftSampler
-    from llmdeploy.runner.model_runner import ModelRunner
+lazy from llmdeploy.runner.draft_sampler import DraftSampler
+lazy from llmdeploy.runner.model_runner import ModelRunner
 
 _OVERALL_PRIOR = 0.7
 _PRIOR_AT_LOWEST_CONFIDENCE = 0.25

@@ -4,11 +4,8 @@ The draft model has a KV cache of its own, but uses the target model's slots and
 It prefills a prompt only when it is first asked to draft for it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
 
 from llmdeploy.engine.kv_cache_manager import Page
@@ -16,10 +13,8 @@ from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.engine.speculation.autoregressive import AutoregressiveDrafter
 from llmdeploy.runner.batch import SequenceChunk
 from pallas_kernels.heads import PAGE_SIZE
-
-if TYPE_CHECKING:
-    from llmdeploy.runner.draft_sampler import DraftSampler
-    from llmdeploy.runner.model_runner import ModelRunner
+lazy from llmdeploy.runner.draft_sampler import DraftSampler
+lazy from llmdeploy.runner.model_runner import ModelRunner
 
 
 @dataclass

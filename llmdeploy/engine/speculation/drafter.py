@@ -1,7 +1,5 @@
 """What the speculator needs from a drafter (a proposer, in vLLM)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 

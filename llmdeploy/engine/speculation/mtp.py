@@ -1,7 +1,5 @@
 """Drafts with the model's own multi-token prediction (MTP) layer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from llmdeploy.engine.sequence import SequenceState

@@ -1,7 +1,5 @@
 """Drafts by prompt lookup: the text goes on as it did after the longest earlier match."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from weakref import WeakKeyDictionary

@@ -9,13 +9,11 @@ it is not expected to pay, as long as there is credit for that. Otherwise a draf
 badly would never be tried again.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from operator import itemgetter, mul
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from llmdeploy.engine.sequence import SequenceState
@@ -26,9 +24,7 @@ from llmdeploy.engine.speculation.mtp import MtpDrafter
 from llmdeploy.engine.speculation.ngram import NgramDrafter
 from llmdeploy.engine.speculation.step_times import StepTimeEstimator
 from llmdeploy.plans.model_plan import ModelPlan
-
-if TYPE_CHECKING:
-    from llmdeploy.runner.startup import LoadedModel
+lazy from llmdeploy.runner.startup import LoadedModel
 
 _EXPLORATION_SHARE = 0.01  # this share of all time may go to drafting that is not expected to pay
 _MAX_CREDIT_STEPS = 20  # the credit is capped at the time of so many steps without drafts

@@ -1,7 +1,5 @@
 """Estimates how long a decode step takes with a given number of draft tokens."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache

@@ -4,8 +4,6 @@ This does what ggml's quantize_row_q8_0, q8_1 and q8_K do. A matmul calls it wit
 token, before any product.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce

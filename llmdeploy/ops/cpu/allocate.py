@@ -3,8 +3,6 @@
 XLA allocates the output. The kernel, on one thread, only asks the system for huge pages for it.
 """
 
-from __future__ import annotations
-
 import mmap
 from dataclasses import dataclass
 

@@ -10,8 +10,6 @@ It runs up to three parallel loops, with a barrier after each:
 3. If there are splits, a task for each slice merges their partial results.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal

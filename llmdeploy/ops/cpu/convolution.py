@@ -3,8 +3,6 @@
 Each task does all the channels of one token. A step of one token stays on the calling thread.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import reduce
 

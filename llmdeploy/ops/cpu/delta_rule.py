@@ -5,8 +5,6 @@ So it is cut into *strips* of columns. Each task takes one strip of one sequence
 sequence's tokens, while the strip stays in the L1 cache.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.ops.cpu.codegen import F32, F32_BYTES, Function, Value, Variable, vector

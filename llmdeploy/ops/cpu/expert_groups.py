@@ -3,8 +3,6 @@
 A *pair* is an index into the flattened routes [tokens, top_k]. The calling thread does the sort.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.ops.cpu.codegen import I32, I32_BYTES, I64, I64_BYTES, Value

@@ -1,7 +1,5 @@
 """Converts between float32 vectors and the narrower floats that weights and caches store."""
 
-from __future__ import annotations
-
 from llmdeploy.ops.cpu.codegen import F16, F32, I8, I16, I32, Value, vector
 
 

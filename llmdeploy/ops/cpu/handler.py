@@ -4,8 +4,6 @@ The handler is generated too, so no C compiler is needed. It reads XLA's structs
 below, which follow jaxlib's xla/ffi/api/c_api.h.
 """
 
-from __future__ import annotations
-
 import ctypes
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping

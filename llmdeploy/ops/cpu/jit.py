@@ -1,7 +1,5 @@
 """Compiles generated code, keeps the object files on disk, and links them into this process."""
 
-from __future__ import annotations
-
 import hashlib
 import threading
 from abc import ABC, abstractmethod

@@ -5,8 +5,6 @@ transposed, as [head_dim, PAGE_SIZE]. A vector then holds one feature of many ke
 need no sums across lanes. Values are [PAGE_SIZE, head_dim], and scales [blocks, PAGE_SIZE].
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -8,8 +8,6 @@ It runs two parallel loops, with a barrier after each:
    With experts, there is a task for each tile of each expert in use, over that expert's rows.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ of the weights, so nothing is summed across lanes. Within a group the sum is of 
 group's scale and minimum, and the activations' scale, are applied to that in float32.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ It runs on one thread, and takes the queries four at a time. For those it comput
 scores, turns them into weights, and adds the weighted values to each query's output.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llvmlite import ir

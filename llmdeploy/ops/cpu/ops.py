@@ -4,8 +4,6 @@ These methods run while a step is traced. Each describes a kernel for the shapes
 is given, and adds a call of that kernel to the step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Tells an attention task which tokens and which query heads are its own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from llmdeploy.ops.cpu.codegen import Value

@@ -4,8 +4,6 @@ A record is one block of columns for the 32 rows of a tile; `pallas_kernels/lane
 `pallas_kernels/formats.py` explains codes, levels, groups and grids.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from functools import cache
 

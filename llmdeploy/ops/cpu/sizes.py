@@ -3,8 +3,6 @@
 The kernels take these from here, and so does the planner.
 """
 
-from __future__ import annotations
-
 from pallas_kernels.formats import Format
 
 LINE_BYTES = 64  # a cache line

@@ -10,8 +10,6 @@ worker to start, and one that is asleep or has lost its core costs only its shar
 Steps repeat, so a worker remembers which weights followed which, and prefetches them as it waits.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading

@@ -7,8 +7,6 @@ unpacked record holds these 32-bit words, each for all 32 rows in turn:
     F16 and BF16        a scale, then pairs of weights, rounded to int16
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from llvmlite import ir

@@ -1,7 +1,5 @@
 """Finds which tile settings a call reads, and which Pallas kernels it launches."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -13,6 +11,7 @@ from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.kernels import ops_for
 from pallas_kernels.tiles import Tile
+lazy from llmdeploy.runner.kernel_check.dry_run import DryRunOps  # it imports Mosaic
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,6 @@ def with_tiles(kernels: Kernels, tiles: Mapping[str, Tile]) -> Kernels:
 
 @cache
 def _dry_run(ops: Any, call: OpCall) -> CallSummary:
-    from llmdeploy.runner.kernel_check.dry_run import DryRunOps  # it imports Mosaic
-
     dry_run = DryRunOps.like(ops)
     jax.eval_shape(partial(call, dry_run), call.array_specs)
     return CallSummary(tuple(dry_run.tiles_read), tuple(dry_run.launches))

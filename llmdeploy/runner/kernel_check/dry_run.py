@@ -1,7 +1,5 @@
 """The Pallas operations, changed to log their tile settings and launches and to trace no kernel."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

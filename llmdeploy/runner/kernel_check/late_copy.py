@@ -4,8 +4,6 @@ With programmatic dependent launch, the kernel under test starts while this one 
 nothing. If it reads an input before it waits for its predecessor, it gets garbage.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

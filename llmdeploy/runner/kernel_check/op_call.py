@@ -1,7 +1,5 @@
 """A call of one operation, as data that can be compared, resized and sent to another process."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

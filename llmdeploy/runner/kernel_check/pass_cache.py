@@ -1,7 +1,5 @@
 """Remembers on disk which checks have passed, so that a later start can skip them."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from pathlib import Path

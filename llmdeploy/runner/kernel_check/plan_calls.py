@@ -1,7 +1,5 @@
 """Lists the operations that a plan's steps and its projector call on GPUs, by tracing them."""
 
-from __future__ import annotations
-
 from functools import cache, partial
 
 import jax

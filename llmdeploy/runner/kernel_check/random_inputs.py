@@ -4,8 +4,6 @@ A step's tokens are repeats of a few distinct ones, as are the rows of its weigh
 computes only the distinct tokens, and still every row of a large step is compared.
 """
 
-from __future__ import annotations
-
 import math
 import zlib
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Records the operations that a traced function calls, without tracing any kernel."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from functools import cache, partial
@@ -15,6 +13,7 @@ from llmdeploy.ops.interface import Ops, XlaOps
 from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.runner.kernel_check.op_call import OpCall
 from llmdeploy.runner.kernels import ops_for
+lazy from llmdeploy.runner.kernel_check.dry_run import DryRunOps  # it imports Mosaic
 
 # A recorded call leaves an equation in the trace, named with this prefix and the call's index.
 _MARKER = "recorded call "
@@ -68,8 +67,6 @@ class _StandInOps:
 def _result_specs(family: str, ops: Any, call: OpCall) -> Any:
     """Finds them without tracing a Pallas kernel's body, or generating a CPU kernel's code."""
     if family == "pallas":
-        from llmdeploy.runner.kernel_check.dry_run import DryRunOps  # it imports Mosaic
-
         ops = DryRunOps.like(ops)
     elif family == "cpu":
         ops = XlaOps()

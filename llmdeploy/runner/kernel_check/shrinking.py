@@ -4,8 +4,6 @@ The types, the columns, the head sizes and the number of tokens stay, because th
 loops.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

@@ -4,8 +4,6 @@ Workers lower the trials and compute the reference while the weights load. The t
 that, one at a time. The KV cache is not allocated yet, so they can use its memory and the scratch.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """A made-up batch of sequences, and the tables that describe it to attention or a delta net."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

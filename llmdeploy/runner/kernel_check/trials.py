@@ -1,7 +1,5 @@
 """A trial runs one small call on the card, and compares it with the reference on the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -20,6 +18,7 @@ from llmdeploy.runner.kernel_check.random_inputs import RandomInputs
 from llmdeploy.runner.kernel_check.shrinking import small_versions
 from llmdeploy.runner.kernel_check.synthetic_batch import CHECK_STEPS
 from llmdeploy.runner.kernels import ops_for
+lazy from llmdeploy.runner.kernel_check.late_copy import late_copies  # it imports Mosaic
 
 # The largest relative error of one token's result. Rounding the operands to float16 costs about
 # 0.001, and rounding the activations to int8 about 0.01 for each matmul.
@@ -73,8 +72,6 @@ class Trial:
 
     def _delay_activations(self, ops: Any, arrays: list[jax.Array]) -> list[jax.Array]:
         """Replaces the activations among `arrays` with copies that a slow kernel writes."""
-        from llmdeploy.runner.kernel_check.late_copy import late_copies  # it imports Mosaic
-
         # A pytree flattens a dictionary in the order of its sorted keys.
         arguments = sorted(self.call.arguments.items())
         names = [name for name, argument in arguments for _ in arrays_in(argument)]

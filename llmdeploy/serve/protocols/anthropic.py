@@ -1,7 +1,5 @@
 """Anthropic's Messages API: /v1/messages and its count_tokens."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """Parses the messages and tools of a request to Anthropic's Messages API."""
 
-from __future__ import annotations
-
 import base64
 import json
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 A field that would change the answer is either obeyed or refused.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import AsyncIterator, Sequence

@@ -1,7 +1,5 @@
 """Groups a reply into content blocks, as Anthropic's Messages and OpenAI's Responses stream it."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal

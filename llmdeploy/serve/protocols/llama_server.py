@@ -1,7 +1,5 @@
 """llama-server's own endpoints: /completion, /tokenize, /detokenize, /apply-template and /props."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import AsyncIterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Writes logprobs as JSON, in the forms of OpenAI's APIs and of llama-server."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any

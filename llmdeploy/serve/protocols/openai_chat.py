@@ -1,7 +1,5 @@
 """OpenAI's /v1/chat/completions."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from llmdeploy.errors import InputError

@@ -1,7 +1,5 @@
 """The response with a list of `choices`, which OpenAI's completions and chat completions share."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from typing import ClassVar
 

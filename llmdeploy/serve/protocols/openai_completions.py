@@ -1,7 +1,5 @@
 """OpenAI's /v1/completions, which continues raw prompts."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from llmdeploy.errors import InputError

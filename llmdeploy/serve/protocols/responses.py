@@ -1,7 +1,5 @@
 """OpenAI's /v1/responses. Nothing is stored, so a client sends the whole conversation each time."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from functools import cached_property
 from itertools import count

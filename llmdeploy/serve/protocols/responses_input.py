@@ -1,7 +1,5 @@
 """Parses the input items and the tools of a request to OpenAI's Responses API."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

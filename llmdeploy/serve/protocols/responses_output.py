@@ -1,7 +1,5 @@
 """Writes the output items of OpenAI's Responses API, and the events that stream them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from llmdeploy.serve.protocols.content_blocks import ContentBlock

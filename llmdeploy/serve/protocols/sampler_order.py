@@ -1,7 +1,5 @@
 """Handles llama-server's `samplers` field, which lists the samplers that act, in their order."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The many request fields that ask for structured output: a JSON schema, a grammar or a regex."""
 
-from __future__ import annotations
-
 import json
 from typing import Annotated, Any
 

@@ -3,8 +3,6 @@
 Any other unknown field gets a 400 that names it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 # No value of these changes the answer.

@@ -6,8 +6,6 @@ one block to the next. Two accesses by different threads at the same time are a 
 are reads.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ Pallas's own interpreter has no notion of a thread, so it cannot see a missing b
 needs XLA, which takes many seconds to compile a kernel's thousands of small operations.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast

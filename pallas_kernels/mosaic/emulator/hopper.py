@@ -1,7 +1,5 @@
 """Emulates TMA copies and `wgmma`. Each takes effect as late as the hardware may: at its wait."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

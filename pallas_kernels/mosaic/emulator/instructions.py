@@ -1,7 +1,5 @@
 """A NumPy version of each instruction of `Threads`. Asynchronous ones act only at their wait."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """An emulated launch: it traces a kernel's body, and runs the grid in a host callback."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product

@@ -4,8 +4,6 @@ The layouts come from Mosaic's own tables, so they check the kernels' index arit
 independent source.
 """
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Any

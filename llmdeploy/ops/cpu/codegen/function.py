@@ -1,7 +1,5 @@
 """A function of generated code: its memory, its calls and its control flow."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any

@@ -1,15 +1,11 @@
 """The types and values of generated code, and the arithmetic on them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, TypeAlias
 
 from llvmlite import ir
 
-if TYPE_CHECKING:
-    from llmdeploy.ops.cpu.codegen.function import Function
+lazy from llmdeploy.ops.cpu.codegen.function import Function
 
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
@@ -25,7 +21,7 @@ I32_BYTES = 4
 I64_BYTES = 8  # and so of an address
 
 # A Python number is known while generating, and becomes a constant.
-Operand: TypeAlias = "Value | int | float"
+type Operand = Value | int | float
 
 _LOG2_E = 1.4426950408889634
 # The coefficients of 2^x between -0.5 and 0.5, from the highest power down.

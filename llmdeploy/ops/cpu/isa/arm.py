@@ -1,7 +1,5 @@
 """The primitives for NEON, with the dot product extension and with i8mm."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import product
 

@@ -4,8 +4,6 @@ In the dot products, each 32-bit lane belongs to one row of weights, and holds a
 bytes for four neighbouring columns.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import cache
 

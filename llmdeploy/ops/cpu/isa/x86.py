@@ -1,7 +1,5 @@
 """The primitives for AVX2, and for AVX-512 with VNNI."""
 
-from __future__ import annotations
-
 from functools import reduce
 
 from llvmlite import ir
