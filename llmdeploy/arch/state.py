@@ -20,6 +20,11 @@ class StateSpec:
     sliding_window: int = 0
 
     @property
+    def in_pool(self) -> bool:
+        """Whether its pages are those that the scheduler hands out, instead of a slot's own."""
+        return self.paged and not self.sliding_window
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * _BYTES_PER_VALUE[self.dtype]
 

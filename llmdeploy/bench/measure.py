@@ -92,7 +92,12 @@ def plan_for_cases(loaded: LoadedRecipe, cases: Sequence[Case]) -> Plan:
     if not cache_tokens and not serving.context:
         cache_tokens = max(max(map(_num_pages, cases)) * PAGE_SIZE, context)
 
-    sizes = {"context": context, "parallel": parallel, "cache_tokens": cache_tokens}
+    sizes = {
+        "host_cache_tokens": 0,
+        "context": context,
+        "parallel": parallel,
+        "cache_tokens": cache_tokens,
+    }
     recipe = loaded.recipe.model_copy(update={"serving": serving.model_copy(update=sizes)})
     plan = plan_here(replace(loaded, recipe=recipe))
     for case in cases:

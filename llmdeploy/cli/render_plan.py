@@ -8,6 +8,7 @@ from rich.text import Text
 
 from llmdeploy.arch.tensors import Role
 from llmdeploy.cli.terminal import console, plain_table
+from llmdeploy.plans.capacity import Capacity
 from llmdeploy.plans.model_plan import Kernels
 from llmdeploy.plans.plan import Memory, Plan, Prediction
 from llmdeploy.plans.sites import CPU
@@ -70,13 +71,24 @@ def _summary(plan: Plan) -> Table:
         rows["Guessing"] = f"{plan.speculation}, up to {capacity.draft_tokens} tokens a step"
     address = f" on {serving.host}:{serving.port}" if serving.mode == "server" else ""
     rows["Serving"] = (
-        f"{serving.mode}{address}; context {capacity.context:,}, "
-        f"{capacity.parallel} at once, {capacity.cache_type} cache of {capacity.cache_tokens:,}"
+        f"{serving.mode}{address}; context {capacity.context:,}, {capacity.parallel} at once"
     )
+    rows["KV cache"] = _describe_cache(capacity)
     table = plain_table("", "")
     for label, text in rows.items():
         table.add_row(Text(label, "bold"), text)
     return table
+
+
+def _describe_cache(capacity: Capacity) -> str:
+    contexts = 10 * capacity.cache_tokens // capacity.context / 10  # rounded down
+    text = (
+        f"{capacity.cache_type}, {capacity.cache_tokens:,} tokens: "
+        f"{contexts:,g} full context{'' if contexts == 1 else 's'}"
+    )
+    if capacity.host_cache_tokens:
+        text += f"; {capacity.host_cache_tokens:,} more in host memory"
+    return text
 
 
 def _describe_kernels(kernels: Kernels) -> str:

@@ -93,7 +93,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
     """By dotted keys. The capacity's are shown under `serving`, where a recipe states them."""
     data = to_saved(plan).model_dump(mode="json", include=_SHOWN, exclude_none=True)
     capacity = data.pop("capacity")
-    del capacity["steps"]
+    del capacity["steps"], capacity["spare_pages"]
     data["serving"] |= capacity
     return _flattened(data)
 

@@ -15,13 +15,17 @@ from typing import Any
 import numpy as np
 
 from llmdeploy.engine.image_queue import ImageQueue
+from llmdeploy.engine.kv_cache_manager import KVCacheManager
 from llmdeploy.engine.output_processor import OutputProcessor
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.sampling_metadata import build_grammar_masks, build_sampling_metadata
-from llmdeploy.engine.scheduler import ScheduledChunk, Scheduler
+from llmdeploy.engine.scheduler import Batch, Scheduler
 from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.engine.speculation.speculator import make_speculator
+from llmdeploy.engine.step_budget import StepBudget
 from llmdeploy.errors import LlmdeployError
+from llmdeploy.planner.speed import StepCosts
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.spec.machine import usable_threads
 lazy from llmdeploy.runner.startup import LoadedModel
 
@@ -32,9 +36,23 @@ _HEARTBEAT_SECONDS = 1.0  # how often an idle engine tells a cluster's other hos
 class _StepInFlight:
     """A step whose tokens the host has not read yet. Its arrays are on the device."""
 
-    batch: list[ScheduledChunk]
+    batch: Batch
     sampled_tokens: Any
     logits: Any  # None unless a request has `on_logits`
+
+
+def make_scheduler(plan: ModelPlan) -> Scheduler:
+    kv_cache = KVCacheManager(
+        plan.capacity,
+        rollback_limit=plan.model.rollback_limit,
+        checkpoint_pages=plan.checkpoint_pages,
+    )
+    costs = StepCosts(plan)
+
+    def predict(num_tokens: int, num_sequences: int, depth: int) -> float:
+        return sum(costs.seconds(num_tokens, num_sequences, depth).values())
+
+    return Scheduler(plan.capacity, kv_cache, StepBudget(predict, plan.capacity.steps[-1].tokens))
 
 
 class Engine:
@@ -44,14 +62,14 @@ class Engine:
         plan = loaded.plan
         self.loaded = loaded
         self.runner = loaded.runner
-        self.scheduler = Scheduler(plan.capacity, plan.model.rollback_limit)
+        self.scheduler = make_scheduler(plan)
         self.speculator = make_speculator(loaded)
         self.image_queue = ImageQueue(loaded.image_encoder) if loaded.image_encoder else None
         self.failure: LlmdeployError | None = None  # why it takes no more requests
         self._output_processor = OutputProcessor(plan, self.scheduler)
         self._in_flight: _StepInFlight | None = None
 
-        # This guards `failure`, `_is_idle`, and changes to the scheduler's two queues.
+        # This guards `failure`, `_is_idle`, and changes to the scheduler's queue.
         self._state_changed = threading.Condition()
         self._is_idle = False
         self._mask_thread = ThreadPoolExecutor(1, "llmdeploy-grammars")
@@ -65,13 +83,13 @@ class Engine:
         with self._state_changed:
             if self.failure:
                 raise self.failure
-            self.scheduler.add(sequence)
+            self.scheduler.queue.add(sequence)
             self._state_changed.notify_all()
 
     def run_until(self, requests: Sequence[Request], position: int) -> None:
         """Lets paused requests go on to `position`, and waits until the engine is idle."""
         with self._state_changed:
-            self.scheduler.pause_at(set(requests), position)
+            self.scheduler.queue.pause_at(set(requests), position)
             self._is_idle = False
             self._state_changed.notify_all()
             self._state_changed.wait_for(lambda: self._is_idle or self.failure)
@@ -108,11 +126,10 @@ class Engine:
         scheduler = self.scheduler
         while True:
             with self._state_changed:
-                scheduler.release_ended()
-                scheduler.admit_waiting()
+                scheduler.queue.update()
                 if self.failure:
                     return False
-                if self._in_flight:
+                if self._in_flight or scheduler.kv_cache.pending_copies:
                     return True
                 if any(sequence.num_runnable_tokens for sequence in scheduler.running):
                     return True
@@ -124,8 +141,7 @@ class Engine:
 
     def _step(self) -> None:
         scheduler = self.scheduler
-        while scheduler.pending_copies:
-            self.runner.copy(scheduler.pending_copies.pop(0))
+        self._make_pending_copies()
         for sequence in scheduler.running:
             if sequence.request.return_prompt_logits:
                 self._run_prompt_logits_step(sequence)
@@ -134,9 +150,23 @@ class Engine:
 
         start_time = time.perf_counter()
         if not self._try_speculative_step():
-            self._launch(scheduler.schedule({}), run_ahead=self.runner.plan.async_scheduling)
+            run_ahead = self.runner.plan.async_scheduling
+            self._launch(scheduler.schedule({}), run_ahead=run_ahead)
+            if not run_ahead:  # otherwise, this has waited for the step before
+                scheduler.record_step_time(time.perf_counter() - start_time)
         if self.speculator:
             self.speculator.add_exploration_credit(time.perf_counter() - start_time)
+
+    def _make_pending_copies(self) -> None:
+        copies = self.scheduler.kv_cache.pending_copies
+        for copy in copies:
+            self.runner.copy(copy)
+        copies.clear()
+
+    def _allocate_draft_pages(self, sequence: SequenceState, num_draft_tokens: int) -> int:
+        num_draft_tokens = self.scheduler.allocate_draft_pages(sequence, num_draft_tokens)
+        self._make_pending_copies()  # what the pages held may be on its way to the host cache
+        return num_draft_tokens
 
     def _try_speculative_step(self) -> bool:
         """Returns False if an ordinary step is due: for prefill, or because no draft would pay."""
@@ -155,7 +185,7 @@ class Engine:
             self._finish_step_in_flight()
             return True  # some sequences may have ended, so the loop starts over
 
-        drafts = speculator.propose(sequences, self.scheduler.allocate_draft_pages)
+        drafts = speculator.propose(sequences, self._allocate_draft_pages)
         num_draft_tokens = sum(map(len, drafts.values()))
         start_time = time.perf_counter()
         run_ahead = (
@@ -173,14 +203,14 @@ class Engine:
             )
         return True
 
-    def _launch(self, batch: list[ScheduledChunk], *, run_ahead: bool) -> None:
+    def _launch(self, batch: Batch, *, run_ahead: bool) -> None:
         """Runs a batch. With `run_ahead`, its tokens are read only after the next launch."""
         runner = self.runner
         if not batch:
             runner.peers.heartbeat()  # encoding an image can take longer than the other hosts wait
             self._finish_step_in_flight()
             return
-        chunks = [scheduled.chunk for scheduled in batch]
+        chunks = [chunk for _, chunk in batch]
         shape = runner.shape_for(chunks)
         num_rows = shape.logit_rows
         vocab_size = runner.plan.model.vocab_size
@@ -189,7 +219,7 @@ class Engine:
         # the masks meanwhile. With no core to spare, that costs more than computing them after it.
         pending_masks = None
         can_overlap = self._has_spare_core and not run_ahead
-        if can_overlap and any(scheduled.sequence.grammar for scheduled in batch):
+        if can_overlap and any(sequence.grammar for sequence, _ in batch):
             pending_masks = self._mask_thread.submit(
                 build_grammar_masks, batch, num_rows, vocab_size
             )
@@ -197,14 +227,14 @@ class Engine:
         previous_tokens = self._in_flight.sampled_tokens if self._in_flight else None
         logits = runner.forward(shape, chunks, previous_tokens)
         self._finish_step_in_flight()  # masks and penalties depend on the previous step's tokens
-        self.scheduler.cache_launched(batch)
+        self.scheduler.cache_launched()
 
         if pending_masks:
             masks = pending_masks.result()
         else:
             masks = build_grammar_masks(batch, num_rows, vocab_size)
         tokens = self.loaded.sampler(logits, build_sampling_metadata(batch, num_rows, masks))
-        needs_logits = any(scheduled.sequence.request.on_logits for scheduled in batch)
+        needs_logits = any(sequence.request.on_logits for sequence, _ in batch)
         self._in_flight = _StepInFlight(batch, tokens, logits if needs_logits else None)
         if not run_ahead:
             self._finish_step_in_flight()
@@ -222,7 +252,7 @@ class Engine:
     def _run_prompt_logits_step(self, sequence: SequenceState) -> None:
         """Runs the next chunk of a prompt alone, in a step that gives the logits of every token."""
         shape = self.runner.plan.all_logits_shape
-        chunk = self.scheduler.schedule_chunk(sequence, shape.logit_rows)
+        chunk = self.scheduler.schedule_prefill(sequence, shape.logit_rows)
         logits = self.runner.forward(shape, [replace(chunk, logit_rows=chunk.num_tokens)])
         self._output_processor.process_prompt_logits(
             sequence, np.asarray(logits)[: chunk.num_tokens]

@@ -30,7 +30,8 @@ class ImageQueue:
         deadline = time.perf_counter()
         if self._in_progress:
             deadline += min(deadline - self._last_slice_end, _MAX_SLICE_SECONDS)
-            if self._in_progress.sequence.has_ended:
+            sequence, image, _ = self._in_progress
+            if sequence not in running or sequence.current_image is not image:
                 self._in_progress = None
 
         for sequence in running:

@@ -1,12 +1,11 @@
 """Hands a step's results to the requests: verifies draft tokens, and calls the callbacks."""
 
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from llmdeploy.engine.scheduler import ScheduledChunk, Scheduler
+from llmdeploy.engine.scheduler import Batch, Scheduler
 from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.plans.model_plan import ModelPlan
@@ -20,17 +19,14 @@ class OutputProcessor:
         self._plan = plan
         self._scheduler = scheduler
 
-    def process_step(
-        self, batch: Sequence[ScheduledChunk], sampled: list[int], logits: np.ndarray | None
-    ) -> None:
+    def process_step(self, batch: Batch, sampled: list[int], logits: np.ndarray | None) -> None:
         """`sampled` has a token for each row. `logits` is needed only if a request wants them."""
         first_row = 0
-        for scheduled in batch:
-            sequence = scheduled.sequence
+        for sequence, chunk in batch:
             on_logits = sequence.request.on_logits
-            draft_tokens = scheduled.draft_tokens
+            draft_tokens = chunk.draft_tokens
             sequence.output.num_draft_tokens += len(draft_tokens)
-            for index in range(scheduled.chunk.logit_rows):
+            for index in range(chunk.logit_rows):
                 token = sampled[first_row + index]
                 if on_logits and logits is not None and not sequence.has_ended:
                     on_logits(logits[first_row + index])
@@ -44,7 +40,7 @@ class OutputProcessor:
                     break
                 sequence.output.num_accepted_tokens += 1
                 self._scheduler.accept_draft_token(sequence)
-            first_row += scheduled.chunk.logit_rows
+            first_row += chunk.logit_rows
 
     def process_prompt_logits(self, sequence: SequenceState, logits: np.ndarray) -> None:
         sequence.output.prompt_logits.append(logits)
@@ -54,7 +50,7 @@ class OutputProcessor:
             _call_on_token(sequence, 0)
 
     def fail_all(self, error: Exception) -> None:
-        for sequence in (*self._scheduler.running, *self._scheduler.waiting):
+        for sequence in (*self._scheduler.running, *self._scheduler.queue.waiting):
             _fail(sequence, error)
 
     def _fail_on_nan(self, sequence: SequenceState) -> None:

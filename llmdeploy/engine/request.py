@@ -3,7 +3,7 @@
 The engine's own progress with a request is private to it, and lives in `sequence.py`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,7 +18,7 @@ from llmdeploy.text.grammar import GrammarMatcher
 class RequestOutput:
     """What has come of a request so far. Any thread may read it. Times are `perf_counter`'s."""
 
-    # Written by the scheduler, when it admits the request.
+    # Written by the scheduler, when it first admits the request.
     slot: int = -1
     start_time: float = 0.0
     num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
@@ -47,11 +47,12 @@ class Request:
     sampling: Sampling
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    grammar: GrammarMatcher | None = (
-        None  # requests may share one, since the engine works on a fork
-    )
+    # Requests may share a grammar, since the engine works on a fork.
+    grammar: GrammarMatcher | None = None
     thinking_budget: ThinkingBudget | None = None
 
+    # The answers to one API request have the same client, and get one share of slots and steps.
+    client: Hashable = field(default_factory=object)
     use_prefix_cache: bool = True  # whether it may read the prefix cache, and add to it
     cache_scope: bytes = b""  # it shares cached tokens only with requests of the same scope
     speculate: bool = True

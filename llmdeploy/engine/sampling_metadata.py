@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from llmdeploy.engine.request import Request
-from llmdeploy.engine.scheduler import ScheduledChunk
+from llmdeploy.engine.scheduler import Batch
 from llmdeploy.engine.sequence import SequenceState
+from llmdeploy.runner.batch import SequenceChunk
 from llmdeploy.runner.sampling_metadata import (
     ALL_ALLOWED,
     MAX_LOGIT_ADJUSTMENTS,
@@ -31,7 +32,7 @@ _MIN_LOGIT_BIAS = -1e30  # the token is already never sampled
 
 
 def build_sampling_metadata(
-    batch: Sequence[ScheduledChunk], num_rows: int, grammar_masks: np.ndarray | None
+    batch: Batch, num_rows: int, grammar_masks: np.ndarray | None
 ) -> SamplingMetadata:
     """The masks come from `build_grammar_masks`, which the engine may run on another thread."""
     return SamplingMetadata(
@@ -41,35 +42,32 @@ def build_sampling_metadata(
     )
 
 
-def build_grammar_masks(
-    batch: Sequence[ScheduledChunk], num_rows: int, vocab_size: int
-) -> np.ndarray | None:
-    if not any(scheduled.sequence.grammar for scheduled in batch):
+def build_grammar_masks(batch: Batch, num_rows: int, vocab_size: int) -> np.ndarray | None:
+    if not any(sequence.grammar for sequence, _ in batch):
         return None
     masks = np.full((num_rows, mask_words(vocab_size)), ALL_ALLOWED, np.int32)
     first_row = 0
-    for scheduled in batch:
-        sequence = scheduled.sequence
-        end_row = first_row + scheduled.chunk.logit_rows
+    for sequence, chunk in batch:
+        end_row = first_row + chunk.logit_rows
         if sequence.grammar and end_row > first_row and not sequence.has_ended:
-            sequence.grammar.fill_bitmasks(masks[first_row:end_row], scheduled.draft_tokens)
+            sequence.grammar.fill_bitmasks(masks[first_row:end_row], chunk.draft_tokens)
         first_row = end_row
     return masks
 
 
-def _logit_rows(batch: Sequence[ScheduledChunk]) -> Iterator[tuple[ScheduledChunk, int]]:
-    """Yields the chunk of each row of logits, and how many draft tokens come before that row."""
-    for scheduled in batch:
-        for draft_index in range(scheduled.chunk.logit_rows):
-            yield scheduled, draft_index
+def _logit_rows(batch: Batch) -> Iterator[tuple[SequenceState, SequenceChunk, int]]:
+    """Yields the owner of each row of logits, and how many draft tokens come before that row."""
+    for sequence, chunk in batch:
+        for draft_index in range(chunk.logit_rows):
+            yield sequence, chunk, draft_index
 
 
-def _settings(batch: Sequence[ScheduledChunk], num_rows: int) -> np.ndarray:
-    table = empty_settings(num_rows)
-    for row, ((sequence, chunk), draft_index) in enumerate(_logit_rows(batch)):
+def _settings(batch: Batch, num_rows: int) -> np.ndarray:
+    rows: list[float] = []
+    for sequence, chunk, draft_index in _logit_rows(batch):
         sampling = sequence.request.sampling
         first_sampled_position = chunk.start_position + chunk.num_tokens - chunk.num_draft_tokens
-        table[row] = RowSettings(
+        settings = RowSettings(
             is_live=True,
             has_logit_adjustments=_has_logit_adjustments(sequence.request),
             top_k=min(sampling.top_k, _MAX_TOP_K),
@@ -78,6 +76,9 @@ def _settings(batch: Sequence[ScheduledChunk], num_rows: int) -> np.ndarray:
             min_p=sampling.min_p,
             uniform=sequence.uniform(first_sampled_position + draft_index),
         )
+        rows += settings
+    table = empty_settings(num_rows)
+    table.flat[: len(rows)] = rows
     return table
 
 
@@ -91,12 +92,12 @@ def _has_logit_adjustments(request: Request) -> bool:
     )
 
 
-def _logit_adjustments(batch: Sequence[ScheduledChunk], num_rows: int) -> np.ndarray | None:
-    if not any(_has_logit_adjustments(scheduled.sequence.request) for scheduled in batch):
+def _logit_adjustments(batch: Batch, num_rows: int) -> np.ndarray | None:
+    if not any(_has_logit_adjustments(sequence.request) for sequence, _ in batch):
         return None
     table = empty_logit_adjustments(num_rows)
-    for row, (scheduled, draft_index) in enumerate(_logit_rows(batch)):
-        adjustments = _row_adjustments(scheduled.sequence, scheduled.draft_tokens[:draft_index])
+    for row, (sequence, chunk, draft_index) in enumerate(_logit_rows(batch)):
+        adjustments = _row_adjustments(sequence, chunk.draft_tokens[:draft_index])
         table[row, :, : len(adjustments.tokens)] = adjustments
     return table
 

@@ -1,198 +1,184 @@
-"""Decides which sequences run, and which of their tokens go into each step.
+"""Decides which tokens of the running sequences go into each step.
 
-Sequences are admitted first come, first served, and only once all the pages that they may ever need
-are available, so none is preempted. A step holds the decoding sequences first, and then as much
-chunked prefill as fits its token budget.
+A step holds every decoding sequence, and then chunks of prompts until its budget is used. The
+shortest prompts go first, but the oldest always gets a share, so a long one is never starved.
+`request_queue.py` decides which sequences run.
 """
 
-import time
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
-from llmdeploy.engine.kv_cache_manager import KVCacheManager, PrefixHit
+from llmdeploy.engine.kv_cache_manager import KVCacheManager
 from llmdeploy.engine.prefix_cache import PrefixCachePolicy
-from llmdeploy.engine.request import Request
+from llmdeploy.engine.request_queue import RequestQueue
 from llmdeploy.engine.sequence import EncodedImage, SequenceState
+from llmdeploy.engine.step_budget import StepBudget
 from llmdeploy.plans.capacity import Capacity
-from llmdeploy.runner.batch import SequenceChunk, StateCopy
-from pallas_kernels.arithmetic import ceil_div
+from llmdeploy.runner.batch import SequenceChunk
 from pallas_kernels.heads import PAGE_SIZE
 
+_SHARE_OF_OLDEST_PROMPT = 0.25
 
-class ScheduledChunk(NamedTuple):
-    """One sequence's part of a step. A list of these is a batch."""
-
-    sequence: SequenceState
-    chunk: SequenceChunk
-
-    @property
-    def draft_tokens(self) -> Sequence[int]:
-        return self.chunk.tokens[self.chunk.num_tokens - self.chunk.num_draft_tokens :]
+type ScheduledChunk = tuple[SequenceState, SequenceChunk]
+type Batch = Sequence[ScheduledChunk]  # one step
 
 
 class SchedulerStats(NamedTuple):
     num_running: int
     num_waiting: int
     num_pages_in_use: int
+    num_host_pages_in_use: int
+    num_preemptions: int
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, rollback_limit: int | None) -> None:
+    def __init__(self, capacity: Capacity, kv_cache: KVCacheManager, budget: StepBudget) -> None:
         self._capacity = capacity
-        self._kv_cache = KVCacheManager(capacity, rollback_limit)
-        self._prefix_cache = PrefixCachePolicy(self._kv_cache, capacity, rollback_limit)
-        self.waiting: list[SequenceState] = []
-        self.running: list[SequenceState] = []
-        self.free_slots = list(range(capacity.parallel))
-        self.pending_copies: list[StateCopy] = []  # to be made in order, before the next step
+        self._budget = budget
+        self._prefix_cache = PrefixCachePolicy(kv_cache, capacity)
+        self.kv_cache = kv_cache
+        self.queue = RequestQueue(capacity, kv_cache, self._prefix_cache)
+        # The parts of the batch that was scheduled last.
+        self._decoding: list[SequenceState] = []
+        self._prefills: list[ScheduledChunk] = []
+
+    @property
+    def running(self) -> list[SequenceState]:
+        return self.queue.running
 
     def stats(self) -> SchedulerStats:
         """Any thread may call this."""
+        host = self.kv_cache.host
         return SchedulerStats(
-            num_running=len(self.running),
-            num_waiting=len(self.waiting),
-            num_pages_in_use=self._capacity.pool_pages - self._kv_cache.num_available_pages,
+            num_running=len(self.queue.running),
+            num_waiting=len(self.queue.waiting),
+            num_pages_in_use=self.kv_cache.device.num_held,
+            num_host_pages_in_use=host.num_pages - host.num_free,
+            num_preemptions=self.queue.num_preemptions,
         )
-
-    def add(self, sequence: SequenceState) -> None:
-        self.waiting.append(sequence)
-
-    def pause_at(self, requests: Collection[Request], position: int) -> None:
-        """Lets these requests run up to `position`, and no further."""
-        for sequence in (*self.running, *self.waiting):
-            if sequence.request in requests:
-                sequence.pause_at = position
-
-    # Between steps: sequences leave and enter.
-
-    def release_ended(self) -> None:
-        for sequence in [sequence for sequence in self.running if sequence.has_ended]:
-            self._release(sequence)
-        self.waiting = [sequence for sequence in self.waiting if not sequence.has_ended]
-
-    def admit_waiting(self) -> None:
-        for sequence in list(self.waiting):
-            if not self.free_slots:
-                return
-            hit = self._prefix_cache.find_hit(sequence)
-            if self._prefix_cache.expects_longer_hit(sequence, hit, self.running):
-                continue
-            if not self._has_pages_for(sequence, hit):
-                return
-            self._admit(sequence, hit)
-
-    def _has_pages_for(self, sequence: SequenceState, hit: PrefixHit) -> bool:
-        num_reserved = sum(_max_pages(other) - len(other.pages) for other in self.running)
-        full_pages = hit.pages[: hit.num_tokens // PAGE_SIZE]
-        num_shared = sum(page.ref_count > 0 for page in full_pages)
-        num_needed = _max_pages(sequence) - num_shared
-        return num_needed <= self._kv_cache.num_available_pages - num_reserved
-
-    def _admit(self, sequence: SequenceState, hit: PrefixHit) -> None:
-        self.waiting.remove(sequence)
-        self.running.append(sequence)
-        sequence.slot = self.free_slots.pop()
-        sequence.pages, copy = self._kv_cache.acquire_prefix(
-            hit, sequence.slot, sequence.request.cache_scope
-        )
-        if copy is not None:
-            self.pending_copies.append(copy)
-        sequence.num_computed_tokens = hit.num_tokens
-        sequence.checkpoint_positions = self._prefix_cache.checkpoint_positions(sequence, hit)
-
-        sequence.output.slot = sequence.slot
-        sequence.output.start_time = time.perf_counter()
-        sequence.output.num_cached_tokens = hit.num_tokens
-
-    def _release(self, sequence: SequenceState) -> None:
-        self._prefix_cache.cache_computed_tokens(sequence)
-        self.running.remove(sequence)
-        self.free_slots.append(sequence.slot)
-        self._kv_cache.release(sequence.pages)
 
     # Before a step: the batch is chosen.
 
-    def schedule(self, drafts: Mapping[SequenceState, Sequence[int]]) -> list[ScheduledChunk]:
+    def schedule(self, drafts: Mapping[SequenceState, Sequence[int]]) -> Batch:
         """Returns the next step's batch, in which each sequence is followed by its draft tokens."""
-        ready = [
-            sequence
-            for sequence in self.running
-            if sequence.num_runnable_tokens
-            and not sequence.awaits_image
-            and not sequence.request.return_prompt_logits  # these get steps of their own
-        ]
-        ready.sort(key=lambda sequence: not sequence.is_decoding)
+        self._decoding = []
+        prompts = []
+        for sequence in self.running:
+            if sequence.num_computed_tokens >= sequence.end_position:
+                continue
+            if sequence.num_computed_tokens >= sequence.num_prefill_tokens:
+                self._decoding.append(sequence)
+            # Requests for a prompt's logits get steps of their own.
+            elif not sequence.awaits_image and not sequence.request.return_prompt_logits:
+                prompts.append(sequence)
 
         batch = []
-        token_budget = self._capacity.steps[-1].tokens
-        num_logit_rows = 0
-        for sequence in ready:
-            if token_budget < self._min_chunk_tokens(sequence):
-                continue
-            chunk = self.schedule_chunk(sequence, token_budget, drafts.get(sequence, ()))
-            batch.append(ScheduledChunk(sequence, chunk))
-            sequence.logit_row = num_logit_rows
-            token_budget -= chunk.num_tokens
-            num_logit_rows += chunk.logit_rows
-        return batch
+        num_rows = 0
+        for sequence in self._decoding:
+            chunk = _decode_chunk(sequence, drafts.get(sequence, ()))
+            batch.append((sequence, chunk))
+            sequence.logit_row = num_rows
+            num_rows += chunk.logit_rows
 
-    def _min_chunk_tokens(self, sequence: SequenceState) -> int:
-        """Where an image's tokens attend to each other, they must all be in one step."""
-        if self._capacity.bidirectional_image_tokens and (image := sequence.current_image):
-            return image.end - image.start
-        return 1
+        self._prefills = []
+        for sequence, num_tokens in self._share_budget(prompts, num_decode_tokens=num_rows).items():
+            chunk = self.schedule_prefill(sequence, num_tokens)
+            self._prefills.append((sequence, chunk))
+            sequence.logit_row = num_rows
+            num_rows += chunk.logit_rows
+        return batch + self._prefills
 
-    def schedule_chunk(
-        self, sequence: SequenceState, max_tokens: int, draft_tokens: Sequence[int] = ()
-    ) -> SequenceChunk:
+    def _share_budget(
+        self, prompts: Sequence[SequenceState], num_decode_tokens: int
+    ) -> dict[SequenceState, int]:
+        """Returns the tokens of each prompt that gets any."""
+        if not prompts:
+            return {}
+        tokens_by_client: Counter[Hashable] = Counter()
+        for sequence in prompts:
+            remaining = sequence.num_prefill_tokens - sequence.num_computed_tokens
+            tokens_by_client[sequence.request.client] += remaining
+        shortest_first = sorted(prompts, key=lambda other: tokens_by_client[other.request.client])
+        oldest = min(prompts, key=attrgetter("arrival"))
+        is_alone = len(prompts) == 1 and not self._decoding
+        claims = [(sequence, 1.0) for sequence in shortest_first]
+        if shortest_first[0] is not oldest:
+            claims.insert(0, (oldest, _SHARE_OF_OLDEST_PROMPT))
+
+        granted: dict[SequenceState, int] = {}
+        share_left = 1.0  # of the step's time, of which a token deep in a prompt takes more
+        room = self._capacity.steps[-1].tokens - num_decode_tokens
+        for sequence, max_share in claims:
+            if share_left <= 0 or not room:
+                break
+            whole_step = self._budget.prefill_tokens(sequence, self._decoding, is_alone)
+            so_far = granted.get(sequence, 0)
+            extra = min(room, max(1, round(min(share_left, max_share) * whole_step)))
+            extra = self._chunk_length(sequence, so_far + extra) - so_far
+            if 0 < extra <= room:
+                granted[sequence] = so_far + extra
+                room -= extra
+                share_left -= extra / whole_step
+        return granted
+
+    def _chunk_length(self, sequence: SequenceState, max_tokens: int) -> int:
+        """A chunk stops where a checkpoint is due, and at either edge of an image."""
+        start = sequence.num_computed_tokens
+        image = sequence.current_image
+        if image and self._capacity.bidirectional_image_tokens:
+            return image.end - start  # its tokens attend to each other, so they share a step
+        ends = [start + max_tokens, sequence.num_prefill_tokens, sequence.end_position]
+        ends += sequence.planned_checkpoints
+        for image in sequence.request.images:
+            ends += [edge for edge in (image.start, image.end) if edge > start]
+        return min(ends) - start
+
+    def schedule_prefill(self, sequence: SequenceState, max_tokens: int) -> SequenceChunk:
         """Takes up to `max_tokens` of the sequence's next tokens, and counts them as computed."""
         start = sequence.num_computed_tokens
+        end = start + self._chunk_length(sequence, max_tokens)
         is_image = sequence.current_image is not None
-        tokens = sequence.tokens[start : _chunk_end(sequence, max_tokens)]
-        if not tokens:
-            # The previous step is still sampling the token, so this names its row instead.
-            tokens = [-1 - sequence.logit_row]
-        sequence.num_computed_tokens += len(tokens)
-        self._allocate_pages(sequence, sequence.num_computed_tokens + len(draft_tokens))
-
+        sequence.num_computed_tokens = end
         chunk = SequenceChunk(
-            tokens=[*tokens, *draft_tokens],
+            tokens=sequence.tokens[start:end],
             start_position=start,
             slot=sequence.slot,
             pages=sequence.page_table,
-            logit_rows=1 + len(draft_tokens) if sequence.is_decoding else 0,
-            num_draft_tokens=len(draft_tokens),
+            logit_rows=1 if sequence.is_decoding else 0,
             num_accepted=sequence.last_num_accepted,
             num_rejected=sequence.last_num_rejected,
             rope_offset=sequence.rope_offset(start),
         )
-        # Draft tokens count as rejected until `accept_draft_token` says otherwise.
         sequence.last_num_accepted = 0
-        sequence.last_num_rejected = len(draft_tokens)
+        sequence.last_num_rejected = 0
         if is_image and sequence.encoded_image:
             return _with_image(chunk, sequence.encoded_image)
         return chunk
 
-    def allocate_draft_pages(self, sequence: SequenceState, num_draft_tokens: int) -> None:
-        """Gives the sequence pages for its next token and a draft, for a drafter to write to."""
-        self._allocate_pages(sequence, sequence.num_computed_tokens + 1 + num_draft_tokens)
-
-    def _allocate_pages(self, sequence: SequenceState, num_tokens: int) -> None:
-        while len(sequence.pages) * PAGE_SIZE < num_tokens:
-            self._kv_cache.append_page(sequence.pages, sequence.request.cache_scope)
+    def allocate_draft_pages(self, sequence: SequenceState, num_draft_tokens: int) -> int:
+        """Returns how many of the draft tokens have room. A draft never causes a preemption."""
+        draft_start = sequence.num_computed_tokens + 1
+        max_pages = len(sequence.pages) + self.kv_cache.device.num_available
+        draft_end = min(draft_start + num_draft_tokens, max_pages * PAGE_SIZE)
+        self._prefix_cache.cache_computed_tokens(sequence)
+        self.kv_cache.allocate(sequence, draft_end)
+        return draft_end - draft_start
 
     # After a step has been launched: its results are accounted for.
 
-    def cache_launched(self, batch: Sequence[ScheduledChunk]) -> None:
+    def cache_launched(self) -> None:
         """Steps run in order, so any later step can share what this one is going to write."""
-        for sequence, _ in batch:
-            self._prefix_cache.cache_computed_tokens(sequence)
-            positions = sequence.checkpoint_positions
-            if positions and positions[0] == sequence.num_computed_tokens:
-                position = positions.pop(0)
-                copy = self._kv_cache.save_checkpoint(sequence.pages, sequence.slot, position)
-                self.pending_copies.append(copy)
+        for sequence, _ in self._prefills:
+            self._prefix_cache.cache_prefill(sequence)
+            self.queue.may_admit = True  # a waiting sequence may start from it
+
+    def record_step_time(self, seconds: float) -> None:
+        if self._prefills:
+            prefills = [(chunk.num_tokens, chunk.start_position) for _, chunk in self._prefills]
+            self._budget.observe(prefills, self._decoding, seconds)
 
     def accept_draft_token(self, sequence: SequenceState) -> None:
         sequence.num_computed_tokens += 1
@@ -202,20 +188,33 @@ class Scheduler:
     def exclude_from_prefix_cache(self, sequence: SequenceState) -> None:
         """Makes sure that no later prompt resumes from any of the sequence's pages."""
         sequence.cacheable = False
-        self._prefix_cache.invalidate_pages(sequence)
+        self.kv_cache.invalidate(sequence)
 
 
-def _max_pages(sequence: SequenceState) -> int:
-    return ceil_div(sequence.max_computed_tokens, PAGE_SIZE)
-
-
-def _chunk_end(sequence: SequenceState, max_tokens: int) -> int:
-    """A chunk stops where a checkpoint is due, and at either edge of an image."""
-    start = sequence.num_computed_tokens
-    ends = [start + min(max_tokens, sequence.num_runnable_tokens), *sequence.checkpoint_positions]
-    for image in sequence.request.images:
-        ends += [edge for edge in (image.start, image.end) if edge > start]
-    return min(ends)
+def _decode_chunk(sequence: SequenceState, draft_tokens: Sequence[int]) -> SequenceChunk:
+    """Takes the sequence's next token and its draft, and counts the token as computed."""
+    position = sequence.num_computed_tokens
+    if position < len(sequence.tokens):
+        token = sequence.tokens[position]
+    else:  # the previous step is still sampling the token, so this names its row instead
+        token = -1 - sequence.logit_row
+    num_draft_tokens = len(draft_tokens)
+    chunk = SequenceChunk(
+        tokens=[token, *draft_tokens],
+        start_position=position,
+        slot=sequence.slot,
+        pages=sequence.page_table,
+        logit_rows=1 + num_draft_tokens,
+        num_draft_tokens=num_draft_tokens,
+        num_accepted=sequence.last_num_accepted,
+        num_rejected=sequence.last_num_rejected,
+        rope_offset=sequence.decode_rope_offset,
+    )
+    sequence.num_computed_tokens = position + 1
+    # Draft tokens count as rejected until `accept_draft_token` says otherwise.
+    sequence.last_num_accepted = 0
+    sequence.last_num_rejected = num_draft_tokens
+    return chunk
 
 
 def _with_image(chunk: SequenceChunk, encoded: EncodedImage) -> SequenceChunk:

@@ -1,12 +1,12 @@
 """The engine's state for one request, from its submission until it ends."""
 
 import random
-import sys
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from llmdeploy.engine.kv_cache_manager import Page
+from llmdeploy.engine.prefix_tree import Page
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.thinking_budget import ThinkingTracker
 from llmdeploy.images.loading import PromptImage
@@ -18,6 +18,19 @@ class EncodedImage(NamedTuple):
     embeddings: np.ndarray  # a row for each of the image's tokens
 
 
+class AwaitedPrefix(NamedTuple):
+    """The start of a waiting sequence's prompt, which a running sequence is computing."""
+
+    sequence: SequenceState
+    position: int
+
+    @property
+    def is_pending(self) -> bool:
+        sequence = self.sequence
+        is_ahead = sequence.num_computed_tokens < self.position <= sequence.end_position
+        return sequence.is_running and is_ahead
+
+
 class SequenceState:
     """Its fields are grouped by the one class that writes them."""
 
@@ -27,6 +40,7 @@ class SequenceState:
         self.num_prompt_tokens = len(request.prompt)
         # The last token that is sampled is never run through the model.
         self.max_computed_tokens = self.num_prompt_tokens + request.max_tokens - 1
+        self.decode_rope_offset = self.rope_offset(self.num_prompt_tokens)
 
         # Written by the OutputProcessor: the text so far, and what may follow it.
         self.tokens = list(request.prompt)  # the prompt, then each generated token
@@ -36,17 +50,30 @@ class SequenceState:
             self.thinking = ThinkingTracker(request.thinking_budget)
             self.grammar = self.thinking.constrain_next_token(self.grammar)
 
-        # Written by the Scheduler: the sequence's place in the KV cache, and in the steps.
+        # Written by the RequestQueue: the sequence's place in the queue and in the KV cache.
+        self.arrival = 0  # lower for older sequences
+        self.scope: Hashable = request.cache_scope  # of the prefix cache
+        self.awaited: AwaitedPrefix | None = None
+        self.num_overtaking_pages = 0  # taken by later sequences while it waited for pages
+        self.num_preemptions = 0
         self.slot = -1  # indexes the state that the runner keeps for each running sequence
-        self.pages: list[Page] = []
+        self.pages: list[Page] = []  # after a preemption, those that it had
+        self.page_table = np.zeros(0, np.int32)  # the numbers of `pages`, then padding
+        # As of its latest admission: the tokens that it had, and how many of those were cached.
+        self.num_prefill_tokens = self.num_prompt_tokens
+        self.num_resumed_tokens = 0
+        # The first position not to run.
+        self.end_position = 0 if request.start_paused else self.max_computed_tokens
+
+        # Written by the Scheduler: its progress.
         # Tokens count as computed once they are given to a step, and draft tokens once accepted.
         self.num_computed_tokens = 0
-        self.checkpoint_positions: list[int] = []  # where to save a state checkpoint, in order
+        # The positions at which to save a state checkpoint, each with whether it is a branch point.
+        self.planned_checkpoints: dict[int, bool] = {}
         self.logit_row = 0  # the row of its latest step in which its next token is sampled
         self.last_num_accepted = 0  # draft tokens in its latest step
         self.last_num_rejected = 0
-        self.cacheable = request.use_prefix_cache  # turns False if its pages may hold NaN
-        self.pause_at = 0 if request.start_paused else sys.maxsize  # the first position not to run
+        self.cacheable = not request.return_prompt_logits  # turns False if its pages may hold NaN
 
         # Written by the ImageQueue.
         self.encoded_image: EncodedImage | None = None
@@ -59,21 +86,26 @@ class SequenceState:
         return self.output.finished or self.output.cancelled
 
     @property
+    def is_running(self) -> bool:
+        return self.slot >= 0
+
+    @property
     def is_decoding(self) -> bool:
-        return self.num_computed_tokens >= self.num_prompt_tokens
+        return self.num_computed_tokens >= self.num_prefill_tokens
+
+    @property
+    def has_private_scope(self) -> bool:
+        """Whether it shares pages only with the other answers to its prompt."""
+        return self.scope != self.request.cache_scope
 
     @property
     def num_runnable_tokens(self) -> int:
         """How many more tokens may be computed, including those that are not sampled yet."""
-        return min(self.max_computed_tokens, self.pause_at) - self.num_computed_tokens
+        return self.end_position - self.num_computed_tokens
 
     @property
     def may_speculate(self) -> bool:
         return self.request.speculate and (self.thinking is None or self.thinking.allows_drafts)
-
-    @property
-    def page_table(self) -> list[int]:
-        return [page.number for page in self.pages]
 
     @property
     def current_image(self) -> PromptImage | None:

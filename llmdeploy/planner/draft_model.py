@@ -24,7 +24,9 @@ class DraftModel:
             step.model_copy(update={"logit_rows": step.sequences, "image_embed_dim": 0})
             for step in target.steps
         )
-        capacity = target.model_copy(update={"steps": steps, "prefix_cache": False})
+        capacity = target.model_copy(
+            update={"steps": steps, "prefix_cache": False, "host_cache_tokens": 0}
+        )
         return next(Placer(unplaced=self.unplaced, capacity=capacity).candidates()).plan
 
 

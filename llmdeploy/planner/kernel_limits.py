@@ -104,10 +104,10 @@ def _size_requirements(
                 yield "widths", rows, multiples.columns
 
 
-def check_addressable(plan: ModelPlan) -> None:
+def addressing_problem(plan: ModelPlan) -> str | None:
     """The Pallas kernels index an array with 32 bits."""
     if plan.kernels.family != "pallas":
-        return
+        return None
     sizes = {
         name: tensor.total_bytes // plan.model.tp_size
         for name, tensor in plan.tensors.items()
@@ -118,4 +118,5 @@ def check_addressable(plan: ModelPlan) -> None:
     name = max(sizes, key=sizes.__getitem__)
     if sizes[name] > gpu_sizes.MAX_ARRAY_BYTES:
         limit = format_bytes(gpu_sizes.MAX_ARRAY_BYTES)
-        raise InputError(f"{name} takes {format_bytes(sizes[name])}, past the GPU kernels' {limit}")
+        return f"{name} takes {format_bytes(sizes[name])}, past the GPU kernels' {limit}"
+    return None

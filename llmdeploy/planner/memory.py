@@ -35,6 +35,8 @@ class Limits:
 
     gpu_memory: float | None = None  # the recipe's cap for each GPU
     taken: Mapping[str, int] = field(default_factory=dict)  # of each pool, by other processes
+    # The memory of the machine that will run the plan, which may be less than its profile's.
+    installed_host_memory: int | None = None
 
 
 def _weights_and_state(plan: PlacedModel) -> Usage:
@@ -50,6 +52,10 @@ def _weights_and_state(plan: PlacedModel) -> Usage:
 
 def language_model_usage(plan: ModelPlan) -> Usage:
     usage = _weights_and_state(plan)
+    for (layer, site), count in Counter(plan.layers_with_state).items():
+        for pool in pools_of(site, plan.profile, pinned=True):
+            host_pages = plan.capacity.host_cache_pages
+            usage[pool]["cache"] += count * host_pages * plan.layer_page_bytes(layer)
     for site in plan.sites:
         scratch = step_scratch_bytes(plan, site)
         for pool in pools_of(site, plan.profile):

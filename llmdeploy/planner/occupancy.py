@@ -7,6 +7,7 @@ from llmdeploy.errors import MachineError
 from llmdeploy.planner.memory import Limits, pool_capacities, usable_bytes
 from llmdeploy.planner.planner import make_plan
 from llmdeploy.plans.plan import Plan
+from llmdeploy.plans.sites import HOST
 from llmdeploy.spec import machine
 from llmdeploy.spec.loading import LoadedRecipe
 from llmdeploy.units import format_bytes
@@ -64,9 +65,12 @@ def beside_others(
             taken[pool] += (lacking // _MARGIN + 2) * _MARGIN if loaded else lacking
     if any(by_other_programs.values()):
         notices.append(f"Other programs hold {_amounts(by_other_programs)}.")
-    if not any(taken.values()):
+    # A built-in profile's host may have more memory than this one, which a host cache must not use.
+    installed = machine.memory_bytes()
+    host_is_smaller = installed < alone.memory[HOST].capacity and alone.capacity.host_cache_tokens
+    if not any(taken.values()) and not host_is_smaller:
         return alone
-    plan = make_plan(loaded, taken) if loaded else _with_less_memory(alone, taken)
+    plan = make_plan(loaded, taken, installed) if loaded else _with_less_memory(alone, taken)
     return plan.model_copy(update={"notices": tuple(dict.fromkeys([*plan.notices, *notices]))})
 
 

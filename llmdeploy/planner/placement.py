@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, product
 
+from llmdeploy.arch.tensors import Role
 from llmdeploy.planner.memory import Limits, Usage, count_memory
 from llmdeploy.planner.unplaced import OffloadUnit, Places, UnplacedModel, never_loaded
 from llmdeploy.plans.capacity import Capacity
@@ -23,6 +24,16 @@ class Candidate:
     plan: ModelPlan
     memory: dict[str, Memory]
     projector: ProjectorPlan | None = None
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """The weights that are off the GPUs. The embedding does not count, as it costs no speed."""
+        tensors = self.plan.tensors
+        return sum(
+            tensors[name].total_bytes
+            for name, spec in self.plan.model.tensors.items()
+            if tensors[name].place in (CPU, HOST) and spec.role != Role.EMBEDDING
+        )
 
 
 @dataclass(kw_only=True)

@@ -7,8 +7,9 @@ from pydantic import ValidationError
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError, RecipeError
+from llmdeploy.planner.cache_size import with_grown_caches
 from llmdeploy.planner.draft_model import draft_model_of
-from llmdeploy.planner.kernel_limits import check_addressable, check_sizes
+from llmdeploy.planner.kernel_limits import addressing_problem, check_sizes
 from llmdeploy.planner.memory import Limits, excess
 from llmdeploy.planner.placement import Candidate
 from llmdeploy.planner.prediction import predict
@@ -34,15 +35,21 @@ _GGUF_SAMPLING_KEYS = {
 }
 
 
-def make_plan(loaded: LoadedRecipe, taken: Mapping[str, int] | None = None) -> Plan:
-    """`taken` is the memory of each pool that other processes hold."""
+def make_plan(
+    loaded: LoadedRecipe,
+    taken: Mapping[str, int] | None = None,
+    installed_host_memory: int | None = None,
+) -> Plan:
+    """For the machine that will run it, `Limits` explains what the last two arguments say."""
+    gpu_memory = loaded.recipe.gpu_memory
+    limits = Limits(gpu_memory.value if gpu_memory else None, taken or {}, installed_host_memory)
     try:
-        return _make_plan(loaded, taken or {})
+        return _make_plan(loaded, limits)
     except RecipeError as error:
         raise loaded.document.error(error.key, str(error)) from None
 
 
-def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
+def _make_plan(loaded: LoadedRecipe, limits: Limits) -> Plan:
     recipe = loaded.recipe
     unplaced, header = read_model(recipe, loaded.profile)
     draft = draft_model_of(recipe, loaded.profile, header)
@@ -53,7 +60,6 @@ def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
     recipe_places = _recipe_places(recipe, unplaced, matches)
     rules_on_model = [i for i, matched in enumerate(matches) if header.tensors.keys() & matched]
     splits = allowed_splits(recipe, unplaced, rules_on_model)
-    limits = Limits(recipe.gpu_memory.value if recipe.gpu_memory else None, taken)
 
     def search_with(kernels: Kernels) -> Search:
         plan = unplaced.model_copy(update={"kernels": kernels})
@@ -78,6 +84,7 @@ def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
         if is_clearly_better(alternative, best):
             search = without_gemm_route
             best = alternative
+    best = with_grown_caches(search, best)
     plan = best.plan
     _check_placement(plan, header)
 
@@ -86,6 +93,13 @@ def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
     trained_context = plan.model.trained_context_length
     if plan.capacity.context > trained_context:
         notices += (f"The model was trained on {trained_context} tokens, fewer than the context.",)
+    predicted = predict(plan)
+    if fits and (with_q8_cache := search.with_q8_cache(best)):
+        notices += (
+            "A q8_0 cache would keep the model on the GPU, and decode a predicted "
+            f"{predict(with_q8_cache.plan).decode_tps:,.1f} tokens/s instead of "
+            f"{predicted.decode_tps:,.1f}: --set quantization.kv_cache=q8_0",
+        )
     speculative = recipe.serving.speculative
     return Plan(
         **dict(plan),
@@ -93,7 +107,7 @@ def _make_plan(loaded: LoadedRecipe, taken: Mapping[str, int]) -> Plan:
         default_name=loaded.default_name,
         fits=fits,
         memory=best.memory,
-        predicted=predict(plan),
+        predicted=predicted,
         rules=_rule_matches(recipe, matches, best),
         remedies=() if fits else search.remedies(plan.capacity),
         notices=notices,
@@ -148,7 +162,8 @@ def _interface(serving: Serving, header: Header) -> ServingInterface:
 
 
 def _check_placement(plan: ModelPlan, header: Header) -> None:
-    check_addressable(plan)
+    if problem := addressing_problem(plan):
+        raise InputError(problem)
     if CPU in plan.sites:
         check_sizes(plan.cpu_kernels.family, plan.model, header.tensors, plan.capacity.cache_type)
     if plan.profile.cluster and plan.head_site not in (CPU, ALL_GPUS):

@@ -1,20 +1,29 @@
-"""Finds the fastest split and placement that fit, and the context if the recipe states none."""
+"""Finds the fastest split and placement that fit, and the context if the recipe states none.
+
+Unless the recipe states its size, the KV cache holds one context here. `cache_size.py` grows it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from llmdeploy.arch.tensors import Role
 from llmdeploy.planner.draft_model import DraftModel
 from llmdeploy.planner.kernel_choice import step_shapes
-from llmdeploy.planner.memory import Limits, excess, language_model_usage, projector_usage
+from llmdeploy.planner.memory import (
+    Limits,
+    Usage,
+    count_memory,
+    excess,
+    language_model_usage,
+    projector_usage,
+)
 from llmdeploy.planner.placement import Candidate, Placer
 from llmdeploy.planner.speed import StepCosts
 from llmdeploy.planner.unplaced import UnplacedModel
 from llmdeploy.plans.capacity import Capacity
 from llmdeploy.plans.model_plan import ProjectorPlan
-from llmdeploy.plans.sites import CPU, HOST
+from llmdeploy.plans.sites import HOST
 from llmdeploy.spec.recipe import Recipe
 from pallas_kernels.heads import CACHE_BLOCK
 
@@ -25,9 +34,11 @@ _SMALLEST_DEFAULT_CONTEXT = 2048
 _LARGEST_DEFAULT_CONTEXT_ON_CPU = 32768
 _LARGEST_DEFAULT_CONTEXT_ON_GPU = 131072
 # A context that nobody asked for must not crowd the host, or push many weights off the GPU.
-_MAX_FRACTION_OF_HOST = 0.8
+MAX_FRACTION_OF_HOST = 0.8
 _TOLERATED_SLOWDOWN = 1.03
 _SMALLEST_ADVISED_CONTEXT = 512
+_QUANTIZED_CACHE_TYPES = ("q8_0", "q4_0")
+_SPARE_CHECKPOINTS = 2  # a conversation that fills the cache still has room for its two
 _PROJECTOR_ON_CPU_PENALTY = 1.05  # a projector leaves the GPU only if text gains more than this
 
 
@@ -72,11 +83,8 @@ class Search:
         stated_cache_tokens = self.recipe.serving.cache_tokens
         power_of_two_below = 1 << ((context - 1).bit_length() - 1)
         contexts = _halvings(power_of_two_below, _SMALLEST_ADVISED_CONTEXT)
-        cache_types = ["f16"]
-        all_heads = self.models[0].plan.model.attention_heads
-        if all(heads.head_dim % CACHE_BLOCK == 0 for heads in all_heads):
-            cache_types += ["q8_0", "q4_0"]
-        cache_tokens = stated_cache_tokens or context * failed.parallel
+        cache_types = ["f16", *_QUANTIZED_CACHE_TYPES] if self._can_quantize_cache() else ["f16"]
+        cache_tokens = stated_cache_tokens or context
         # Each key of the recipe, its argument of `_capacity`, and its values from the mildest on.
         options: list[tuple[str, str, Sequence[Any]]] = [
             ("serving.context", "context", contexts),
@@ -88,6 +96,10 @@ class Search:
         for key, argument, values in options:
             if value := self._mildest_that_fits(context, argument, values):
                 remedies.append(f"--set {key}={value}")
+        if failed.host_cache_tokens:
+            without_host_cache = failed.model_copy(update={"host_cache_tokens": 0})
+            if self._fits(without_host_cache):
+                remedies.append("--set serving.host_cache_tokens=0")
         if remedies:
             return tuple(remedies)
         for smaller in [context, *contexts]:  # no single change is enough
@@ -118,7 +130,8 @@ class Search:
         capacity = Capacity(
             context=context,
             parallel=parallel,
-            cache_tokens=cache_tokens or serving.cache_tokens or context * parallel,
+            cache_tokens=cache_tokens or serving.cache_tokens or context,
+            host_cache_tokens=serving.host_cache_tokens or 0,
             cache_type=cache_type or self.recipe.quantization.kv_cache,
             steps=(),
             prefix_cache=serving.prefix_cache,
@@ -131,20 +144,46 @@ class Search:
         return capacity.model_copy(update={"steps": steps})
 
     def _candidates(self, capacity: Capacity) -> Iterator[Candidate]:
-        draft_usage = [language_model_usage(self.draft.plan_for(capacity))] if self.draft else []
         for projector, unplaced in product(self.projectors, self.models):
-            other_models = list(draft_usage)
-            if projector:
-                other_models.append(projector_usage(projector, capacity.parallel))
+            plan = unplaced.plan.model_copy(update={"capacity": capacity})
+            spare_pages = _SPARE_CHECKPOINTS * plan.checkpoint_pages if capacity.prefix_cache else 0
+            with_spare_pages = capacity.model_copy(update={"spare_pages": spare_pages})
             placer = Placer(
                 unplaced=unplaced,
-                capacity=capacity,
+                capacity=with_spare_pages,
                 split_ratios=self.recipe.shares,
-                other_models=other_models,
+                other_models=self._other_models(with_spare_pages, projector),
                 limits=self.limits,
             )
             for candidate in placer.candidates():
                 yield replace(candidate, projector=projector)
+
+    def _other_models(self, capacity: Capacity, projector: ProjectorPlan | None) -> list[Usage]:
+        usages = [language_model_usage(self.draft.plan_for(capacity))] if self.draft else []
+        if projector:
+            usages.append(projector_usage(projector, capacity.parallel))
+        return usages
+
+    def resized(self, candidate: Candidate, **sizes: int) -> Candidate:
+        """Changes fields of its capacity, and leaves every tensor where it is."""
+        capacity = candidate.plan.capacity.model_copy(update=sizes)
+        plan = candidate.plan.model_copy(update={"capacity": capacity})
+        other_models = self._other_models(capacity, candidate.projector)
+        return replace(candidate, plan=plan, memory=count_memory(plan, other_models, self.limits))
+
+    def with_q8_cache(self, candidate: Candidate) -> Candidate | None:
+        """Returns the plan with a q8_0 cache, if that keeps weights on the GPUs that left them."""
+        capacity = candidate.plan.capacity
+        if not candidate.plan.kernels.on_gpu or not candidate.offloaded_bytes:
+            return None
+        if capacity.cache_type in _QUANTIZED_CACHE_TYPES or not self._can_quantize_cache():
+            return None
+        smaller = self._fastest(capacity.context, cache_type="q8_0")
+        return None if excess(smaller.memory) or smaller.offloaded_bytes else smaller
+
+    def _can_quantize_cache(self) -> bool:
+        all_heads = self.models[0].plan.model.attention_heads
+        return all(heads.head_dim % CACHE_BLOCK == 0 for heads in all_heads)
 
     def _seconds(self, candidate: Candidate) -> float:
         seconds = StepCosts(candidate.plan).typical_seconds()
@@ -155,9 +194,9 @@ class Search:
     def _fits(self, capacity: Capacity) -> bool:
         return any(not excess(candidate.memory) for candidate in self._candidates(capacity))
 
-    def _fastest(self, context: int) -> Candidate:
+    def _fastest(self, context: int, cache_type: str = "") -> Candidate:
         """Among those that fit, or else among those that come closest."""
-        candidates = list(self._candidates(self._capacity(context)))
+        candidates = list(self._candidates(self._capacity(context, cache_type=cache_type)))
         least_excess = min(excess(candidate.memory) for candidate in candidates)
         closest = [
             candidate for candidate in candidates if excess(candidate.memory) == least_excess
@@ -169,18 +208,13 @@ def _crowds_host(larger: Candidate, smaller: Candidate) -> bool:
     """Whether a larger context's KV cache would take too much of the host's memory."""
     host = larger.memory[HOST]
     has_grown = host.cache > 0 and host.total > smaller.memory[HOST].total
-    return has_grown and host.total > _MAX_FRACTION_OF_HOST * host.capacity
+    return has_grown and host.total > MAX_FRACTION_OF_HOST * host.capacity
 
 
 def crowds_out_weights(candidate: Candidate) -> bool:
     """Whether the model might lie on the GPUs whole, but for the scratch of the GEMM route."""
-    plan = candidate.plan
-    offloaded = sum(
-        plan.tensors[name].total_bytes
-        for name, spec in plan.model.tensors.items()
-        if plan.tensors[name].place in (CPU, HOST) and spec.role != Role.EMBEDDING
-    )
-    return 0 < offloaded + excess(candidate.memory) <= 2 * plan.kernels.dequantized_bytes
+    missing = candidate.offloaded_bytes + excess(candidate.memory)
+    return 0 < missing <= 2 * candidate.plan.kernels.dequantized_bytes
 
 
 def is_clearly_better(candidate: Candidate, other: Candidate) -> bool:

@@ -23,10 +23,11 @@ class Capacity(StrictModel):
     cache_type: str
     steps: tuple[StepShape, ...]  # from the smallest up
     prefix_cache: bool = False
-    bidirectional_image_tokens: int = (
-        0  # if an image's tokens all attend to each other, the most that one has
-    )
+    # If an image's tokens all attend to each other, the most that one has.
+    bidirectional_image_tokens: int = 0
     draft_tokens: int = 0  # the most that a step verifies for one request
+    spare_pages: int = 0  # in the pool beyond `cache_tokens`, so that state checkpoints have room
+    host_cache_tokens: int = 0  # of the prefix cache's second tier
 
     @property
     def pages_per_sequence(self) -> int:
@@ -36,27 +37,31 @@ class Capacity(StrictModel):
     def pool_pages(self) -> int:
         """The pages of the KV cache. Each whole context in it is rounded up to whole pages."""
         contexts, rest = divmod(self.cache_tokens, self.context)
-        return contexts * self.pages_per_sequence + ceil_div(rest, PAGE_SIZE)
+        return contexts * self.pages_per_sequence + ceil_div(rest, PAGE_SIZE) + self.spare_pages
 
     @property
-    def state_checkpoints(self) -> int:
-        """Spare slots, in which the prefix cache keeps sliding windows and recurrent states."""
-        return max(2, ceil_div(self.parallel, 2)) if self.prefix_cache else 0
+    def host_cache_pages(self) -> int:
+        return ceil_div(self.host_cache_tokens, PAGE_SIZE)
 
     def ring_pages(self, sliding_window: int) -> int:
         """A sliding-window layer gives each slot a ring of pages for one window and one step."""
         span = sliding_window - 1 + self.steps[-1].tokens
         return min(ceil_div(span, PAGE_SIZE) + 1, self.pages_per_sequence)
 
-    def checkpoint_pages(self, sliding_window: int) -> int:
-        """A checkpoint holds a window and one more page, so a request can resume a bit earlier."""
-        return min(ceil_div(sliding_window, PAGE_SIZE) + 2, self.ring_pages(sliding_window))
+    def checkpoint_entries(self, spec: StateSpec) -> int:
+        """What a state checkpoint holds of an array that is not in the pool.
+
+        Of a sliding window it has one page more, so that a request can resume a bit earlier.
+        """
+        if not spec.paged:
+            return 1
+        window_pages = ceil_div(spec.sliding_window, PAGE_SIZE) + 1
+        return min(window_pages + 1, self.ring_pages(spec.sliding_window))
 
     def state_entries(self, spec: StateSpec) -> int:
         """The first dimension of a block's state array."""
-        if not spec.paged:
-            return self.parallel + self.state_checkpoints
-        if not spec.sliding_window:
+        if spec.in_pool:
             return self.pool_pages
-        for_slots = self.parallel * self.ring_pages(spec.sliding_window)
-        return for_slots + self.state_checkpoints * self.checkpoint_pages(spec.sliding_window)
+        if spec.paged:
+            return self.parallel * self.ring_pages(spec.sliding_window)
+        return self.parallel

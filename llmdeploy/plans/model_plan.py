@@ -1,5 +1,6 @@
 """One model of a Plan, with where each of its tensors is held and which kernels compute there."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -108,8 +109,10 @@ class PlacedModel(StrictModel):
 
     def state_bytes(self, layer: Layer) -> int:
         """On each device of the layer's site."""
-        specs = (spec for block in self.state_specs(layer) for spec in block.values())
-        return sum(self.state_entries(spec) * spec.nbytes for spec in specs)
+        return sum(self.state_entries(spec) * spec.nbytes for spec in self._all_specs(layer))
+
+    def _all_specs(self, layer: Layer) -> list[StateSpec]:
+        return [spec for block in self.state_specs(layer) for spec in block.values()]
 
 
 class ModelPlan(PlacedModel):
@@ -133,6 +136,26 @@ class ModelPlan(PlacedModel):
 
     def state_entries(self, spec: StateSpec) -> int:
         return self.capacity.state_entries(spec)
+
+    def layer_page_bytes(self, layer: Layer) -> int:
+        """The layer's part of one page of the pool, on each device of its site."""
+        return sum(spec.nbytes for spec in self._all_specs(layer) if spec.in_pool)
+
+    @property
+    def page_bytes(self) -> int:
+        layers = Counter(self.model.layers)
+        return sum(count * self.layer_page_bytes(layer) for layer, count in layers.items())
+
+    @property
+    def checkpoint_pages(self) -> int:
+        """The pages of the pool that one state checkpoint takes; 0 if the model saves none."""
+        nbytes = sum(
+            count * self.capacity.checkpoint_entries(spec) * spec.nbytes
+            for layer, count in Counter(self.model.layers).items()
+            for spec in self._all_specs(layer)
+            if not spec.in_pool
+        )
+        return ceil_div(nbytes, self.page_bytes) if self.page_bytes else 0
 
     @property
     def embedding_site(self) -> str:

@@ -63,6 +63,8 @@ class SavedCapacity(StrictModel):
     draft_tokens: NonNegativeInt
     bidirectional_image_tokens: NonNegativeInt
     steps: list[SavedStep] = Field(min_length=1)
+    spare_pages: NonNegativeInt = 0
+    host_cache_tokens: NonNegativeInt = 0
 
 
 class SavedTensor(StrictModel):

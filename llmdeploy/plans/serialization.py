@@ -39,7 +39,8 @@ _STEP = _Fields(tokens="tokens", sequences="sequences", logit_rows="logit_rows")
 _CAPACITY = _Fields(
     context="context", parallel="parallel", cache_tokens="cache_tokens", cache_type="cache_type",
     prefix_cache="prefix_cache", draft_tokens="draft_tokens",
-    bidirectional_image_tokens="bidirectional_image_tokens",
+    bidirectional_image_tokens="bidirectional_image_tokens", spare_pages="spare_pages",
+    host_cache_tokens="host_cache_tokens",
 )
 _TENSOR = _Fields(type="type", shape="shape", site="site", pinned="pinned", bytes="bytes")
 _MODEL_PLAN = _Fields(weights="weights", split="split", layer_sites="layer_sites")

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from llmdeploy.arch.state import StateSpec
 from llmdeploy.arch.tensors import TensorSpec, Weight
 from llmdeploy.layers.layer import LayerState
 from llmdeploy.plans.model_plan import PlacedModel
@@ -53,6 +54,11 @@ def state_specs(plan: PlacedModel) -> State:
         )
         for layer, _ in plan.layers_with_state
     ]
+
+
+def flat_state_specs(plan: PlacedModel) -> list[StateSpec]:
+    """The declarations of the state's arrays, in the order in which JAX flattens those."""
+    return jax.tree.leaves([plan.state_specs(layer) for layer, _ in plan.layers_with_state])
 
 
 def placed_weight_specs(sites: Sites[PlacedModel]) -> dict[str, Any]:

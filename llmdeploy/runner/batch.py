@@ -5,6 +5,7 @@ Imports no JAX.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from llmdeploy.plans.capacity import StepShape
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)  # not frozen, which would make it three times as slow to build
 class SequenceChunk:
     """The tokens of one sequence that a step runs: a piece of its prompt, or its next token."""
 
@@ -21,7 +22,7 @@ class SequenceChunk:
     tokens: Sequence[int]
     start_position: int
     slot: int  # indexes the state that is kept for each sequence
-    pages: Sequence[int]  # its page table
+    pages: Sequence[int] | np.ndarray  # its page table
     logit_rows: int = 1  # how many of its last tokens need logits
     num_draft_tokens: int = 0  # how many of its last tokens may yet be rejected
     # What became of the draft tokens in this sequence's previous chunk. In an MTP step,
@@ -40,6 +41,10 @@ class SequenceChunk:
     def num_tokens(self) -> int:
         return len(self.tokens)
 
+    @property
+    def draft_tokens(self) -> Sequence[int]:
+        return self.tokens[len(self.tokens) - self.num_draft_tokens :]
+
 
 # The attributes of a chunk that are packed, in order.
 CHUNK_FIELDS = (
@@ -54,6 +59,7 @@ CHUNK_FIELDS = (
     "image_columns",
     "image_offset",
 )
+_read_chunk_fields = attrgetter(*CHUNK_FIELDS)
 
 
 class BatchViews(NamedTuple):
@@ -64,20 +70,6 @@ class BatchViews(NamedTuple):
     chunk_fields: Any  # [sequences, CHUNK_FIELDS]
     page_tables: Any  # [sequences, pages]
     image_embeddings: Any  # [tokens, image_embed_dim]: the bits of float32 values
-
-
-class StateCopy(NamedTuple):
-    """A copy within the KV cache, by which a request resumes from another's prefix.
-
-    It copies one page to another, and one slot's state at `position` to another slot. Either half
-    does nothing if its source and target are equal.
-    """
-
-    page: int = 0
-    to_page: int = 0
-    slot: int = 0
-    to_slot: int = 0
-    position: int = 0
 
 
 def packed_size(shape: StepShape, pages_per_sequence: int) -> int:
@@ -101,17 +93,22 @@ def unpack(packed: Any, shape: StepShape) -> BatchViews:
 def pack(chunks: Sequence[SequenceChunk], shape: StepShape, pages_per_sequence: int) -> np.ndarray:
     packed = np.zeros(packed_size(shape, pages_per_sequence), np.int32)
     views = unpack(packed, shape)
-    start = 0
-    row = 0
+    # Lists are converted in one go, since NumPy's cost for each call would add up with many chunks.
+    tokens: list[int] = []
+    logit_indices: list[int] = []
+    fields: list[int] = []
     for i, chunk in enumerate(chunks):
-        end = start + chunk.num_tokens
+        start = len(tokens)
+        end = start + len(chunk.tokens)
         if chunk.image_embeddings is None:
-            views.tokens[start:end] = chunk.tokens
+            tokens.extend(chunk.tokens)
         else:
+            tokens += [0] * (end - start)
             views.image_embeddings[start:end] = chunk.image_embeddings.view(np.int32)
-        views.logit_indices[row : row + chunk.logit_rows] = range(end - chunk.logit_rows, end)
-        views.chunk_fields[i] = [getattr(chunk, name) for name in CHUNK_FIELDS]
+        logit_indices += range(end - chunk.logit_rows, end)
+        fields += _read_chunk_fields(chunk)
         views.page_tables[i, : len(chunk.pages)] = chunk.pages
-        start = end
-        row += chunk.logit_rows
+    views.tokens[: len(tokens)] = tokens
+    views.logit_indices[: len(logit_indices)] = logit_indices
+    views.chunk_fields.flat[: len(fields)] = fields
     return packed

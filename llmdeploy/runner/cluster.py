@@ -17,7 +17,7 @@ from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.progress import log
 from llmdeploy.runner import jax_private
-from llmdeploy.runner.batch import StateCopy
+from llmdeploy.runner.cache_copy import CacheCopy
 from llmdeploy.runner.plan_keys import cluster_digest
 from llmdeploy.spec.profile import Cluster
 lazy from llmdeploy.runner.model_runner import ModelRunner
@@ -28,7 +28,7 @@ _DOWNLOAD_TIMEOUT_SECONDS = 6 * 3600
 _COMPARED_DIGEST_BYTES = 8
 
 # The commands that rank 0 broadcasts. Any other command is the index of a step shape to run.
-COPY_STATE_COMMAND = -1  # copy within the KV cache
+CACHE_COPY_COMMAND = -1
 _HEARTBEAT = -2
 _STOP = -3
 
@@ -138,8 +138,8 @@ class ClusterPeers(Peers):
                 continue
             payload = self._from_rank_zero(np.zeros(payload_size, np.int32))
             with self.reporting_lost_peer():
-                if command == COPY_STATE_COMMAND:
-                    runner.copy(StateCopy(*payload))
+                if command == CACHE_COPY_COMMAND:
+                    runner.copy(CacheCopy.unpack(payload))
                 else:
                     jax.block_until_ready(runner.run(runner.shapes[command], payload))
 

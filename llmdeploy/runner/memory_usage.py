@@ -31,6 +31,9 @@ def measure_memory(loaded: LoadedModel) -> dict[str, Counter[str]]:
             for device in sharding.addressable_devices:
                 usage[pool_names[device]]["scratch"] += nbytes
 
+    if host_cache := loaded.runner.copier.host_cache:
+        usage[HOST]["cache"] += host_cache.nbytes
+
     if encoder := loaded.image_encoder:
         encoder_usage = usage[pool_names[encoder.device]]
         encoder_usage["weights"] += sum(array.nbytes for array in jax.tree.leaves(encoder.weights))

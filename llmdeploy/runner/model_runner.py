@@ -7,20 +7,20 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
 from llmdeploy.plans.capacity import StepShape
 from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.runner.array_specs import placed_state_specs, placed_weight_specs
-from llmdeploy.runner.batch import SequenceChunk, StateCopy, pack
-from llmdeploy.runner.cluster import COPY_STATE_COMMAND, Peers
+from llmdeploy.runner.batch import SequenceChunk, pack
+from llmdeploy.runner.cache_copier import CacheCopier
+from llmdeploy.runner.cache_copy import CacheCopy
+from llmdeploy.runner.cluster import CACHE_COPY_COMMAND, Peers
 from llmdeploy.runner.loader import allocate_state
 from llmdeploy.runner.lowering import load_lowered_step
 from llmdeploy.runner.sites import Sites
 from llmdeploy.runner.staged_function import Schedule, StagedFunction
-from llmdeploy.runner.state_copy import copy_state
 from llmdeploy.runner.step import input_specs, step
 
 
@@ -57,15 +57,7 @@ class ModelRunner:
             else:
                 self._lowering[shape] = Future()
                 self._lowering[shape].set_result(_start_compiling(stage_step(sites, shape), pool))
-        copy_spec = jax.ShapeDtypeStruct((len(StateCopy()),), jnp.int32)
-        copy = sites.trace(
-            partial(copy_state, plan),
-            (),
-            placed_state_specs(sites),
-            copy_spec,
-            start=plan.layer_sites[0],
-        )
-        self._copy_state = _start_compiling(sites.prepare(copy), pool)
+        self.copier = CacheCopier(sites, pool)
 
     def _lower_in_worker(self, shape: StepShape, pool: Executor) -> StagedFunction:
         return _start_compiling(
@@ -89,7 +81,7 @@ class ModelRunner:
     @property
     def jobs(self) -> list[Future[jax.stages.Compiled]]:
         """The compilations that start-up must wait for."""
-        functions = (*self.steps.values(), self._copy_state)
+        functions = (*self.steps.values(), *self.copier.functions)
         return [job for staged in functions for job in staged.compiled.values()]
 
     def shape_for(self, chunks: Sequence[SequenceChunk], mtp: bool = False) -> StepShape:
@@ -124,15 +116,14 @@ class ModelRunner:
         # Under tensor parallelism every device has all the logits, and the first one samples.
         return logits.addressable_data(0) if self.plan.model.tp_size > 1 else logits
 
-    def copy(self, copy: StateCopy) -> None:
-        packed_copy = np.array(copy, np.int32)
-        self.peers.broadcast(COPY_STATE_COMMAND, packed_copy)
-        self._copy_state([], self.state, packed_copy)
+    def copy(self, copy: CacheCopy) -> None:
+        self.peers.broadcast(CACHE_COPY_COMMAND, copy.pack())
+        self.copier.run(self.state, copy)
 
     def scratch(self) -> Counter[Sharding]:
         """XLA's own count of the most that any step needs, in each place."""
         peak: Counter[Sharding] = Counter()
-        for staged in (*self.steps.values(), self._copy_state):
+        for staged in (*self.steps.values(), *self.copier.functions):
             peak |= staged.scratch_bytes()
         return peak
 

@@ -14,7 +14,7 @@ from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log, progress_stage
 from llmdeploy.quantize.convert import GgufToLoad, prepare_gguf
 from llmdeploy.runner import backend
-from llmdeploy.runner.batch import StateCopy
+from llmdeploy.runner.cache_copy import CacheCopy, CopyKind
 from llmdeploy.runner.cluster import ClusterPeers, Peers
 from llmdeploy.runner.draft_sampler import DraftSampler
 from llmdeploy.runner.image_encoder import ImageEncoder
@@ -160,4 +160,4 @@ def _warm_up(runner: ModelRunner, sampler: Sampler) -> None:
     for shape in runner.plan.capacity.steps:
         logits = runner.forward(shape, [])
         sampler(logits, SamplingMetadata(settings=empty_settings(len(logits)))).block_until_ready()
-    runner.copy(StateCopy())
+    runner.copy(CacheCopy(CopyKind.PAGE, sources=[0], targets=[0]))

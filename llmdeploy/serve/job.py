@@ -129,8 +129,8 @@ class Job:
         if options.logprobs is not None:
             self._delta_bytes += _BYTES_PER_LOGPROBS + _BYTES_PER_TOP_LOGPROB * options.logprobs
 
-        # Submitting more choices than there are slots would only make other clients wait behind
-        # them, so the rest are deferred until earlier ones end.
+        # Each submitted choice holds a fork of the grammar. So those beyond the number of slots are
+        # deferred until earlier ones end.
         self._max_concurrent = min(len(prompts) * n, llm.plan.capacity.parallel)
         # If there are several prompts they are raw text, on which the grammar does not depend.
         grammar = llm.prompt_processor.compile_grammar(
@@ -158,7 +158,7 @@ class Job:
                 index = len(self.choices)
                 listener = partial(self._on_event, index)
                 request = llm.make_request_with_grammar(prompt, choice_options, listener, grammar)
-                self.choices.append(Choice(index, request))
+                self.choices.append(Choice(index, replace(request, client=self.id)))
         self._deferred = deque(choice.request for choice in self.choices[self._max_concurrent :])
 
     def start(self, reservation: Reservation | None = None) -> None:

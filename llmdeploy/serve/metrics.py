@@ -44,6 +44,11 @@ class Metrics:
         gauge("requests_waiting", "Sequences in the queue", lambda: stats().num_waiting)
         gauge("pages", "Pages in the cache's pool", lambda: plan.capacity.pool_pages)
         gauge("pages_in_use", "Pages that running sequences hold", lambda: stats().num_pages_in_use)
+        gauge("host_pages", "Pages in the host cache", lambda: plan.capacity.host_cache_pages)
+        gauge(
+            "host_pages_in_use", "Those that hold anything", lambda: stats().num_host_pages_in_use
+        )
+        gauge("preemptions", "Sequences preempted since the start", lambda: stats().num_preemptions)
         gauge(
             "predicted_decode_tps", "The plan's, for one stream", lambda: plan.predicted.decode_tps
         )

@@ -12,7 +12,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from llmdeploy.errors import suggest
 from llmdeploy.spec.api_key_variables import parse_variable_names, refuse_secrets
-from llmdeploy.spec.values import MemorySize, StrictModel, TokenCount, one_of, one_of_literal
+from llmdeploy.spec.values import (
+    MemorySize,
+    StrictModel,
+    TokenCount,
+    TokenCountOrZero,
+    one_of,
+    one_of_literal,
+)
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.heads import CACHE_TYPES
 
@@ -222,7 +229,12 @@ class ServingInterface(StrictModel):
 class Serving(ServingInterface):
     context: TokenCount | None = Field(None, description="Tokens for one request; never lowered")
     parallel: int | None = Field(None, ge=1, le=MAX_PARALLEL, description="Requests run at once")
-    cache_tokens: TokenCount | None = Field(None, description="Default: context x parallel")
+    cache_tokens: TokenCount | None = Field(
+        None, description="The shared KV cache. Default: what fits, up to context x parallel"
+    )
+    host_cache_tokens: TokenCountOrZero | None = Field(
+        None, description="Keeps what leaves a GPU's prefix cache in host memory; 0 for none"
+    )
     prefix_cache: bool = Field(True, description="Reuses the start that prompts share")
     speculative: Speculative | None = None
 

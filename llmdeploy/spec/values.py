@@ -46,12 +46,14 @@ def parse_token_count(value: Any) -> Any:
     return int(re.sub(r"\D", "", match["digits"])) * _TOKEN_MULTIPLIERS[match["suffix"]]
 
 
+_TOKEN_COUNT_SCHEMA = WithJsonSchema({"type": ["integer", "string"], "examples": [32768, "32k"]})
 TokenCount = Annotated[
-    int,
-    Field(gt=0, le=1 << 27),
-    BeforeValidator(parse_token_count),
-    WithJsonSchema({"type": ["integer", "string"], "examples": [32768, "32k"]}),
+    int, Field(gt=0, le=1 << 27), BeforeValidator(parse_token_count), _TOKEN_COUNT_SCHEMA
 ]
+TokenCountOrZero = Annotated[
+    int, Field(ge=0, le=1 << 27), BeforeValidator(parse_token_count), _TOKEN_COUNT_SCHEMA
+]
+
 
 Basis = Literal["measured", "published", "assumed"]  # It says how a figure is known.
 _UNIT_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary, WeakSet
 
-from llmdeploy.engine.kv_cache_manager import Page
+from llmdeploy.engine.prefix_tree import Page
 from llmdeploy.engine.sequence import SequenceState
 from llmdeploy.engine.speculation.autoregressive import AutoregressiveDrafter
 from llmdeploy.runner.batch import SequenceChunk
@@ -21,6 +21,7 @@ lazy from llmdeploy.runner.model_runner import ModelRunner
 class _Progress:
     """How far the draft model has come in one sequence."""
 
+    num_preemptions: int  # of the sequence; after another one, its slot and pages have changed
     num_computed_tokens: int  # without draft tokens
     last_num_draft_tokens: int = 0  # in its latest chunk; the next chunk rejects them all
 
@@ -40,16 +41,18 @@ class DraftModelDrafter(AutoregressiveDrafter):
         return len(sequence.tokens) - self._progress(sequence).num_computed_tokens
 
     def _progress(self, sequence: SequenceState) -> _Progress:
-        if sequence not in self._progress_by_sequence:
-            self._progress_by_sequence[sequence] = _Progress(self._num_cached_tokens(sequence))
-        return self._progress_by_sequence[sequence]
+        progress = self._progress_by_sequence.get(sequence)
+        if progress is None or progress.num_preemptions != sequence.num_preemptions:
+            progress = _Progress(sequence.num_preemptions, self._num_cached_tokens(sequence))
+            self._progress_by_sequence[sequence] = progress
+        return progress
 
     def _num_cached_tokens(self, sequence: SequenceState) -> int:
         """Returns how much of the target model's prefix cache hit the draft model has too."""
         if self._rollback_limit is not None:  # it would need state checkpoints, and has none
             return 0
         num_tokens = 0
-        for page in sequence.pages[: sequence.output.num_cached_tokens // PAGE_SIZE]:
+        for page in sequence.pages[: sequence.num_resumed_tokens // PAGE_SIZE]:
             if page not in self._computed_pages:
                 break
             num_tokens += PAGE_SIZE

@@ -91,17 +91,23 @@ class Speculator:
     def propose(
         self,
         sequences: Sequence[SequenceState],
-        allocate_pages: Callable[[SequenceState, int], None],
+        allocate_pages: Callable[[SequenceState, int], int],
     ) -> dict[SequenceState, list[int]]:
-        """Runs the drafter, and returns the draft tokens that are worth verifying."""
+        """Runs the drafter, and returns the draft tokens that are worth verifying.
+
+        `allocate_pages` makes room for a sequence's draft, and returns how many tokens have room.
+        """
         for sequence in sequences:
             self._score_last_proposal(sequence)
         max_lengths = self._max_draft_lengths(sequences)
 
         start_time = time.perf_counter()
         needs_prefill = not all(map(self._is_caught_up, max_lengths))
-        for sequence, max_length in max_lengths.items():
-            allocate_pages(sequence, max_length)
+        max_lengths = {
+            sequence: length
+            for sequence, wanted in max_lengths.items()
+            if (length := allocate_pages(sequence, wanted))
+        }
         drafts = self.drafter.draft(
             max_lengths, lambda so_far: self._another_round_pays(sequences, so_far)
         )
