@@ -7,21 +7,17 @@ second of greedy decoding. A ratio is the median of those within each round.
 """
 
 import argparse
-import json
-import socket
 import statistics
-import subprocess
-import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from benchmarks.markdown import print_header, print_row
+from benchmarks.servers import llama_server, llmdeploy_server
 from llmdeploy.bench.measure import load_tasks
-from llmdeploy.spec.machine import usable_threads
-from tests.kit.processes import raw, server, until
+from tests.kit.processes import raw
 
 CONTEXT = 1024
 PERSON_FIELDS = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}}
@@ -36,40 +32,6 @@ PEOPLE_PROMPT = "List twenty people as a JSON array of objects with name, age an
 class Result(NamedTuple):
     decode_tps: float
     ratio: float  # to the first contestant
-
-
-@contextmanager
-def llama_server(program, model, *extra_flags):
-    with socket.create_server(("127.0.0.1", 0)) as free_socket:
-        port = free_socket.getsockname()[1]
-    flags = ["-m", model, "--port", port, "-c", CONTEXT, "-np", 1, "-t", usable_threads()]
-    peer = SimpleNamespace(url=f"http://127.0.0.1:{port}")
-
-    def is_healthy():
-        try:
-            status, _ = raw(peer, "GET", "/health")
-        except OSError:
-            return False
-        return status == 200
-
-    command = [program, *map(str, flags), *extra_flags]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            until(is_healthy)
-            yield peer
-        finally:
-            process.terminate()
-
-
-@contextmanager
-def llmdeploy_server(model, speculative=None):
-    serving = {"context": CONTEXT, "parallel": 1, "speculative": speculative}
-    recipe = {"model": {"source": str(model)}, "profile": "cpu", "serving": serving}
-    with tempfile.TemporaryDirectory() as folder:
-        recipe_path = Path(folder, "recipe.yaml")
-        recipe_path.write_text(json.dumps(recipe))
-        with server(recipe_path) as process:
-            yield process
 
 
 def decode_speed(process, prompt, request_fields):
@@ -125,13 +87,15 @@ def main():
     args = parser.parse_args()
     model = args.model.absolute()
     draft = str(args.draft.absolute())
+    peer = partial(llama_server, args.peer, model, "-c", CONTEXT, "-np", 1)
+    ours = partial(llmdeploy_server, model, context=CONTEXT, parallel=1)
     launchers = {
-        "llama.cpp": llama_server(args.peer, model),
-        "its ngram": llama_server(args.peer, model, "--spec-type", "ngram-simple"),
-        "its draft": llama_server(args.peer, model, "--spec-type", "draft-simple", "-md", draft),
-        "llmdeploy": llmdeploy_server(model),
-        "ngram": llmdeploy_server(model, {"type": "ngram"}),
-        "draft": llmdeploy_server(model, {"type": "draft", "source": draft}),
+        "llama.cpp": peer(),
+        "its ngram": peer("--spec-type", "ngram-simple"),
+        "its draft": peer("--spec-type", "draft-simple", "-md", draft),
+        "llmdeploy": ours(),
+        "ngram": ours(speculative={"type": "ngram"}),
+        "draft": ours(speculative={"type": "draft", "source": draft}),
     }
     with ExitStack() as stack:
         servers = {name: stack.enter_context(launcher) for name, launcher in launchers.items()}

@@ -71,7 +71,7 @@ class KVCacheManager:
         if not 0 < pool.checkpoint_pages <= pool.num_available:
             return
         # With a host cache, the checkpoint that it evicts is not lost.
-        if self.host.num_pages or pool.is_worth_its_room(checkpoint):
+        if self.host.num_pages or pool.admits(checkpoint):
             pool.add_checkpoint(checkpoint)
             self.pending_copies.append(
                 CacheCopy(

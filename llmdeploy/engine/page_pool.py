@@ -38,7 +38,8 @@ class PagePool:
         # always comes before its parent, so the first one is a leaf.
         self._evictable: OrderedDict[Page, None] = OrderedDict()
         self._evictable_checkpoints: dict[StateCheckpoint, None] = {}
-        self._clock = 0  # counts the pages that were ever allocated
+        # The priority of the last checkpoint to go. New ones start from it, so unused ones age.
+        self._base_priority = 0.0
 
     @property
     def num_available(self) -> int:
@@ -89,7 +90,6 @@ class PagePool:
     def _allocate(self) -> int:
         while not self._free_numbers:
             self._evict()
-        self._clock += 1
         return self._free_numbers.pop()
 
     def _evict(self) -> None:
@@ -98,6 +98,7 @@ class PagePool:
             page = next(iter(self._evictable))
         else:
             checkpoint = min(self._evictable_checkpoints, key=attrgetter("priority"))
+            self._base_priority = max(self._base_priority, checkpoint.priority)
             page = checkpoint.page
         if self._before_eviction:
             self._before_eviction(page, checkpoint)
@@ -113,12 +114,15 @@ class PagePool:
 
     # State checkpoints
 
-    def is_worth_its_room(self, checkpoint: StateCheckpoint) -> bool:
-        """Whether a new checkpoint would evict no better one."""
+    def admits(self, checkpoint: StateCheckpoint) -> bool:
+        """Whether a new checkpoint would evict no better one. If not, it counts as evicted."""
         if len(self._free_numbers) + len(self._evictable) >= self.checkpoint_pages:
             return True
         priority = self._priority(checkpoint)
-        return any(other.priority <= priority for other in self._evictable_checkpoints)
+        if any(other.priority <= priority for other in self._evictable_checkpoints):
+            return True
+        self._base_priority = priority
+        return False
 
     def add_checkpoint(self, checkpoint: StateCheckpoint) -> None:
         """Gives it storage, which must be available. The caller holds the pages up to its own."""
@@ -134,11 +138,11 @@ class PagePool:
         checkpoint.priority = self._priority(checkpoint)
 
     def _priority(self, checkpoint: StateCheckpoint) -> float:
-        """At best, it outlives a worthless one by the time in which the pool turns over once."""
+        """Its worth is the pages that it saves, over those that it needs with its own."""
         if not checkpoint.num_tokens_saved:
             return 0
         token_pages = checkpoint.num_tokens_saved / PAGE_SIZE
-        return self._clock + self.num_pages * token_pages / (token_pages + self.checkpoint_pages)
+        return self._base_priority + token_pages / (token_pages + self.checkpoint_pages)
 
     def _drop_checkpoint(self, checkpoint: StateCheckpoint) -> None:
         del self._evictable_checkpoints[checkpoint]

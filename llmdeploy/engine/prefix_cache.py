@@ -94,7 +94,7 @@ class PrefixCachePolicy:
         if end >= hit.num_tokens + _MIN_GAIN and not sequence.has_private_scope:
             planned[end] = False
         # Where this prompt branches off an earlier one, others probably will too.
-        branch_point = self._last_page_boundary(sequence, hit.num_common_tokens)
+        branch_point = self._last_page_boundary(sequence, hit.branch_point)
         if hit.num_tokens + PAGE_SIZE <= branch_point < end:
             planned[branch_point] = True
         return planned

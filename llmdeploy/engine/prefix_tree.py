@@ -77,9 +77,9 @@ class PrefixHit:
     num_tokens: int
     pages: list[Page]
     checkpoint: StateCheckpoint | None
-    # The tokens in whole pages that an earlier prompt had too. Without a checkpoint to resume from,
-    # these can be many more than `num_tokens`.
-    num_common_tokens: int
+    # The last page boundary before it parts from every earlier text; 0 if it just continues one.
+    # Without a checkpoint to resume from, this can be far beyond `num_tokens`.
+    branch_point: int
 
     @property
     def full_pages(self) -> list[Page]:
@@ -141,13 +141,17 @@ class PrefixTree:
     def find_prefix(self, tokens: Sequence[int], scope: Hashable, max_tokens: int) -> PrefixHit:
         """Returns the longest hit of at most `max_tokens`."""
         num_tokens = 0
-        num_common_tokens = 0
+        longest_match = 0
+        branch_point = 0
         last_page: Page | None = None
         checkpoint: StateCheckpoint | None = None
         for page, page_start, match_end in self._matching_pages(tokens, scope):
             limit = min(match_end, max_tokens)
             page_boundary = round_down_to_page(limit)
-            num_common_tokens = max(num_common_tokens, page_boundary)
+            if match_end > longest_match:
+                longest_match = match_end
+                earlier_text_goes_on = page.children or match_end < page_start + len(page.tokens)
+                branch_point = page_boundary if earlier_text_goes_on else 0
             ends = [end for end in (page_start, page_boundary, *page.end_positions) if end <= limit]
             if match_end == len(tokens) == max_tokens + 1 and match_end in page.end_positions:
                 # This very prompt came before. Only its last token is run again, for the logits.
@@ -161,7 +165,7 @@ class PrefixTree:
             num_tokens=num_tokens,
             pages=last_page.path()[: ceil_div(num_tokens, PAGE_SIZE)] if last_page else [],
             checkpoint=checkpoint,
-            num_common_tokens=num_common_tokens,
+            branch_point=branch_point,
         )
 
     def _matching_pages(

@@ -41,6 +41,8 @@ class RequestQueue:
         self.free_slots = list(range(capacity.parallel))
         self.num_preemptions = 0
         self.may_admit = False  # whether anything has changed that a waiting sequence depends on
+        # With async scheduling their last token is still being sampled, so they sit out one step.
+        self._just_preempted: set[SequenceState] = set()
         self._arrivals = count()
         self._running_by_client: Counter[Hashable] = Counter()
         self._sequences_by_private_scope: Counter[Hashable] = Counter()
@@ -64,11 +66,12 @@ class RequestQueue:
 
     def update(self) -> None:
         """Runs between steps. Afterwards, every running sequence has a page for its next token."""
+        self._just_preempted.clear()
         self._remove_ended()
         self._allocate_for_next_tokens()
         if self.may_admit:
-            self.may_admit = False
             self._admit_waiting()
+        self.may_admit = bool(self._just_preempted)
 
     # Leaving
 
@@ -123,7 +126,7 @@ class RequestQueue:
         sequence.encoded_image = None
         self.waiting.append(sequence)
         self.num_preemptions += 1
-        self.may_admit = True
+        self._just_preempted.add(sequence)
 
     def _make_room_for(self, sequence: SequenceState, num_missing_pages: int) -> bool:
         """Preempts a sequence of a client that has more than its share, if that can make room."""
@@ -146,7 +149,8 @@ class RequestQueue:
         candidates = [
             sequence
             for sequence in self.waiting
-            if not (sequence.awaited and sequence.awaited.is_pending)
+            if sequence not in self._just_preempted
+            and not (sequence.awaited and sequence.awaited.is_pending)
         ]
         while candidates and len(blocked) < _MAX_BLOCKED:
             sequence = min(candidates, key=self._place_in_queue)

@@ -52,7 +52,7 @@ class HostCache:
         pages = jax.ShapeDtypeStruct((self._batch_pages,), jnp.int32)
         start = plan.layer_sites[0]
         batch = self._batch_specs
-        self._gather = sites.prepare(sites.trace(_gather, arrays, batch, pages, start=start))
+        self._gather = sites.prepare(sites.trace(_gather, arrays, (), pages, start=start))
         self._scatter = sites.prepare(sites.trace(_scatter, batch, arrays, pages, start=start))
         self.functions = [self._gather, self._scatter]
         for function in self.functions:
@@ -68,8 +68,7 @@ class HostCache:
         arrays = [state[index] for index in self._state_indices]
         for sources, targets in self._batches(pages, host_pages):
             self._wait_until_in_flight(_MAX_BATCHES_IN_FLIGHT - 1)
-            batch: list[Any] = [None] * len(arrays)
-            self._gather(arrays, batch, sources)
+            batch = self._gather(arrays, [], sources)
             self._in_flight.append(self._thread.submit(self._store_batch, batch, targets))
 
     def load(self, state: list[Any], host_pages: Sequence[int], pages: Sequence[int]) -> None:
@@ -121,7 +120,7 @@ def _load_shard(
 # These two are staged like steps. What they write stands in the place of a step's state.
 
 
-def _gather(arrays: list[jax.Array], batch: Any, pages: jax.Array) -> tuple[tuple[()], Any]:
+def _gather(arrays: list[jax.Array], no_state: Any, pages: jax.Array) -> tuple[tuple[()], Any]:
     return (), [array[pages] for array in arrays]
 
 

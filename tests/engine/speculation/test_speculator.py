@@ -33,7 +33,7 @@ def decoding_sequence(num_prompt_tokens):
 
 def simulate_step(speculator, sequence, step_seconds):
     """Returns the step's time, which `step_seconds` gives for a number of draft tokens."""
-    draft = speculator.propose([sequence], lambda *_: None).get(sequence, [])
+    draft = speculator.propose([sequence], lambda _, num_tokens: num_tokens).get(sequence, [])
     num_accepted = [*draft, WRONG].index(WRONG)
     sequence.tokens += [RIGHT] * (num_accepted + 1)
     seconds = step_seconds(len(draft))
