@@ -6,4 +6,3 @@ profile: rtx-4090
 serving:
   context: 64k
   parallel: 2
-  cache_tokens: 64k
