@@ -76,7 +76,11 @@ class RequestQueue:
     # Leaving
 
     def _remove_ended(self) -> None:
-        ended = [sequence for sequence in (*self.running, *self.waiting) if sequence.has_ended]
+        ended = [
+            sequence
+            for sequence in (*self.running, *self.waiting)
+            if sequence.output.finished or sequence.output.cancelled  # `has_ended`, but faster
+        ]
         for sequence in ended:
             if sequence.is_running:
                 self._release(sequence)

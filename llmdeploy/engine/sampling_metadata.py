@@ -35,9 +35,11 @@ def build_sampling_metadata(
     batch: Batch, num_rows: int, grammar_masks: np.ndarray | None
 ) -> SamplingMetadata:
     """The masks come from `build_grammar_masks`, which the engine may run on another thread."""
+    settings = _settings(batch, num_rows)
+    has_adjustments = RowSettings(*settings.T).has_logit_adjustments.any()
     return SamplingMetadata(
-        settings=_settings(batch, num_rows),
-        logit_adjustments=_logit_adjustments(batch, num_rows),
+        settings=settings,
+        logit_adjustments=_logit_adjustments(batch, num_rows) if has_adjustments else None,
         grammar_masks=grammar_masks,
     )
 
@@ -64,22 +66,32 @@ def _logit_rows(batch: Batch) -> Iterator[tuple[SequenceState, SequenceChunk, in
 
 def _settings(batch: Batch, num_rows: int) -> np.ndarray:
     rows: list[float] = []
-    for sequence, chunk, draft_index in _logit_rows(batch):
-        sampling = sequence.request.sampling
-        first_sampled_position = chunk.start_position + chunk.num_tokens - chunk.num_draft_tokens
-        settings = RowSettings(
-            is_live=True,
-            has_logit_adjustments=_has_logit_adjustments(sequence.request),
-            top_k=min(sampling.top_k, _MAX_TOP_K),
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            uniform=sequence.uniform(first_sampled_position + draft_index),
-        )
-        rows += settings
+    uniforms = []
+    for sequence, chunk in batch:
+        if not sequence.row_settings:
+            sequence.row_settings = _row_settings(sequence.request)
+        end = chunk.start_position + len(chunk.tokens)
+        for position in range(end - chunk.logit_rows + 1, end + 1):
+            rows += sequence.row_settings
+            uniforms.append(sequence.uniform(position))
     table = empty_settings(num_rows)
-    table.flat[: len(rows)] = rows
+    table.reshape(-1)[: len(rows)] = rows
+    RowSettings(*table.T).uniform[: len(uniforms)] = uniforms
     return table
+
+
+def _row_settings(request: Request) -> list[float]:
+    sampling = request.sampling
+    settings = RowSettings(
+        is_live=True,
+        has_logit_adjustments=_has_logit_adjustments(request),
+        top_k=min(sampling.top_k, _MAX_TOP_K),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        uniform=0,  # each row has its own
+    )
+    return list(map(float, settings))
 
 
 def _has_logit_adjustments(request: Request) -> bool:
@@ -92,9 +104,7 @@ def _has_logit_adjustments(request: Request) -> bool:
     )
 
 
-def _logit_adjustments(batch: Batch, num_rows: int) -> np.ndarray | None:
-    if not any(_has_logit_adjustments(sequence.request) for sequence, _ in batch):
-        return None
+def _logit_adjustments(batch: Batch, num_rows: int) -> np.ndarray:
     table = empty_logit_adjustments(num_rows)
     for row, (sequence, chunk, draft_index) in enumerate(_logit_rows(batch)):
         adjustments = _row_adjustments(sequence, chunk.draft_tokens[:draft_index])

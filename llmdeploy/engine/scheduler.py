@@ -78,7 +78,11 @@ class Scheduler:
         batch = []
         num_rows = 0
         for sequence in self._decoding:
-            chunk = _decode_chunk(sequence, drafts.get(sequence, ()))
+            chunk = _next_decode_chunk(sequence)
+            if draft_tokens := drafts.get(sequence):
+                chunk = _with_draft(chunk, draft_tokens)
+                # They count as rejected until `accept_draft_token` says otherwise.
+                sequence.last_num_rejected = len(draft_tokens)
             batch.append((sequence, chunk))
             sequence.logit_row = num_rows
             num_rows += chunk.logit_rows
@@ -191,30 +195,35 @@ class Scheduler:
         self.kv_cache.invalidate(sequence)
 
 
-def _decode_chunk(sequence: SequenceState, draft_tokens: Sequence[int]) -> SequenceChunk:
-    """Takes the sequence's next token and its draft, and counts the token as computed."""
+def _next_decode_chunk(sequence: SequenceState) -> SequenceChunk:
+    """Takes the sequence's next token, and counts it as computed.
+
+    Its one decode chunk is updated in place, since new ones would take half the scheduler's time.
+    """
+    chunk = sequence.decode_chunk
     position = sequence.num_computed_tokens
     if position < len(sequence.tokens):
-        token = sequence.tokens[position]
+        chunk.tokens = [sequence.tokens[position]]
     else:  # the previous step is still sampling the token, so this names its row instead
-        token = -1 - sequence.logit_row
-    num_draft_tokens = len(draft_tokens)
-    chunk = SequenceChunk(
-        tokens=[token, *draft_tokens],
-        start_position=position,
-        slot=sequence.slot,
-        pages=sequence.page_table,
-        logit_rows=1 + num_draft_tokens,
-        num_draft_tokens=num_draft_tokens,
-        num_accepted=sequence.last_num_accepted,
-        num_rejected=sequence.last_num_rejected,
-        rope_offset=sequence.decode_rope_offset,
-    )
+        chunk.tokens = [-1 - sequence.logit_row]
+    chunk.start_position = position
+    chunk.slot = sequence.slot
+    chunk.pages = sequence.page_table
+    chunk.num_accepted = sequence.last_num_accepted
+    chunk.num_rejected = sequence.last_num_rejected
     sequence.num_computed_tokens = position + 1
-    # Draft tokens count as rejected until `accept_draft_token` says otherwise.
     sequence.last_num_accepted = 0
-    sequence.last_num_rejected = num_draft_tokens
+    sequence.last_num_rejected = 0
     return chunk
+
+
+def _with_draft(chunk: SequenceChunk, draft_tokens: Sequence[int]) -> SequenceChunk:
+    return replace(
+        chunk,
+        tokens=[*chunk.tokens, *draft_tokens],
+        logit_rows=1 + len(draft_tokens),
+        num_draft_tokens=len(draft_tokens),
+    )
 
 
 def _with_image(chunk: SequenceChunk, encoded: EncodedImage) -> SequenceChunk:

@@ -1,7 +1,7 @@
 """The engine's state for one request, from its submission until it ends."""
 
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from llmdeploy.engine.prefix_tree import Page
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.thinking_budget import ThinkingTracker
 from llmdeploy.images.loading import PromptImage
+from llmdeploy.runner.batch import SequenceChunk
 from llmdeploy.text.grammar import TokenConstraint
 
 
@@ -40,7 +41,6 @@ class SequenceState:
         self.num_prompt_tokens = len(request.prompt)
         # The last token that is sampled is never run through the model.
         self.max_computed_tokens = self.num_prompt_tokens + request.max_tokens - 1
-        self.decode_rope_offset = self.rope_offset(self.num_prompt_tokens)
 
         # Written by the OutputProcessor: the text so far, and what may follow it.
         self.tokens = list(request.prompt)  # the prompt, then each generated token
@@ -70,10 +70,17 @@ class SequenceState:
         self.num_computed_tokens = 0
         # The positions at which to save a state checkpoint, each with whether it is a branch point.
         self.planned_checkpoints: dict[int, bool] = {}
+        rope_offset = self.rope_offset(self.num_prompt_tokens)
+        self.decode_chunk = SequenceChunk(
+            tokens=[], start_position=0, slot=-1, pages=[], rope_offset=rope_offset
+        )
         self.logit_row = 0  # the row of its latest step in which its next token is sampled
         self.last_num_accepted = 0  # draft tokens in its latest step
         self.last_num_rejected = 0
         self.cacheable = not request.return_prompt_logits  # turns False if its pages may hold NaN
+
+        # Written by `build_sampling_metadata`: the settings that are the same in all its rows.
+        self.row_settings: Sequence[float] = ()
 
         # Written by the ImageQueue.
         self.encoded_image: EncodedImage | None = None

@@ -13,7 +13,7 @@ import numpy as np
 from llmdeploy.plans.capacity import StepShape
 
 
-@dataclass(slots=True, kw_only=True)  # not frozen, which would make it three times as slow to build
+@dataclass(slots=True, kw_only=True)
 class SequenceChunk:
     """The tokens of one sequence that a step runs: a piece of its prompt, or its next token."""
 
@@ -97,6 +97,7 @@ def pack(chunks: Sequence[SequenceChunk], shape: StepShape, pages_per_sequence: 
     tokens: list[int] = []
     logit_indices: list[int] = []
     fields: list[int] = []
+    page_tables = views.page_tables
     for i, chunk in enumerate(chunks):
         start = len(tokens)
         end = start + len(chunk.tokens)
@@ -107,8 +108,8 @@ def pack(chunks: Sequence[SequenceChunk], shape: StepShape, pages_per_sequence: 
             views.image_embeddings[start:end] = chunk.image_embeddings.view(np.int32)
         logit_indices += range(end - chunk.logit_rows, end)
         fields += _read_chunk_fields(chunk)
-        views.page_tables[i, : len(chunk.pages)] = chunk.pages
+        page_tables[i, : len(chunk.pages)] = chunk.pages
     views.tokens[: len(tokens)] = tokens
     views.logit_indices[: len(logit_indices)] = logit_indices
-    views.chunk_fields.flat[: len(fields)] = fields
+    views.chunk_fields[: len(chunks)] = np.array(fields, np.int32).reshape(-1, len(CHUNK_FIELDS))
     return packed
