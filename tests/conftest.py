@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 
 import llmdeploy
@@ -17,6 +18,8 @@ if not os.environ.get("LLMDEPLOY_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["JAX_NUM_CPU_DEVICES"] = "5"  # the CPU, and four emulated GPUs
+# Some tests download through other libraries, whose HTTP client overflows on a huge timeout.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 3600)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Protocol
 
-lazy from huggingface_hub import HfFileSystem, hf_hub_download, try_to_load_from_cache
+lazy from huggingface_hub import HfFileSystem, constants, hf_hub_download, try_to_load_from_cache
 
 from llmdeploy.checkpoint.digests import content_digest
 from llmdeploy.checkpoint.hub_cache import is_weights_file
@@ -22,6 +22,8 @@ from llmdeploy.checkpoint.hub_listing import (
 from llmdeploy.errors import InputError
 from llmdeploy.progress import log
 from llmdeploy.spec.recipe import HUB_PREFIX
+
+_MAX_TIMEOUT_SECONDS = 24 * 3600
 
 
 class Folder(Protocol):
@@ -121,6 +123,8 @@ class HubFolder:
     def fetch(self, name: str) -> Path:
         if path := self._downloaded_path(name):
             return path
+        # A huge HF_HUB_ETAG_TIMEOUT, meant as none, overflows the HTTP client's wait for a socket.
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)
         if is_weights_file(name):  # The hub's own progress bar shows only on a terminal.
             log.info("Downloading %s ...", self.display_name(name))
         with translate_hub_errors(self._repository):

@@ -95,7 +95,7 @@ class PrefixCachePolicy:
             planned[end] = False
         # Where this prompt branches off an earlier one, others probably will too.
         branch_point = self._last_page_boundary(sequence, hit.branch_point)
-        if hit.num_tokens + PAGE_SIZE <= branch_point < end:
+        if hit.num_tokens + PAGE_SIZE <= branch_point <= end:
             planned[branch_point] = True
         return planned
 

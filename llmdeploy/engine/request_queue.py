@@ -159,8 +159,6 @@ class RequestQueue:
         while candidates and len(blocked) < _MAX_BLOCKED:
             sequence = min(candidates, key=self._place_in_queue)
             candidates.remove(sequence)
-            if blocked and not self._may_overtake(sequence):
-                continue
             if not self.free_slots and not self._make_room_for(sequence, num_missing_pages=0):
                 return
             hit = self._prefix_cache.find_hit(sequence)
@@ -181,6 +179,8 @@ class RequestQueue:
                     overtaken.num_overtaking_pages += _num_own_pages(sequence)
             if any(map(_has_waited_enough, blocked)):
                 return
+            if blocked:
+                candidates = list(filter(self._may_overtake, candidates))
 
     def _place_in_queue(self, sequence: SequenceState) -> tuple[int, int]:
         return self._running_by_client[sequence.request.client], sequence.arrival

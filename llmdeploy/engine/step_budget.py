@@ -12,8 +12,8 @@ from pallas_kernels.arithmetic import round_up
 
 TARGET_SECONDS = 0.5
 # The least share of the largest step's throughput that a step keeps.
-_MIN_EFFICIENCY_ALONE = 0.9
-_MIN_EFFICIENCY_WITH_OTHERS = 0.6
+_MIN_EFFICIENCY = 0.9
+_MIN_EFFICIENCY_BESIDE_STREAMS = 0.6
 _TOKEN_MULTIPLE = 16
 _DEPTH_MULTIPLE = 512  # depths are rounded up, so that few predictions are needed
 _CORRECTION_RATE = 0.3
@@ -41,7 +41,7 @@ class StepBudget:
         depth = _rounded_depth(prompt.num_computed_tokens)
         seconds = TARGET_SECONDS if is_alone else TARGET_SECONDS / self._correction
         seconds -= self._decode_seconds(decoding)
-        efficiency = _MIN_EFFICIENCY_ALONE if is_alone else _MIN_EFFICIENCY_WITH_OTHERS
+        efficiency = _MIN_EFFICIENCY_BESIDE_STREAMS if decoding else _MIN_EFFICIENCY
         min_throughput = efficiency * self._max_tokens / self._predict(self._max_tokens, 1, depth)
         for size in reversed(self._sizes):
             if size / self._predict(size, 1, depth) < min_throughput and size < self._max_tokens:

@@ -1,5 +1,7 @@
 """The engine's loop around a toy model, whose state is the tokens that it has seen."""
 
+from dataclasses import replace
+
 from llmdeploy.engine.kv_cache_manager import KVCacheManager
 from llmdeploy.engine.scheduler import Scheduler
 from llmdeploy.engine.step_budget import StepBudget
@@ -126,7 +128,7 @@ class ToyEngine:
         was_in_flight = bool(self._in_flight)
         self._finish_step_in_flight()
         scheduler.cache_launched()
-        self._in_flight = batch
+        self._in_flight = [(sequence, replace(chunk)) for sequence, chunk in batch]
         if not self.run_ahead:
             self._finish_step_in_flight()
         return bool(batch) or was_in_flight

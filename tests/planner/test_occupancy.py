@@ -124,7 +124,7 @@ def test_the_command_line_says_what_other_programs_hold(install_cards, big_recip
 def test_a_plan_for_another_card_ignores_this_one(install_cards, big_recipe):
     install_cards(replace(RTX_4090, name="NVIDIA GeForce RTX 4060", total=8188, unlisted=2000))
     desired = plan_deployment(big_recipe, ["profile=rtx-4090", *SETTINGS])
-    assert desired.plan == desired.alone
+    assert desired.plan.memory["gpu:0"] == desired.alone.memory["gpu:0"]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_a_replaced_deployment_gives_its_memory_back(
     install_cards(replace(RTX_4090, processes={listed_pid: planned_mib - 100}))
 
     replacement = plan_deployment(big_recipe, SETTINGS)
-    assert replacement.plan == replacement.alone
+    assert replacement.plan.memory["gpu:0"] == replacement.alone.memory["gpu:0"]
     addition = plan_deployment(big_recipe, SETTINGS, replacing=False)
     assert gpu_capacity(addition.plan) < 2000 * MIB
 

@@ -49,12 +49,12 @@ def test_deepseek_fills_the_gpu_and_beats_offloading_all_experts(plan_for):
 
 def test_each_suggested_remedy_makes_the_plan_fit(plan_for):
     def plan_with(*settings):
-        too_large = ("serving.context=128k", "profile.host.memory=32 GiB")
+        too_large = ("serving.context=128k", "profile.host.memory=16 GiB")
         return plan_for("llama-3-8b", "rtx-3070", *too_large, *settings)
 
     plan = plan_with()
     assert not plan.fits
-    assert len(plan.remedies) == 4
+    assert len(plan.remedies) == 2
     assert plan.remedies[0] in plan.shortfall()
     for remedy in plan.remedies:
         assert plan_with(*remedy.replace("--set", "").split()).fits
@@ -85,7 +85,7 @@ def test_splits_follow_the_shares_and_the_links(plan_for):
 @pytest.mark.quick
 @pytest.mark.parametrize(("profile", "dequantizes"), [("rtx-3070", False), ("rtx-4080", True)])
 def test_the_gemm_route_pushes_no_matrix_off_the_gpu(plan_for, profile, dequantizes):
-    plan = plan_for("llama-3-8b", profile)
+    plan = plan_for("llama-3-8b", profile, "serving.context=4k", "serving.cache_tokens=16k")
     assert plan.fits
     assert bool(plan.kernels.dequantized_bytes) == dequantizes
     places = {tensor.place for name, tensor in plan.tensors.items() if name.startswith("blk.")}

@@ -80,5 +80,5 @@ def test_a_projector_is_tuned_too(model_file, tmp_path):
     plan = make_plan(model, "serving.context=1k", projector=str(projector))
     text_only = plan.model_copy(update={"projector": None})
     projector_calls = count_calls(plan).keys() - count_calls(text_only).keys()
-    assert {call.operation for call in projector_calls} == {"project", "attend"}
+    assert {call.operation for call in projector_calls} == {"project", "attend", "feed_forward"}
     assert_ready_to_measure(plan, projector_calls)
