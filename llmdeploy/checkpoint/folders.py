@@ -10,20 +10,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Protocol
 
-lazy from huggingface_hub import HfFileSystem, constants, hf_hub_download, try_to_load_from_cache
+lazy from huggingface_hub import HfFileSystem, hf_hub_download, try_to_load_from_cache
 
 from llmdeploy.checkpoint.digests import content_digest
 from llmdeploy.checkpoint.hub_cache import is_weights_file
 from llmdeploy.checkpoint.hub_listing import (
+    hub_access,
     list_commit_files,
     resolve_revision,
-    translate_hub_errors,
 )
 from llmdeploy.errors import InputError
 from llmdeploy.progress import log
 from llmdeploy.spec.recipe import HUB_PREFIX
-
-_MAX_TIMEOUT_SECONDS = 24 * 3600
 
 
 class Folder(Protocol):
@@ -115,7 +113,7 @@ class HubFolder:
             return
         path = f"{self._repository}/{name}"
         with (
-            translate_hub_errors(self._repository),
+            hub_access(self._repository),
             HfFileSystem().open(path, revision=self.commit, cache_type="none") as remote_file,
         ):
             yield remote_file
@@ -123,11 +121,9 @@ class HubFolder:
     def fetch(self, name: str) -> Path:
         if path := self._downloaded_path(name):
             return path
-        # A huge HF_HUB_ETAG_TIMEOUT, meant as none, overflows the HTTP client's wait for a socket.
-        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)
         if is_weights_file(name):  # The hub's own progress bar shows only on a terminal.
             log.info("Downloading %s ...", self.display_name(name))
-        with translate_hub_errors(self._repository):
+        with hub_access(self._repository):
             return Path(hf_hub_download(self._repository, name, revision=self.commit))
 
     def has_on_disk(self, name: str) -> bool:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-lazy from huggingface_hub import HfApi
+lazy from huggingface_hub import HfApi, constants
 
 from llmdeploy.checkpoint.hub_cache import (
     downloaded_commits,
@@ -82,8 +82,10 @@ def list_commit_files(repository: str, commit: str) -> list[str]:
 
 
 @contextmanager
-def translate_hub_errors(repository: str) -> Iterator[None]:
-    """Turns whatever the hub's client raises into an error that the user can act on."""
+def hub_access(repository: str) -> Iterator[None]:
+    """Wraps each use of the hub's client, and turns its errors into ones that a user can act on."""
+    # A huge HF_HUB_ETAG_TIMEOUT, meant as none, overflows the HTTP client's wait for a socket.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     try:
         yield
     except LlmdeployError:
@@ -118,7 +120,7 @@ def _request_listing(repository: str, revision: str) -> _Listing:
         if time.monotonic() - failure_time < _RETRY_SECONDS:
             raise failure
     try:
-        with translate_hub_errors(repository):
+        with hub_access(repository):
             info = HfApi().model_info(
                 repository, revision=revision, timeout=_REQUEST_TIMEOUT_SECONDS
             )

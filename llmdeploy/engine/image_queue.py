@@ -1,12 +1,14 @@
 """Encodes the images that sequences have reached, in slices of time between the engine's steps."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from llmdeploy.engine.sequence import EncodedImage, SequenceState
 from llmdeploy.images.loading import PromptImage
-lazy from llmdeploy.runner.image_encoder import Encoding, ImageEncoder
+lazy from llmdeploy.runner.image_encoder import ImageEncoder
 
 _MAX_SLICE_SECONDS = 1.0
 
@@ -14,7 +16,8 @@ _MAX_SLICE_SECONDS = 1.0
 class _ImageInProgress(NamedTuple):
     sequence: SequenceState
     image: PromptImage
-    encoding: Encoding  # a generator that does a little work at a time, and returns the embeddings
+    # It does a little work at a time, and returns the embeddings.
+    encoding: Generator[None, None, np.ndarray]
 
 
 class ImageQueue:

@@ -34,8 +34,8 @@ def test_plan_json_is_printed_also_when_it_does_not_fit(recipe_8b):
     assert (result.returncode, plan["fits"]) == (3, False) and "too little" in result.stderr
     gpu = plan["memory"]["gpu:0"]
     assert set(gpu) == {"capacity", "weights", "cache", "scratch", "reserve"}
-    # Layers, keys and values, KV heads, head_dim, bytes of float16, context, parallel requests.
-    assert gpu["cache"] == 32 * 2 * 8 * 128 * 2 * 65536 * 4
+    # Layers, keys and values, KV heads, head_dim, bytes of float16, one context.
+    assert gpu["cache"] == 32 * 2 * 8 * 128 * 2 * 65536
     assert gpu["weights"] == sum(tensor["bytes"]["gpu:0"] for tensor in plan["tensors"].values())
     assert plan["tensors"]["blk.3.ffn_up.weight"]["type"] == "Q4_K"
     assert plan["predicted"]["prefill_tps"] > plan["predicted"]["decode_tps"] > 0
@@ -48,7 +48,7 @@ def test_plan_json_is_printed_also_when_it_does_not_fit(recipe_8b):
 def test_the_profile_decides_the_kernels_and_an_unstated_context_fits(recipe_8b, profile, family):
     plan = llmdeploy.plan(recipe_8b, [f"profile={profile}", "profile.host.memory=64 GiB"])
     assert plan.fits and plan.kernels.family == family
-    assert plan.capacity.context == (4096 if profile == "rtx-3070" else 8192)
+    assert plan.capacity.context == 8192
     assert from_saved(to_saved(plan)) == plan
 
 

@@ -49,7 +49,7 @@ def test_a_migrated_plan_keeps_all_its_decisions():
     new_steps = [list(step.values()) for step in new["capacity"].pop("steps")]
     assert new_steps == old_steps
     old["capacity"]["bidirectional_image_tokens"] = old["capacity"].pop("image_span")
-    assert new["capacity"] == old["capacity"]
+    assert new["capacity"] == old["capacity"] | {"spare_pages": 0, "host_cache_tokens": 0}
 
 
 def test_a_plan_of_format_1_is_shown_applied_and_saved_again(tmp_path):

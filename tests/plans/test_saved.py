@@ -24,7 +24,10 @@ def test_a_reopened_plan_equals_the_original(example_plan, tmp_path, name):
 def test_a_stored_plan_of_format_2_opens_and_is_saved_unchanged(tmp_path):
     """If this fails, a change would break users' files. Give new keys defaults, or migrate."""
     stored = stored_json("plan-2.json.gz")
-    assert json.loads(plan_as_json(open_as_plan(stored, tmp_path))) == stored
+    saved = json.loads(plan_as_json(open_as_plan(stored, tmp_path)))
+    for model in (stored, stored["draft"]):
+        model["capacity"] |= {"spare_pages": 0, "host_cache_tokens": 0}
+    assert saved == stored
 
 
 def damage_one_value(container, rng):

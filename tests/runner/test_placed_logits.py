@@ -84,7 +84,7 @@ def test_logits_match_the_reference_and_memory_is_as_planned(model_file, case):
 
 
 def test_a_plan_that_just_fits_serves_every_stream_at_full_context(model_file):
-    keys = recipe(model_file("tiny-gpt-oss"), "cpu", context=512, parallel=3)
+    keys = recipe(model_file("tiny-gpt-oss"), "cpu", context=512, parallel=3, cache_tokens=1536)
     keys |= {"profile": "emulated", "placement": [{"regex": ".", "to": "gpu:0"}]}
     needed = llmdeploy.plan(keys).memory["gpu:0"].total
     assert not llmdeploy.plan(keys, [f"gpu_memory={needed - 1} B"]).fits

@@ -17,7 +17,12 @@ pytestmark = [
     pytest.mark.gpu_kernels,
     pytest.mark.skipif(not has_plugin("cuda"), reason="needs JAX's CUDA plugin and ptxas"),
 ]
-CARDS = {"sm_86": "rtx-3090", "sm_90": "h200", "sm_120": "rtx-5090"}
+# For each architecture, a card and the sizes of step to compile. The first and last share kernels.
+CARDS = {
+    "sm_86": ("rtx-3090", [1, 2048]),
+    "sm_90": ("h200", [1, 16, 2048]),
+    "sm_120": ("rtx-5090", [16]),
+}
 SERVING = ["serving.parallel=16", "serving.context=8k"]
 PATH = os.pathsep.join([f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin", os.environ["PATH"]])
 HAS_NVDISASM = shutil.which("nvdisasm", path=PATH)
@@ -37,8 +42,8 @@ def reports(model_file):
     """Gives a job's reports by name. A process can compile for only one architecture."""
     models = [model_file(name, 2) for name in ("llama-3-8b", "gpt-oss-20b")]
     jobs = {
-        name: [card, *models, "--tokens", 1, 16, 2048, "--set", *SERVING]
-        for name, card in CARDS.items()
+        name: [card, *models, "--tokens", *tokens, "--set", *SERVING]
+        for name, (card, tokens) in CARDS.items()
     }
     placement = "placement=[{regex: 'exps|token_embd', to: host}, {regex: 'blk.0.attn', to: cpu}]"
     jobs["placed"] = ["gh200-96g", models[1], "--tokens", 1, "--set", *SERVING, placement]
@@ -73,16 +78,21 @@ def cubins(reports, kernel):
 @pytest.mark.parametrize("architecture", CARDS)
 def test_each_step_is_one_graph_without_spills(reports, architecture):
     steps = {(report["name"], report["tokens"]): report for report in reports(architecture)}
-    assert len(steps) == 6
+    assert len(steps) == 2 * len(CARDS[architecture][1])
     for report in steps.values():
         assert_no_spills_or_warnings(report)
         assert report["top_level"] == ["kCommandBuffer"]
         assert report["updated_in_place"] >= report["planned"]["cache"]
         assert report["temporary_bytes"] <= report["planned"]["scratch"]
-    for step, limit in MAX_LAUNCHES_PER_LAYER.items():
-        assert steps[step]["launches_per_layer"] <= limit, step
-    assert cubins([steps["llama-3-8b", 2048]], "dequantize")
-    assert cubins([steps["gpt-oss-20b", 2048]], "wgmma" if architecture == "sm_90" else "mma")
+    for step in steps.keys() & MAX_LAUNCHES_PER_LAYER.keys():
+        assert steps[step]["launches_per_layer"] <= MAX_LAUNCHES_PER_LAYER[step], step
+
+
+@pytest.mark.parametrize(("architecture", "expert_kernel"), [("sm_86", "mma"), ("sm_90", "wgmma")])
+def test_prefill_takes_the_default_routes(reports, architecture, expert_kernel):
+    steps = {report["name"]: report for report in reports(architecture) if report["tokens"] == 2048}
+    assert cubins([steps["llama-3-8b"]], "dequantize")
+    assert cubins([steps["gpt-oss-20b"]], expert_kernel)
 
 
 def test_three_or_four_matvec_blocks_fit_an_sm(reports):
