@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from hypothesis import settings
 
 import llmdeploy
+from llmdeploy.planner import kernel_choice
 from tests.kit import make_gguf, processes, projectors
 
 SERVING = ["serving.context=2k", "serving.cache_tokens=4k"]
@@ -20,6 +21,8 @@ if not os.environ.get("LLMDEPLOY_TEST_GPU"):
 os.environ["JAX_NUM_CPU_DEVICES"] = "5"  # the CPU, and four emulated GPUs
 # Some tests download through other libraries, whose HTTP client overflows on a huge timeout.
 constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 3600)
+# The reference kernels are slow to compile, and do the same at every size of step.
+kernel_choice._STEP_TOKENS["xla"] = (4, 256)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

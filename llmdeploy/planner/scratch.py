@@ -4,6 +4,7 @@ XLA lays them out, so these are counts of what each kernel family makes for a bl
 check them against XLA's own analysis.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from llmdeploy.arch.tensors import Role
@@ -50,6 +51,13 @@ def step_scratch_bytes(plan: ModelPlan, site: str) -> int:
     peak = max(peaks, default=0) + _FLOAT * step.tokens * between_blocks
     if kernels.family == "xla":
         peak += _xla_dequantized_bytes(plan, kernels)
+    page_bytes = sum(
+        count * plan.layer_page_bytes(layer)
+        for (layer, layer_site), count in Counter(plan.layers_with_state).items()
+        if layer_site == site
+    )
+    # Between steps, XLA gathers a state checkpoint and cuts it anew, which makes up to two copies.
+    peak = max(peak, 2 * plan.checkpoint_pages * page_bytes)
     logits = 0
     if site == plan.head_site:
         peak = max(peak, _head_bytes(plan, kernels, step))

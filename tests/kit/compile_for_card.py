@@ -15,11 +15,13 @@ import tempfile
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
 
 import llmdeploy
+from llmdeploy.runner.cache_copier import CacheCopier
 from llmdeploy.runner.encoder_steps import trace_encoder_steps
 from llmdeploy.runner.kernels import ops_for
 from llmdeploy.runner.model_runner import stage_step
@@ -110,7 +112,8 @@ def step_report(card, plan, shape):
         "pinned_bytes": sum(size.host_argument_size_in_bytes for size in sizes),
         "copied_from_host": [4 * math.prod(map(int, dims.split(","))) for dims in host_copies],
         "gemms": gemm_types(hlo),
-        "collectives": len(re.findall(r" all-reduce(?:-start)?\(", hlo)),
+        # XLA lists each twice: inside the command buffer, and as it was before.
+        "collectives": len(set(re.findall(r"%(psum\.\d+)\S* = .* all-reduce(?:-start)?\(", hlo))),
         "planned": plan.memory["gpu:0"].model_dump(),
     }
 
@@ -119,6 +122,22 @@ def _max_launches_per_layer(launches):
     """Counts from one attention kernel to the next."""
     attentions = [index for index, launch in enumerate(launches) if "/attention/" in launch]
     return max((after - before for before, after in pairwise(attentions)), default=None)
+
+
+def cache_copy_reports(card, plan):
+    """Compiles the copies of pages, of state checkpoints, and to and from the host cache."""
+    sites = sites_on(card, plan)
+    for staged in CacheCopier(sites, pool=Mock()).functions:
+        for lowered in lower_gpu_stages(card, sites, staged):
+            compiled, _ = card.compile(lowered)
+            size = compiled.memory_analysis()
+            new_bytes = size.output_size_in_bytes - size.alias_size_in_bytes
+            yield {
+                "name": "cache copy",
+                "launches": len(kernel_launches(compiled.as_text())),
+                "temporary_bytes": size.temp_size_in_bytes + new_bytes,
+                "planned": plan.memory["gpu:0"].model_dump(),
+            }
 
 
 def projector_reports(card, projector):
@@ -195,6 +214,9 @@ def reports(args):
     )
     for model in args.models:
         plan = plan_for_cards(args.profile, model, args.cards, args.set)
+        if args.cache_copies:
+            yield from cache_copy_reports(card, plan)
+            continue
         if plan.projector:
             yield from projector_reports(card, plan.projector)
         for shape in plan.capacity.steps:
@@ -213,6 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*")
     parser.add_argument("--tokens", type=int, nargs="*")
     parser.add_argument("--only", default="")
+    parser.add_argument("--cache-copies", action="store_true", help="instead of the steps")
     parser.add_argument("--cards", type=int, default=1)
     parser.add_argument("--set", nargs="*", default=[])
     jax.config.update("jax_platforms", "cpu")

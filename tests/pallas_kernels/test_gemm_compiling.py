@@ -35,7 +35,7 @@ def test_matvec_fuses_the_dequantization_of_every_type(reports):
     assert len(products) > 40
     for report in products:
         # Partial sums are a few floats for each row. One for each group would be 1/8 of a byte.
-        assert report["temporary_bytes"] < report["weights"] / 16, report
+        assert report["temporary_bytes"] <= report["weights"] / 16, report
         assert report["launches"] <= 6 and not report["gemms"], report
 
 

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import llmdeploy
+from llmdeploy.runner.cache_copier import CacheCopier
 from llmdeploy.runner.model_runner import stage_step
 from llmdeploy.runner.sites import Devices, Sites
 
@@ -24,4 +25,14 @@ def test_scratch_does_not_grow_with_the_layers(model_file, name, kernels):
     with ThreadPoolExecutor(1) as pool:
         largest_step.compile(pool)
     needed = max(largest_step.scratch_bytes().values())
-    assert 0 <= plan.memory["host"].scratch_bytes - needed < 100 << 20
+    assert 0 <= plan.memory["host"].scratch - needed < 100 << 20
+
+
+@pytest.mark.parametrize("name", ["qwen3.6-27b", "gpt-oss-20b"])
+def test_saving_and_restoring_a_checkpoint_fit_the_scratch(model_file, name):
+    recipe = {"model": {"source": model_file(name)}, "serving": {"context": 4096}}
+    plan = llmdeploy.plan(recipe, ["profile.host.memory=64GiB"])
+    with ThreadPoolExecutor(1) as pool:
+        copier = CacheCopier(Sites(plan, Devices(jax.devices()[0])), pool)
+    for function in copier.functions:
+        assert max(function.scratch_bytes().values()) <= plan.memory["host"].scratch

@@ -74,6 +74,7 @@ def test_hosts_join_with_certificates_and_nobody_without(tiny_recipe, certificat
 
     def is_admitted(with_certificate):
         context = ssl.create_default_context(cafile=certificates / "ca.pem")
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # it is the server that is under test
         context.set_alpn_protocols(["h2"])
         if with_certificate:
             context.load_cert_chain(certificates / "host.pem", certificates / "host.key")

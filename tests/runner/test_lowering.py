@@ -11,6 +11,7 @@ import pytest
 
 import llmdeploy
 from llmdeploy import storage
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.runner import lowering, model_runner
 from llmdeploy.runner.sites import Devices, Sites
 from tests.kit import processes
@@ -32,12 +33,13 @@ CASES = {
 # A second start runs in a new process, which has linked no CPU kernel yet.
 SECOND_START = """
 import pickle, sys, llmdeploy
+from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.runner import lowering, model_runner
-from tests.kit.logits import greedy_ids, ids
-model_runner.lowers_in_workers = lambda plan: True
+from tests.kit.logits import greedy_ids, random_tokens
+ModelPlan.lowers_in_workers = True
 model_runner.trace_step = lowering._lower_in_worker = None
 with open(sys.argv[1], "rb") as file, llmdeploy.load(pickle.load(file)) as llm:
-    print(greedy_ids(llm, ids(20), 3))
+    print(greedy_ids(llm, random_tokens(20), 3))
 """
 
 
@@ -54,7 +56,7 @@ def test_lowered_steps_are_right_and_a_second_start_traces_none(
     plan = llmdeploy.plan(keys)
     steps = plan.capacity.steps[0], plan.capacity.steps[-1]  # each step costs a process
     plan = plan.model_copy(update={"capacity": plan.capacity.model_copy(update={"steps": steps})})
-    monkeypatch.setattr(model_runner, "lowers_in_workers", lambda plan: True)
+    monkeypatch.setattr(ModelPlan, "lowers_in_workers", True)
     monkeypatch.setattr(model_runner, "trace_step", None)
     with llmdeploy.load(plan) as llm:
         request = generate_greedy(llm, random_tokens(20), 3)
@@ -105,7 +107,7 @@ def test_the_source_digest_covers_code_and_tile_tables(tmp_path, monkeypatch):
 def test_a_worker_that_fails_says_why(tiny):
     plan = llmdeploy.plan({"model": {"source": tiny}, "profile": "emulated"})
     sites = Sites(plan.model_copy(update={"tensors": {}}), Devices(jax.devices()[0]))
-    with pytest.raises(llmdeploy.LlmdeployError, match="(?s)1 tokens failed.*KeyError"):
+    with pytest.raises(llmdeploy.LlmdeployError, match="(?s)1 tokens failed.*IndexError"):
         lowering.load_lowered_step(sites, plan.capacity.steps[0])
 
 

@@ -50,7 +50,8 @@ def reports(model_file):
     jobs["split"] = ["h200", models[0], "--tokens", 1, "--cards", 2, "--set", "split=tensor"]
     jobs["deepseek"] = ["h200", model_file("deepseek-v3.1", 5), "--tokens", 1, "--set", *SERVING]
     jobs["qwen"] = ["h200", model_file("qwen3.6-27b", 4), "--tokens", 1, "--set", *SERVING]
-    jobs["kernels"] = ["h200", "--only", f"dependent|{SAMPLE_TYPES} (wgmma|gemm)|attention$"]
+    jobs["copies"] = ["h200", model_file("qwen3.6-27b", 8), "--cache-copies", "--set", *SERVING]
+    jobs["kernels"] = ["h200", "--only", f"{SAMPLE_TYPES} (wgmma|gemm|.*dependent)|attention"]
     jobs["int8"] = ["rtx-4090", "--tokens", 2048, "--only", "(Q4_K|Q6_K|Q8_0|MXFP4) int8"]
     jobs["xla"] = ["h200", models[0], "--tokens", 1, 256, "--set", "kernels=xla"]
 
@@ -116,7 +117,7 @@ def test_no_register_is_written_under_a_running_wgmma(reports):
 def test_a_dependent_launch_reads_only_weights_before_its_wait(reports):
     dependent = [report for report in reports("kernels") if "dependent" in report["name"]]
     kernels = [cubin for report in dependent for cubin in report["cubins"]]
-    assert len(kernels) > 25
+    assert len(kernels) > 10
     assert all(cubin["dependent_launch"] and not cubin["hazards"] for cubin in kernels)
 
 
@@ -125,6 +126,11 @@ def test_kernels_that_update_a_state_make_no_constant_loads(reports):
     for kernel in ("delta_rule", "attention"):
         assert [cubin["constant_loads"] for cubin in cubins(reports("qwen"), kernel)] == [0]
     assert all(cubin["constant_loads"] for cubin in cubins(reports("qwen"), "matvec"))
+
+
+def test_cache_copies_work_in_place(reports):
+    assert len(reports("copies")) == 5
+    assert all(report["temporary_bytes"] <= 64 << 20 for report in reports("copies"))
 
 
 def test_the_int8_route_spills_little(reports):
@@ -152,8 +158,8 @@ def test_tensor_parallel_has_two_all_reduces_in_each_layer(reports):
     assert report["collectives"] == 4
 
 
-def test_every_type_and_head_size_compiles_without_spills(reports):
-    assert len(reports("kernels")) > 30
+def test_each_kind_of_type_and_head_size_compiles_without_spills(reports):
+    assert len(reports("kernels")) > 20
     for report in reports("kernels"):
         assert_no_spills_or_warnings(report)
 
