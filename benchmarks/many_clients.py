@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
+from urllib.parse import urljoin
 
 from benchmarks.markdown import print_header, print_row
 from benchmarks.servers import llama_server, llmdeploy_server
@@ -50,7 +51,7 @@ def ask(server, messages, stop=None, **fields):
     """Streams an answer, until it ends or the event `stop` is set."""
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
     request = urllib.request.Request(
-        f"{server.url}/v1/chat/completions",
+        urljoin(server.url, "/v1/chat/completions"),
         json.dumps(body | {"temperature": 0} | fields).encode(),
         {"Content-Type": "application/json"},
     )
@@ -94,7 +95,7 @@ def message(role, content):
 def long_prompt(server):
     """A stream runs, a 7,000-token prompt arrives, and five short requests follow it."""
     text = passage(server, random.Random(0), 7000)
-    ask_long = partial(ask, server, max_tokens=1, cache_prompt=False)
+    ask_long = partial(ask, server, max_tokens=2, ignore_eos=True, cache_prompt=False)
     alone = ask_long([message("user", f"One. {text}")])
     stop = threading.Event()
     with ThreadPoolExecutor(7) as clients:
