@@ -63,7 +63,7 @@ def pending_changes(record: DeploymentRecord, wanted: DesiredDeployment) -> list
     if old is None:
         return ["its plan is lost"]
     lines = _setting_changes(old, wanted.plan) + _tensor_changes(old, wanted.plan)
-    return lines or ["the model's files have changed"]
+    return lines or ["the model's files have changed, or the way llmdeploy plans them"]
 
 
 def _setting_changes(old: Plan, new: Plan) -> list[str]:

@@ -22,20 +22,23 @@ def cluster_setting():
     return f"profile.cluster={{hosts: 2, coordinator: '{coordinator}', bandwidth: 10 GB/s}}"
 
 
-def assert_logprobs_match_the_reference(leader, model):
+def cached_tokens_with_right_logprobs(leader, model):
     body = {"prompt": random_tokens(20), "n_predict": 3, "temperature": 0, "n_probs": 100}
-    steps = raw(leader, "POST", "/completion", body)[1]["completion_probabilities"]
+    answer = raw(leader, "POST", "/completion", body)[1]
+    steps = answer["completion_probabilities"]
     logits = Reference(model).logits(random_tokens(20) + [step["id"] for step in steps])[19:-1]
     for step, row in zip(steps, logits, strict=True):
         expected = row - np.logaddexp.reduce(row)
         errors = [abs(top["logprob"] - expected[top["id"]]) for top in step["top_logprobs"]]
         assert max(errors) < 2e-3
+    return answer["tokens_cached"]
 
 
 @pytest.mark.parametrize(("split", "ending"), [("layer", "stop"), ("tensor", "lose")])
 def test_two_hosts_give_one_devices_logits_and_end_together(tiny, tiny_recipe, split, ending):
     cluster = settings("profile=emulated", "profile.gpus.0.count=1", cluster_setting())
     sizes = settings("serving.parallel=1", "serving.context=64", "quantization.kv_cache=f32")
+    sizes += settings("serving.host_cache_tokens=1k")
     arguments = (tiny_recipe, *cluster, *settings(f"split={split}"), *sizes)
     command = [*COMMAND, "apply", *arguments, "--rank", "1", *settings("serving.port=0")]
     with (
@@ -44,8 +47,11 @@ def test_two_hosts_give_one_devices_logits_and_end_together(tiny, tiny_recipe, s
     ):
         try:
             with server(*arguments, "--rank", 0) as leader:
-                for _ in range(2):  # the second request hits the prefix cache
-                    assert_logprobs_match_the_reference(leader, tiny)
+                assert cached_tokens_with_right_logprobs(leader, tiny) == 0
+                assert cached_tokens_with_right_logprobs(leader, tiny) == 19
+                # This evicts the pool's one page, so the next hit comes from each host's cache.
+                raw(leader, "POST", "/completion", {"prompt": [1, 2], "n_predict": 1})
+                assert cached_tokens_with_right_logprobs(leader, tiny) == 19
                 if ending == "lose":
                     follower.send_signal(signal.SIGKILL)
                     assert leader.wait(45) == 1 and "error: rank 0 lost a peer" in leader.log()
