@@ -55,7 +55,7 @@ def test_the_budget_learns_but_a_request_that_is_alone_is_always_cut_alike():
     prompt = at_depth(0)
     alone = budget.prefill_tokens(prompt, [], is_alone=True)
     for _ in range(20):
-        tokens = budget.prefill_tokens(prompt, [], is_alone=False)
+        tokens = budget.prefill_tokens(prompt, [at_depth(9)], is_alone=False)
         seconds = 3 * dense_model(tokens, 1, 0)
         budget.observe([(tokens, 0)], [], seconds)
     assert seconds <= 1.05 * TARGET_SECONDS
