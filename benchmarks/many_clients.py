@@ -7,6 +7,7 @@ Each case starts each server anew. Times are the client's, through /v1/chat/comp
 
 import argparse
 import json
+import math
 import pydoc_data.topics
 import random
 import statistics
@@ -15,8 +16,9 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from http.client import HTTPException
 from itertools import count, pairwise
 from pathlib import Path
 from urllib.parse import urljoin
@@ -36,18 +38,19 @@ TITLE = 'root ::= [A-Za-z]{2,9} (" " [A-Za-z]{2,9}){3}'
 
 @dataclass
 class Answer:
-    text: str
-    start_time: float
-    token_times: list[float]
-    prompt_tokens: int
-    cached_tokens: int
+    text: str = ""
+    start_time: float = field(default_factory=time.monotonic)
+    token_times: list[float] = field(default_factory=list)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
     @property
     def seconds_to_first_token(self):
-        return self.token_times[0] - self.start_time
+        """Before that token, it is the wait so far."""
+        return (self.token_times[0] if self.token_times else time.monotonic()) - self.start_time
 
 
-def ask(server, messages, stop=None, **fields):
+def ask(server, messages, stop=None, answer=None, **fields):
     """Streams an answer, until it ends or the event `stop` is set."""
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
     request = urllib.request.Request(
@@ -55,7 +58,7 @@ def ask(server, messages, stop=None, **fields):
         json.dumps(body | {"temperature": 0} | fields).encode(),
         {"Content-Type": "application/json"},
     )
-    answer = Answer("", time.monotonic(), [], 0, 0)
+    answer = answer or Answer()
     with urllib.request.urlopen(request) as response:
         for line in response:
             if stop and stop.is_set():
@@ -120,47 +123,57 @@ def long_prompt(server):
     }
 
 
-def converse(server, system_prompt, rng, is_over):
-    """Yields each turn's answer. After every other turn comes a short request for a title."""
-    messages = [message("system", system_prompt)]
-    for turn in count():
-        if is_over(turn):
-            return
-        messages.append(message("user", passage(server, rng, 100)))
-        answer = ask(server, messages, grammar=ONE_SENTENCE)
-        messages.append(message("assistant", answer.text))
-        yield answer
-        if turn % 2 == 0:
-            ask(server, [message("user", f"Give a title: {answer.text}")], grammar=TITLE)
+class Agent:
+    """A conversation that grows. After every other turn comes a short request for a title."""
+
+    def __init__(self, server, system_prompt, seed):
+        self._server = server
+        self._messages = [message("system", system_prompt)]
+        self._rng = random.Random(seed)
+        self.answers = []
+        self.current = None  # the turn that is under way
+        self.has_failed = False
+
+    def run(self):
+        """Goes on until the server fails a request, or is stopped."""
+        try:
+            for turn in count():
+                self._messages.append(message("user", passage(self._server, self._rng, 100)))
+                self.current = answer = Answer()
+                ask(self._server, self._messages, answer=answer, grammar=ONE_SENTENCE)
+                self.current = None
+                if not answer.prompt_tokens:
+                    break
+                self.answers.append(answer)
+                self._messages.append(message("assistant", answer.text))
+                if turn % 2 == 0:
+                    question = message("user", f"Give a title: {answer.text}")
+                    ask(self._server, [question], grammar=TITLE)
+        except OSError, HTTPException:
+            pass
+        self.current = None
+        self.has_failed = True
 
 
-def agents(server, num_turns):
+def agents(server, minutes):
     """Conversations that share a system prompt of 2,000 tokens all start at once."""
     system_prompt = passage(server, random.Random(0), 2000)
-
-    def run_agent(seed):
-        answers = []
-        try:
-            rng = random.Random(seed)
-            answers.extend(converse(server, system_prompt, rng, lambda turn: turn == num_turns))
-        except urllib.error.URLError as error:
-            print(f"a conversation ended after {len(answers)} turns: {error}")
-        return answers
-
-    start = time.monotonic()
-    with ThreadPoolExecutor(NUM_AGENTS) as clients:
-        conversations = list(clients.map(run_agent, range(1, NUM_AGENTS + 1)))
-    minutes = (time.monotonic() - start) / 60
-    waits = [answer.seconds_to_first_token for answers in conversations for answer in answers]
-    pairs = [pair for answers in conversations for pair in pairwise(answers)]
+    clients = [Agent(server, system_prompt, seed) for seed in range(1, NUM_AGENTS + 1)]
+    for agent in clients:
+        threading.Thread(target=agent.run, daemon=True).start()
+    time.sleep(60 * minutes)
+    completed = [answer for agent in clients for answer in agent.answers]
+    under_way = [agent.current for agent in clients if agent.current]
+    waits = [answer.seconds_to_first_token for answer in completed + under_way]
+    pairs = [pair for agent in clients for pair in pairwise(agent.answers)]
+    num_old_tokens = sum(before.prompt_tokens for before, _ in pairs)
+    num_cached = sum(min(turn.cached_tokens, before.prompt_tokens) for before, turn in pairs)
     return {
-        "Turns": len(waits),
-        "Turns a minute": len(waits) / minutes,
+        "Turns a minute": len(completed) / minutes,
         "Median first token, s": statistics.median(waits),
-        "p95, s": statistics.quantiles(waits, n=20)[-1],
-        "Least of the last prompt cached, %": min(
-            100 * min(1, turn.cached_tokens / before.prompt_tokens) for before, turn in pairs
-        ),
+        "p95, s": statistics.quantiles(waits, n=20, method="inclusive")[-1],
+        "Earlier prompts cached, %": 100 * num_cached / num_old_tokens if pairs else math.nan,
+        "Failed conversations": sum(agent.has_failed for agent in clients),
     }
 
 
@@ -170,7 +183,7 @@ def main():
     parser.add_argument("--peer")
     parser.add_argument("--only", nargs="+", choices=["long", "agents"], default=["long", "agents"])
     parser.add_argument("--parallel", type=int, default=4, help="slots; both default to 4")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--minutes", type=float, default=10, help="for the agents")
     args = parser.parse_args()
     model = args.model.absolute()
     sizes = {"context": CONTEXT, "cache_tokens": CACHE_TOKENS, "parallel": args.parallel}
@@ -178,7 +191,7 @@ def main():
     if args.peer:
         flags = ["-c", CACHE_TOKENS, "-np", args.parallel, "--kv-unified", "--cache-ram", 0]
         launchers["llama.cpp"] = partial(llama_server, args.peer, model, *flags)
-    cases = {"long": long_prompt, "agents": partial(agents, num_turns=args.turns)}
+    cases = {"long": long_prompt, "agents": partial(agents, minutes=args.minutes)}
     for case in args.only:
         for number, (name, launch) in enumerate(launchers.items()):
             with launch() as server:
