@@ -4,7 +4,8 @@
     backend, machine_check          start JAX, and refuse a machine that is not the Plan's
     model_runner, step, batch       a language model, its one step function, and that step's input
     loader, weight_rows             repack the weights, and allocate the KV cache
-    array_specs, state_copy         the shapes of weights and state; copies for the prefix cache
+    array_specs                     the shapes of weights and state
+    cache_copy, cache_copier        copies for the prefix cache: `state_checkpoints`, `host_cache`
     sampler, sampling               from logits to tokens; `draft_sampler` does so for drafters
     image_encoder, encoder_steps    a vision encoder
     sites, kernels                  the devices and the kernel family behind each of a Plan's sites
@@ -13,5 +14,5 @@
     cluster, transfer               several hosts as one program
     kernel_check/                   compares GPU kernels with the reference, on a first start
 
-The engine imports only `batch` and `sampling_metadata` when it runs, and those load no JAX.
+The engine imports only `batch`, `cache_copy` and `sampling_metadata`, and those load no JAX.
 """
