@@ -32,7 +32,7 @@ def llama_server(program, model, *extra_flags):
             until(is_healthy)
             yield peer
         finally:
-            process.terminate()
+            process.kill()  # on SIGTERM it would wait for its open connections
 
 
 @contextmanager

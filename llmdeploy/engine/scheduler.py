@@ -79,7 +79,7 @@ class Scheduler:
         num_rows = 0
         for sequence in self._decoding:
             chunk = _next_decode_chunk(sequence)
-            if draft_tokens := drafts.get(sequence):
+            if drafts and (draft_tokens := drafts.get(sequence)):
                 chunk = _with_draft(chunk, draft_tokens)
                 # They count as rejected until `accept_draft_token` says otherwise.
                 sequence.last_num_rejected = len(draft_tokens)
@@ -158,6 +158,8 @@ class Scheduler:
         )
         sequence.last_num_accepted = 0
         sequence.last_num_rejected = 0
+        sequence.decode_chunk.slot = sequence.slot  # these stay the same until its next prefill
+        sequence.decode_chunk.pages = sequence.page_table
         if is_image and sequence.encoded_image:
             return _with_image(chunk, sequence.encoded_image)
         return chunk
@@ -207,8 +209,6 @@ def _next_decode_chunk(sequence: SequenceState) -> SequenceChunk:
     else:  # the previous step is still sampling the token, so this names its row instead
         chunk.tokens = [-1 - sequence.logit_row]
     chunk.start_position = position
-    chunk.slot = sequence.slot
-    chunk.pages = sequence.page_table
     chunk.num_accepted = sequence.last_num_accepted
     chunk.num_rejected = sequence.last_num_rejected
     sequence.num_computed_tokens = position + 1
