@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
@@ -25,6 +26,15 @@ constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 3600)
 kernel_choice._STEP_TOKENS["xla"] = (4, 256)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+    for item in items:
+        if slow.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,6 @@ from llmdeploy.text.prompt_processor import Prompt
 from tests.engine.speculation.test_drafters import verify_every_draft  # noqa: F401
 from tests.kit.images import LANGUAGE_MODELS, noise, user_message
 from tests.kit.logits import random_tokens, recipe
-from tests.kit.marks import slow
 from tests.runner.image_requests import encode_chat
 
 SAMPLED = {"seed": 1, "ignore_eos": True, "frequency_penalty": 0.1}
@@ -38,7 +37,7 @@ def assert_same_when_preempted(llm, prompts, **options):
     [
         ("tiny-llama", "draft"),
         ("tiny-gemma4", None),
-        slow("tiny-qwen35", None),
+        ("tiny-qwen35", None),
         ("tiny-qwen35-mtp", "mtp"),
     ],
 )

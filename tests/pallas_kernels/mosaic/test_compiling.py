@@ -11,7 +11,6 @@ from functools import cache
 import pytest
 
 from llmdeploy.spec.machine import has_plugin
-from tests.kit.marks import slow
 from tests.kit.processes import ROOT, environment
 
 pytestmark = [
@@ -53,6 +52,7 @@ def reports(model_file):
     jobs["qwen"] = ["h200", model_file("qwen3.6-27b", 4), "--tokens", 1, "--set", *SERVING]
     jobs["copies"] = ["h200", model_file("qwen3.6-27b", 8), "--cache-copies", "--set", *SERVING]
     jobs["kernels"] = ["h200", "--only", f"{SAMPLE_TYPES} (wgmma|gemm|.*dependent)|attention"]
+    jobs["wgmma"] = ["h200", "--tokens", 2048, "--only", "^MXFP4 wgmma"]
     jobs["int8"] = ["rtx-4090", "--tokens", 2048, "--only", "(Q4_K|Q6_K|Q8_0|MXFP4) int8"]
     jobs["xla"] = ["h200", models[0], "--tokens", 1, 256, "--set", "kernels=xla"]
 
@@ -77,7 +77,7 @@ def cubins(reports, kernel):
     return [cubin for report in reports for cubin in report["cubins"] if cubin["kernel"] == kernel]
 
 
-@pytest.mark.parametrize("architecture", ["sm_90", slow("sm_86"), slow("sm_120")])
+@pytest.mark.parametrize("architecture", CARDS)
 def test_each_step_is_one_graph_without_spills(reports, architecture):
     steps = {(report["name"], report["tokens"]): report for report in reports(architecture)}
     assert len(steps) == 2 * len(CARDS[architecture][1])
@@ -90,9 +90,7 @@ def test_each_step_is_one_graph_without_spills(reports, architecture):
         assert steps[step]["launches_per_layer"] <= MAX_LAUNCHES_PER_LAYER[step], step
 
 
-@pytest.mark.parametrize(
-    ("architecture", "expert_kernel"), [slow("sm_86", "mma"), ("sm_90", "wgmma")]
-)
+@pytest.mark.parametrize(("architecture", "expert_kernel"), [("sm_86", "mma"), ("sm_90", "wgmma")])
 def test_prefill_takes_the_default_routes(reports, architecture, expert_kernel):
     steps = {report["name"]: report for report in reports(architecture) if report["tokens"] == 2048}
     assert cubins([steps["llama-3-8b"]], "dequantize")
@@ -104,7 +102,6 @@ def test_three_or_four_matvec_blocks_fit_an_sm(reports):
     assert registers[len(registers) // 2] <= 128 and registers[-1] <= 168
 
 
-@pytest.mark.slow
 def test_a_deepseek_layer_takes_16_launches(reports):
     (report,) = reports("deepseek")
     assert_no_spills_or_warnings(report)
@@ -112,14 +109,13 @@ def test_a_deepseek_layer_takes_16_launches(reports):
 
 
 @pytest.mark.skipif(not HAS_NVDISASM, reason="needs nvdisasm")
-@pytest.mark.parametrize("job", ["sm_90", slow("kernels")])
+@pytest.mark.parametrize("job", ["wgmma", "sm_90", "kernels"])
 def test_no_register_is_written_under_a_running_wgmma(reports, job):
     kernels = cubins(reports(job), "wgmma")
     assert kernels and all(cubin["wgmmas"] and not cubin["hazards"] for cubin in kernels)
 
 
 @pytest.mark.skipif(not HAS_NVDISASM, reason="needs nvdisasm")
-@pytest.mark.slow
 def test_a_dependent_launch_reads_only_weights_before_its_wait(reports):
     dependent = [report for report in reports("kernels") if "dependent" in report["name"]]
     kernels = [cubin for report in dependent for cubin in report["cubins"]]
@@ -139,7 +135,6 @@ def test_cache_copies_work_in_place(reports):
     assert all(report["temporary_bytes"] <= 64 << 20 for report in reports("copies"))
 
 
-@pytest.mark.slow
 def test_the_int8_route_spills_little(reports):
     kernels = cubins(reports("int8"), "mma_int8")
     assert len(kernels) == 4 and max(cubin["spilled_bytes"] for cubin in kernels) <= 192
@@ -151,7 +146,6 @@ def test_hopper_steps_have_the_planned_scratch(reports):
         assert largest["planned"]["scratch"] - largest["temporary_bytes"] < 100 << 20
 
 
-@pytest.mark.slow
 def test_host_experts_are_read_in_place_beside_a_stage_on_the_cpu(reports):
     (report,) = reports("placed")
     assert_no_spills_or_warnings(report)
@@ -166,14 +160,12 @@ def test_tensor_parallel_has_two_all_reduces_in_each_layer(reports):
     assert report["collectives"] == 4
 
 
-@pytest.mark.slow
 def test_each_kind_of_type_and_head_size_compiles_without_spills(reports):
     assert len(reports("kernels")) > 20
     for report in reports("kernels"):
         assert_no_spills_or_warnings(report)
 
 
-@pytest.mark.slow
 def test_plain_xla_keeps_its_temporaries_within_the_plan(reports):
     decode, prefill = reports("xla")
     # Decode may store the scales of the largest matrix, but never its weights.
