@@ -24,9 +24,7 @@ PLACEMENT_RULES = {
     ("name", "fusions", "recipe_keys"),
     [
         pytest.param("tiny-qwen35", FUSIONS, {}, id="cpu"),
-        pytest.param(
-            "tiny-qwen35moe", FUSIONS, TENSOR_SPLIT, id="tensor split", marks=pytest.mark.quick
-        ),
+        pytest.param("tiny-qwen35moe", FUSIONS, TENSOR_SPLIT, id="tensor split"),
         pytest.param(
             "tiny-gpt-oss",
             ["attn_qkv"],

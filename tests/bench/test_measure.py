@@ -4,8 +4,6 @@ import llmdeploy
 from llmdeploy.bench.measure import Case, measure_case, measure_task, plan_for_cases
 from llmdeploy.spec.loading import load_recipe
 
-pytestmark = pytest.mark.quick
-
 
 def test_a_case_and_a_task_are_timed(tiny):
     case = Case(prompt=20, gen=4, depth=8, streams=2)

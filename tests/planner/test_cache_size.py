@@ -7,8 +7,6 @@ from llmdeploy.planner.planner import make_plan
 from llmdeploy.plans.saved import read_plan, save_plan
 from llmdeploy.spec.loading import load_recipe
 
-pytestmark = pytest.mark.quick
-
 
 def places(plan):
     return {name: tensor.place for name, tensor in plan.tensors.items()}

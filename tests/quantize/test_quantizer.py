@@ -1,6 +1,5 @@
 import gguf
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,7 +8,6 @@ from llmdeploy.quantize.quantizer import quantize
 from pallas_kernels.formats import FORMATS
 
 
-@pytest.mark.quick
 @given(
     type_name=st.sampled_from([name for name in FALLBACK_TYPES if name not in FLOAT_TYPES]),
     seed=st.integers(0, 999),

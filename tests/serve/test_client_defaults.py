@@ -7,8 +7,6 @@ import pytest
 from tests.kit.processes import raw
 from tests.serve.test_request_fields import CHAT, HELLO, ID_SCHEMA, MESSAGES, RESPONSES
 
-pytestmark = pytest.mark.quick
-
 CACHE_HINT = {"cache_control": {"type": "ephemeral"}}
 CLIENTS = {
     "claude-code": (

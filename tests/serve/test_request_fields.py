@@ -14,8 +14,6 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 
 from tests.kit.processes import raw
 
-pytestmark = pytest.mark.quick
-
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"

@@ -87,9 +87,7 @@ def test_greedy_sampled_and_constrained_text_is_the_same_with_speculation(
     assert np.abs(np.array(result.logits) - expected).max() < 2e-3
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("tiny-llama", marks=pytest.mark.quick), "tiny-qwen35"]
-)
+@pytest.mark.parametrize("name", ["tiny-llama", "tiny-qwen35"])
 def test_a_model_accepts_every_token_that_it_drafts_itself(model_file, name, verify_every_draft):
     path = model_file(name)
     speculative = {"type": "draft", "source": path, "max_tokens": 3}
