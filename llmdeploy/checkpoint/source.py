@@ -1,6 +1,7 @@
 """Turns a recipe's `model.source` into the files to read, and the header of the model to run."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from llmdeploy.checkpoint.file_choice import choose_file, has_choice_on_disk
@@ -32,8 +33,16 @@ class Source:
 
     def header(self) -> Header:
         """Reads the header of the files as they are stored, before any conversion."""
-        folder = self.folder()
-        return read_gguf(folder, self.file) if self.file else read_safetensors(folder)
+        return _read_hub_header(self) if self.commit else _read_header(self)
+
+
+def _read_header(source: Source) -> Header:
+    folder = source.folder()
+    return read_gguf(folder, source.file) if source.file else read_safetensors(folder)
+
+
+# A commit never changes, and planning beside other deployments asks for its header again.
+_read_hub_header = lru_cache(maxsize=2)(_read_header)
 
 
 def inspect_source(recipe: Recipe) -> tuple[Source, Header]:

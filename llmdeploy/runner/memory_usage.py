@@ -1,5 +1,6 @@
 """Measures the memory that a loaded model really holds, to compare it with its Plan."""
 
+import math
 from collections import Counter, defaultdict
 
 import jax
@@ -24,9 +25,10 @@ def measure_memory(loaded: LoadedModel) -> dict[str, Counter[str]]:
         for category, arrays in (("weights", runner.weights), ("cache", runner.state)):
             for array in jax.tree.leaves(arrays):
                 is_pinned = array.sharding.memory_kind != "device"
-                for shard in array.addressable_shards:
-                    pool = HOST if is_pinned else pool_names[shard.device]
-                    usage[pool][category] += shard.data.nbytes
+                # A running step may have taken the buffer, so only the shape is safe to read.
+                nbytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+                for device in array.sharding.addressable_devices:
+                    usage[HOST if is_pinned else pool_names[device]][category] += nbytes
         for sharding, nbytes in runner.scratch().items():
             for device in sharding.addressable_devices:
                 usage[pool_names[device]]["scratch"] += nbytes

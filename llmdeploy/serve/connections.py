@@ -6,7 +6,7 @@ import resource
 import time
 from http import HTTPStatus
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import MAX_INCOMPLETE_SIZE, HttpToolsProtocol
 
 from llmdeploy.progress import log
 from llmdeploy.serve.http_errors import HttpError, error_body
@@ -16,7 +16,6 @@ STALL_SECONDS = 20.0
 _STALL_SECONDS_WHILE_DRAINING = 3.0
 _CHECK_INTERVAL_SECONDS = 1
 _MIN_BODY_BYTES_PER_SECOND = 16 << 10  # on average
-_MAX_HEADER_BYTES = 64 << 10
 _MAX_PIPELINED_REQUESTS = 16
 _MAX_WAITING_CONNECTIONS = 1024  # those that are idle, or are still sending their request
 _SPARE_FILE_DESCRIPTORS = 128
@@ -33,7 +32,6 @@ class TimeoutHttpProtocol(HttpToolsProtocol):
         self._last_write_time = now
         self._is_receiving = False
         self._is_draining = False
-        self._header_bytes = 0
         self._body_bytes = 0
         self._timer = self.loop.call_later(_CHECK_INTERVAL_SECONDS, self._check_progress)
         self._evict_oldest_if_crowded()
@@ -44,15 +42,17 @@ class TimeoutHttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes | memoryview) -> None:
         self._last_read_time = time.monotonic()
-        # All bytes count as headers until the parser finds a body or the end of the request.
-        self._header_bytes += len(data)
         super().data_received(data)
-        if self._header_bytes > _MAX_HEADER_BYTES:
-            self._close_with_error(
-                431, f"the headers are larger than {_MAX_HEADER_BYTES >> 10} KiB"
-            )
-        elif len(self.pipeline) > _MAX_PIPELINED_REQUESTS:
+        if len(self.pipeline) > _MAX_PIPELINED_REQUESTS:
             self.transport.abort()
+
+    def send_400_response(self, msg: str) -> None:
+        """Uvicorn calls oversized headers an invalid request, which does not name the cause."""
+        if self.incomplete_size > MAX_INCOMPLETE_SIZE:
+            limit = MAX_INCOMPLETE_SIZE >> 10
+            self._close_with_error(431, f"the headers are larger than {limit} KiB")
+        else:
+            super().send_400_response(msg)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -63,12 +63,10 @@ class TimeoutHttpProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
         self._body_bytes += len(body)
-        self._header_bytes = 0
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._is_receiving = False
-        self._header_bytes = 0
 
     def resume_writing(self) -> None:
         super().resume_writing()
