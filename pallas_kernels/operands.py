@@ -87,6 +87,9 @@ class AttentionMetadata:
     horizons: jax.Array | None = None
     # int32 [sequences]: the position of each sequence's first token in this step.
     starts: jax.Array | None = None
+    # If true, an earlier layer has already cached this step's keys and values. `attend` is then
+    # given only queries, and leaves the cache as it is.
+    read_only: bool = field(default=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -25,19 +25,22 @@ def rotate_and_cache(
     all_heads = qkv.reshape(len(qkv), -1, heads.head_dim)
     boundaries = [heads.num_heads, heads.num_heads + heads.num_kv_heads]
     queries, keys, values = jnp.split(all_heads, boundaries, 1)
+    queries = rotate(norms[0](queries) if norms else queries, heads, metadata)
+    if metadata.read_only:
+        return queries, cache
     if norms:
-        query_norm, key_norm = norms
-        queries = query_norm(queries)
+        key_norm = norms[1]
         keys = key_norm(keys)
         if heads.normed_values:
             values = RMSNorm(jnp.ones(1), key_norm.epsilon)(values)
-    cos = metadata.cos[:, None]
-    sin = metadata.sin[:, None]
-    partners = np.array(heads.rope_partners)
-    queries = queries * cos + queries[..., partners] * sin
-    keys = keys * cos + keys[..., partners] * sin
-    rows = _flag_overflow(keys, values, heads, cache.cache_type)
+    rows = _flag_overflow(rotate(keys, heads, metadata), values, heads, cache.cache_type)
     return queries, _write(cache, rows, metadata)
+
+
+def rotate(x: jax.Array, heads: Heads, metadata: AttentionMetadata) -> jax.Array:
+    """Applies RoPE to x [tokens, heads, head_dim]."""
+    partners = np.array(heads.rope_partners)
+    return x * metadata.cos[:, None] + x[..., partners] * metadata.sin[:, None]
 
 
 def _flag_overflow(

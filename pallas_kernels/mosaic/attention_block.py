@@ -170,7 +170,9 @@ class AttentionBlock:
         # So few new tokens lie in at most two chunks, so it is enough to test both ends.
         reads_new = is_in_this_split(first_new_position) | is_in_this_split(queries.last_position)
         # A job is one head of one token, for one warp: first the queries, then keys and values.
-        num_jobs = queries.count + jnp.where(reads_new, new_cache_rows, 0)
+        num_jobs = queries.count
+        if not self._inputs.metadata.read_only:
+            num_jobs += jnp.where(reads_new, new_cache_rows, 0)
 
         @pl.loop(0, unsigned_ceil_div(num_jobs, WARPS))
         def _(iteration: jax.Array) -> None:

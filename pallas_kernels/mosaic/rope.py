@@ -36,7 +36,7 @@ class AttentionInputs:
     """The operands that the `rope` and `attention` kernels share."""
 
     qkv: jax.Array
-    cache: KVCache  # holds `jax.Ref`s, since the kernels update it in place
+    cache: KVCache  # holds `jax.Ref`s, which the kernels update in place, unless it is read-only
     metadata: AttentionMetadata
     norms: HeadNorms | None
     heads: Heads = field(metadata={"static": True})
@@ -44,6 +44,8 @@ class AttentionInputs:
     @property
     def num_qkv_heads(self) -> int:
         """The query, key and value heads in one token's row of `qkv`."""
+        if self.metadata.read_only:
+            return self.heads.num_heads
         return self.heads.num_heads + self.heads.planes * self.heads.num_kv_heads
 
 
@@ -161,4 +163,5 @@ def rope_one_head(
         is_valid = where & (feature < head_dim)
         pair = threads.pack_half2(low, high)
         threads.store(queries, query_start + (feature >> 1), [pair], where=is_valid & is_query)
-        cache_row.write(feature, low, high, where=is_valid & ~is_query)
+        if not metadata.read_only:
+            cache_row.write(feature, low, high, where=is_valid & ~is_query)

@@ -1,5 +1,7 @@
 """Feeds random sequences to an `attend` kernel in steps, and compares it with float64."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,6 +96,17 @@ def attention_error(
         window = heads.sliding_window
         expected.append(attend(q, k, v, heads.scale, window, sink_logits, later_tokens_seen))
     return worst_relative_error(np.concatenate(outputs), np.concatenate(expected))
+
+
+def reading_only(kernel):
+    """An `attend` whose result comes from a second call, which only reads the first's cache."""
+
+    def attend(qkv, cache, heads, metadata, sinks, norms):
+        _, cache = kernel(qkv, cache, heads, metadata, sinks, norms)
+        queries = qkv[:, : heads.num_heads * heads.head_dim]
+        return kernel(queries, cache, heads, replace(metadata, read_only=True), sinks, norms)
+
+    return attend
 
 
 def _random_rotations(heads, length, rng):

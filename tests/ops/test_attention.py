@@ -5,7 +5,7 @@ import math
 import pytest
 
 from pallas_kernels.heads import CACHE_TYPES, Heads
-from tests.kit.attention_case import TOLERANCE, attention_error
+from tests.kit.attention_case import TOLERANCE, attention_error, reading_only
 
 STEPS = [[70, 0, 3], [1, 130, 1], [1, 1, 66]]  # the new tokens of three sequences, in each step
 
@@ -63,3 +63,9 @@ def test_a_long_sequence_is_split_over_the_threads(ops, window):
 def test_the_tokens_of_an_image_attend_to_each_other(ops):
     heads = Heads(4, 2, 64, 0.1, 64, interleaved_rope=False, sliding_window=100)
     assert attention_error(ops.attend, 8, heads, "f32", STEPS, ahead=True) < TOLERANCE["f32"]
+
+
+def test_a_layer_without_keys_reads_the_cache_of_another(ops):
+    heads = Heads(4, 2, 32, 0.2, 32, interleaved_rope=False)
+    error = attention_error(reading_only(ops.attend), 8, heads, "q8_0", STEPS, norms=True)
+    assert error < TOLERANCE["q8_0"]

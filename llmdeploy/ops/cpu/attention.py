@@ -56,11 +56,14 @@ class Attention(Handler):
     cache_type: CacheType
     pages_per_sequence: int  # the length of a row of the page table
     epsilon: float  # of the head norms, if there are any
+    read_only: bool = False  # as in `AttentionMetadata`
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        names = ("y", "split_states", "data")
-        return (*names, "scales") if self.cache_type.quantized else names
+        names = ("y", "split_states")
+        if self.read_only:
+            return names
+        return (*names, "data", "scales") if self.cache_type.quantized else (*names, "data")
 
     @property
     def split_states_bytes(self) -> int:
@@ -100,7 +103,8 @@ class Attention(Handler):
 
     def emit_body(self, fn: Function, buffers: Buffers) -> None:
         num_tasks = load_num_tiles(buffers) * self.heads.num_kv_heads
-        self.parallel_for(buffers, self._write_cache, num_tasks)
+        if not self.read_only:
+            self.parallel_for(buffers, self._write_cache, num_tasks)
         num_splits = self._num_splits(buffers)
         self.parallel_for(buffers, self._attend, num_tasks * self._num_slices * num_splits)
         with fn.when(num_splits > 1):
@@ -133,7 +137,9 @@ class Attention(Handler):
             "key": heads.num_heads,
             "value": heads.num_heads + heads.num_kv_heads,
         }
-        heads_per_token = heads.num_heads + heads.planes * heads.num_kv_heads
+        heads_per_token = heads.num_heads
+        if not self.read_only:
+            heads_per_token += heads.planes * heads.num_kv_heads
         index = token * heads_per_token + head + first_heads[role]
         x = fn.load(buffers["qkv"] + index * head_bytes, floats)
         if "key_norm" in buffers and (role != "value" or heads.normed_values):

@@ -73,10 +73,12 @@ class KVPage:
             (page * heads.num_kv_heads + kv_head) * heads.planes + plane
             for plane in range(heads.planes)
         ]
-        self._data = [buffers["data"] + plane * (PAGE_SIZE * self._row_bytes) for plane in planes]
+        # The cache is updated in place, so its inputs and outputs have the same addresses.
+        data = buffers["old_data"]
+        self._data = [data + plane * (PAGE_SIZE * self._row_bytes) for plane in planes]
         if cache_type.quantized:
             scale_bytes = F16_BYTES * PAGE_SIZE * self._num_blocks
-            self._scales = [buffers["scales"] + plane * scale_bytes for plane in planes]
+            self._scales = [buffers["old_scales"] + plane * scale_bytes for plane in planes]
 
     @property
     def address(self) -> Value:

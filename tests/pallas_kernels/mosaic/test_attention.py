@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.heads import CACHE_TYPES, Heads
-from tests.kit.attention_case import TOLERANCE, attention_error
+from tests.kit.attention_case import TOLERANCE, attention_error, reading_only
 from tests.pallas_kernels.mosaic.accuracy import attention_tolerance, kernel_attention_error
 
 pytestmark = pytest.mark.gpu_kernels
@@ -119,3 +119,11 @@ def test_a_query_that_float16_cannot_hold_is_not_ignored(mosaic, value):
         return mosaic().attend(qkv.at[0, 40].set(value), *args)
 
     assert not np.isfinite(attention_error(attend, 16, heads, "f16", [[1]], sinks=True))
+
+
+def test_a_layer_without_keys_reads_the_cache_of_another(mosaic):
+    """The first step launches the `rope` kernel, and the second does not."""
+    heads = Heads(2, 1, 64, 0.125, 64, interleaved_rope=False)
+    attend = reading_only(mosaic().attend)
+    error = attention_error(attend, lambda _: 8, heads, "f16", [[20], [2]], norms=True)
+    assert error < TOLERANCE["f16"]
