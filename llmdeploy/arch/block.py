@@ -41,6 +41,11 @@ class Block:
         """The matrix whose site the block's norms and other small tensors follow."""
         raise NotImplementedError
 
+    @property
+    def shared_inputs(self) -> tuple[str, ...]:
+        """The entries of `Scope.shared` that it reads, which earlier layers have written."""
+        return ()
+
     def declare_tensors(self, tensors: TensorList) -> None:
         raise NotImplementedError
 
@@ -63,7 +68,12 @@ class Layer:
     blocks: tuple[Block, ...]
     # If given, each block's result passes through its norm before it is added ("sandwich norms").
     post_norms: tuple[str, ...] = ()
+    # If given, a LayerNorm of the residual stream follows each block, as in BERT ("post-LN").
+    stream_norms: tuple[str, ...] = ()
+    residual_scale: float = 1.0  # multiplies each block's result before it is added
     has_output_scale: bool = False  # a tensor of the file may scale the layer's result
+    # The earlier layer whose KV cache this layer's first block attends to, having none of its own.
+    kv_source: int | None = None
 
     @property
     def anchor(self) -> str:
@@ -71,12 +81,18 @@ class Layer:
         attention = [block for block in self.blocks if block.role == Role.ATTENTION]
         return (attention or self.blocks)[0].anchor
 
+    @property
+    def shared_inputs(self) -> list[str]:
+        return [name for block in self.blocks for name in block.shared_inputs]
+
     def declare_tensors(self, tensors_of: Callable[[Block], TensorList]) -> None:
         for block in self.blocks:
             block.declare_tensors(tensors_of(block))
         tensors = tensors_of(self.blocks[-1])
         for name in self.post_norms:
             tensors.norm(name)
+        for name in self.stream_norms:
+            tensors.norm(name, bias=True)
         if self.has_output_scale:
             tensors.vector("layer_output_scale.weight", (1,), optional=True)
 

@@ -2,14 +2,21 @@
 
 from llmdeploy.arch.models import (
     deepseek2,
+    gemma3,
     gemma4,
     gemma4_vision,
+    glm4_moe,
     gpt_oss,
+    granite,
     llama,
+    minimax_m2,
+    mistral3,
+    phi3,
     qwen2,
     qwen3,
     qwen35,
     qwen35_vision,
+    smollm3,
 )
 
 _LANGUAGE_MODELS = [
@@ -19,7 +26,14 @@ _LANGUAGE_MODELS = [
     gpt_oss.FAMILY,
     deepseek2.FAMILY,
     qwen35.FAMILY,
+    gemma3.FAMILY,
     gemma4.FAMILY,
+    smollm3.FAMILY,
+    mistral3.FAMILY,
+    phi3.FAMILY,
+    granite.FAMILY,
+    glm4_moe.FAMILY,
+    minimax_m2.FAMILY,
 ]
 _VISION_ENCODERS = [
     qwen35_vision.FAMILY,

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with linear and YaRN scaling, and M-RoPE for images."""
+"""Rotary position embeddings (RoPE): linear, YaRN and LongRoPE scaling, and M-RoPE for images."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,6 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from llmdeploy.arch.settings import Settings
+from llmdeploy.arch.tensor_list import TensorList
+from llmdeploy.checkpoint.tensor_names import ROPE_DIVISORS
+
+LONG_ROPE_DIVISORS = "rope_factors_long.weight"
+SHORT_ROPE_DIVISORS = "rope_factors_short.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +34,20 @@ class Rope:
     yarn: Yarn | None = None
     mscale: float = 1.0  # multiplies the cosines and sines
     uses_divisors: bool = True  # frequencies are divided by the file's `rope_freqs`, if it has them
+    # LongRoPE has two sets of divisors, and takes the long one for a context beyond this. 0: none.
+    short_context: int = 0
     mrope_sections: tuple[int, ...] = ()  # how many pairs follow an image's time, row and column
+
+    def divisor_tensor(self, context: int) -> str | None:
+        """LongRoPE goes by the planned context, so that a cached key never has to change."""
+        if self.short_context:
+            return LONG_ROPE_DIVISORS if context > self.short_context else SHORT_ROPE_DIVISORS
+        return ROPE_DIVISORS if self.uses_divisors else None
+
+    def declare_tensors(self, tensors: TensorList, rotary_dim: int) -> None:
+        for context in (self.short_context, self.short_context + 1):
+            if name := self.divisor_tensor(context):
+                tensors.model_wide_vector(name, (rotary_dim // 2,))
 
     def frequencies(self, rotary_dim: int) -> np.ndarray:
         """The angle by which each pair of a head turns from one position to the next."""
@@ -68,6 +86,8 @@ def read_rope(settings: Settings) -> Rope:
         scaling_factor=factor or 1.0,
         mscale=settings.number("rope.scaling.attn_factor", 1),
     )
+    if LONG_ROPE_DIVISORS in settings.header.tensors and kind in ("linear", "longrope"):
+        return replace(rope, short_context=settings.integer("rope.scaling.original_context_length"))
     if kind == "linear":
         return rope
     if kind == "none":

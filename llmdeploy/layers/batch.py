@@ -1,8 +1,9 @@
 """A step's batch inside the compiled program, from which blocks derive their metadata."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,8 @@ class ForwardBatch:
     may_hold_drafts: bool
     may_hold_images: bool
     bidirectional_images: bool
-    rope_divisors: jax.Array | None  # the model's `rope_freqs`
+    context: int  # as planned
+    weights: Mapping[str, Any]  # by their whole names, for those outside the layers
 
     # int32 [sequences]. `llmdeploy.runner.batch.SequenceChunk` says what each means.
     num_tokens: jax.Array
@@ -44,6 +46,15 @@ class ForwardBatch:
     rope_offset: jax.Array
     image_columns: jax.Array
     image_offset: jax.Array
+
+    def only_logit_rows(self, padded_rows: int) -> ForwardBatch:
+        """The batch of just those tokens whose logits are wanted: the last of each sequence."""
+        return replace(
+            self,
+            padded_tokens=padded_rows,
+            num_tokens=self.logit_rows,
+            start_position=self.start_position + self.num_tokens - self.logit_rows,
+        )
 
     @cached_property
     def sequence_ends(self) -> jax.Array:

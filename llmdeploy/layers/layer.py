@@ -29,16 +29,27 @@ def run_block(
 
 def run_layer(
     layer: Layer, scope: Scope, x: jax.Array, state: LayerState, metadata: Sequence[Any]
-) -> tuple[jax.Array, LayerState]:
-    """`metadata` has an entry for each block. Returns the layer's result and its new state."""
+) -> tuple[jax.Array, LayerState, dict[str, jax.Array]]:
+    """`metadata` has an entry for each block.
+
+    Returns the layer's result, its new state, and what its blocks have stored in `scope.shared`.
+    """
     new_state = []
+    shared = dict(scope.shared)
     for i, block in enumerate(layer.blocks):
-        block_scope = replace(scope, state=dict(state[i]), metadata=metadata[i])
+        block_scope = replace(scope, state=dict(state[i]), metadata=metadata[i], shared=shared)
         if layer.post_norms:
             x += scope.rms_norm(layer.post_norms[i])(run_block(block, block_scope, x))
+        elif layer.residual_scale != 1:
+            x += layer.residual_scale * run_block(block, block_scope, x)
         else:
             x = run_block(block, block_scope, x, residual=x)
+        if layer.stream_norms:
+            x = scope.layer_norm(layer.stream_norms[i], x)
         new_state.append(block_scope.state)
     if scope.has("layer_output_scale"):
         x *= scope.weights["layer_output_scale.weight"]
-    return x, tuple(new_state)
+    if layer.kv_source is not None:  # the cache is another layer's
+        new_state[0] = {}
+    stored = {name: array for name, array in shared.items() if array is not scope.shared.get(name)}
+    return x, tuple(new_state), stored

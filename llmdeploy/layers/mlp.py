@@ -24,7 +24,7 @@ def forward_on_device(
     gate, up, down = (f"ffn_{name}{block.suffix}" for name in ("gate", "up", "down"))
     # Quantizing on loading pads a matrix to whole blocks.
     padding = scope.linear(down).matrix.columns - block.intermediate_size // block.tp_size
-    if block.gated and not block.layer_norm and not padding:
+    if block.norm and block.gated and not block.layer_norm and not padding:
         weights = MlpWeights(
             norm=scope.rms_norm(block.norm),
             gate=scope.linear(gate),
@@ -35,12 +35,14 @@ def forward_on_device(
         return scope.ops_for_all(gate, up, down).feed_forward(x, weights, scope.live, residual)
 
     rms_norm = None
-    if block.layer_norm:
+    if block.norm and block.layer_norm:
         x = scope.layer_norm(block.norm, x)
     else:
         rms_norm = block.norm
     if block.gated:
         intermediate = scope.project(x, gate, up, norm=rms_norm, gate=block.activation)
+    elif block.exact_gelu:
+        intermediate = jax.nn.gelu(scope.project(x, up, norm=rms_norm), approximate=False)
     else:
         intermediate = activate(block.activation, scope.project(x, up, norm=rms_norm))
     return scope.project(jnp.pad(intermediate, ((0, 0), (0, padding))), down, residual=residual)

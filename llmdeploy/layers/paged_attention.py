@@ -42,7 +42,8 @@ def attention_metadata(
 
     if rope:
         rope_positions = _mrope_positions(batch) if rope.mrope_sections else positions[:, None]
-        cos, sin = _cos_and_sin(heads, rope, rope_positions, batch.rope_divisors)
+        divisors = batch.weights.get(rope.divisor_tensor(batch.context) or "")
+        cos, sin = _cos_and_sin(heads, rope, rope_positions, divisors)
     else:  # the kernels always rotate, here by an angle of 0
         cos = jnp.ones((batch.padded_tokens, heads.head_dim))
         sin = jnp.zeros_like(cos)
@@ -98,7 +99,7 @@ def _cos_and_sin(
     num_pairs = heads.rotary_dim // 2
     pair = np.minimum(index // 2, num_pairs - 1) if heads.interleaved_rope else index % num_pairs
     frequencies = jnp.asarray(rope.frequencies(heads.rotary_dim), jnp.float32)
-    if rope.uses_divisors and divisors is not None:
+    if divisors is not None:
         frequencies /= divisors
     if positions.shape[1] > 1:
         positions = positions[:, rope.mrope_axes(heads.rotary_dim)[pair]]

@@ -42,6 +42,8 @@ class Scope:
     # A forward pass updates its block's state by storing new arrays in this dictionary.
     state: BlockState = field(default_factory=dict)
     metadata: Any = None  # what the block's `metadata` function made of this step's batch
+    # Arrays of this step, by name. A block may store some, for later layers' `shared_inputs`.
+    shared: dict[str, jax.Array] = field(default_factory=dict)
 
     @property
     def ops(self) -> Ops:

@@ -41,7 +41,9 @@ class EncoderSteps:
         self, weights: Weights, chunk: PatchChunk, x: jax.Array, state: LayerState
     ) -> tuple[jax.Array, LayerState]:
         layer = self.plan.model.layers[0]
-        return run_layer(layer, self._scope(weights, chunk), x, state, [chunk] * len(layer.blocks))
+        metadata = [chunk] * len(layer.blocks)
+        x, state, _ = run_layer(layer, self._scope(weights, chunk), x, state, metadata)
+        return x, state
 
     def merge(self, weights: Weights, chunk: PatchChunk, x: jax.Array) -> jax.Array:
         head = self.plan.model.head

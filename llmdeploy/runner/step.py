@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from llmdeploy.arch.block import Block
 from llmdeploy.arch.blocks.mtp import MTP_HEAD_NORM
 from llmdeploy.arch.tensors import Role
-from llmdeploy.checkpoint.tensor_names import ROPE_DIVISORS
 from llmdeploy.layers import mtp
 from llmdeploy.layers.batch import ForwardBatch
 from llmdeploy.layers.layer import LayerState, block_metadata, run_block, run_layer
@@ -78,10 +77,12 @@ class _Forward:
             may_hold_drafts=plan.capacity.draft_tokens > 0,
             may_hold_images=shape.image_embed_dim > 0,
             bidirectional_images=plan.capacity.bidirectional_image_tokens > 0,
-            rope_divisors=self._weights.get(ROPE_DIVISORS),
+            context=plan.capacity.context,
+            weights=self._weights,
             **dict(zip(CHUNK_FIELDS, self._inputs.chunk_fields.T, strict=True)),
         )
         self._metadata: dict[tuple[Block, str], Any] = {}
+        self._shared: dict[str, jax.Array] = {}
 
     def embed(self, last_sampled: jax.Array) -> jax.Array:
         tokens = self._inputs.tokens
@@ -109,13 +110,16 @@ class _Forward:
             self._scope(site),
             layer_ops=LayerOps(self._ops_at(site), elsewhere),
             weights=without_prefix(self._weights, prefix),
+            shared={name: self._shared[name] for name in layer.shared_inputs},
         )
         for block in layer.blocks:
             if (block, site) not in self._metadata:
                 self._metadata[block, site] = block_metadata(block, self._batch, scope.ops)
         metadata = [self._metadata[block, site] for block in layer.blocks]
         run: Any = run_layer if elsewhere else _run_layer_jitted
-        return run(layer, scope, x, state, metadata)
+        x, state, stored = run(layer, scope, x, state, metadata)
+        self._shared |= stored
+        return x, state
 
     def logits(self, x: jax.Array, norm: str) -> jax.Array:
         """Only of the tokens for which the batch asks."""

@@ -10,8 +10,15 @@ from llmdeploy.arch.state import StateSpec, kv_cache_specs
 from llmdeploy.arch.tensor_list import COLUMN_PARALLEL, ROW_PARALLEL, TensorList
 from llmdeploy.arch.tensors import FusedRows, Role, Shard
 from llmdeploy.arch.work import Work
-from llmdeploy.checkpoint.tensor_names import ROPE_DIVISORS
 from pallas_kernels.heads import CacheType, Heads
+
+
+@dataclass(frozen=True)
+class QueryTemperature:
+    """Llama 4's and Ministral's: queries are scaled by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +27,14 @@ class Attention(Block):
 
     heads: Heads
     rope: Rope | None  # None for a layer without positions (NoPE)
+    norm: str | None = "attn_norm"
     qk_norm: bool = False  # each query and key head has an RMS norm
+    wide_qk_norm: bool = False  # one RMS norm spans all query heads, and one all key heads
+    query_temperature: QueryTemperature | None = None
+    bidirectional: bool = False  # tokens see later ones too, as in an encoder
+    # A sliding window keeps all its pages in the pool, instead of going round a ring.
+    keeps_all_pages: bool = False
+    shares_kv: bool = False  # it has only queries, and reads the cache of `Layer.kv_source`
     output_gate: bool = False  # a sigmoid gate on the result, projected along with the queries
 
     @property
@@ -36,14 +50,25 @@ class Attention(Block):
             num_kv_heads=self.heads.num_kv_heads // self.tp_size,
         )
 
+    @property
+    def cached_heads(self) -> Heads:
+        """`local_heads` as the KV cache is laid out for them."""
+        heads = self.local_heads
+        return replace(heads, sliding_window=0) if self.keeps_all_pages else heads
+
     def declare_tensors(self, tensors: TensorList) -> None:
         heads = self.heads
         q_size = heads.num_heads * heads.head_dim
         kv_size = heads.num_kv_heads * heads.head_dim
-        if self.rope and self.rope.uses_divisors:
-            tensors.model_wide_vector(ROPE_DIVISORS, (heads.rotary_dim // 2,))
-        tensors.norm("attn_norm")
-        if tensors.has("attn_qkv.weight"):
+        if self.rope:
+            self.rope.declare_tensors(tensors, heads.rotary_dim)
+        if self.norm:
+            tensors.norm(self.norm)
+        if self.shares_kv:
+            tensors.linear("attn_q", (q_size, tensors.hidden_size), COLUMN_PARALLEL)
+            for name in ("attn_k", "attn_v", "attn_k_norm"):  # early files have them
+                tensors.unused(f"{name}.weight")
+        elif tensors.has("attn_qkv.weight"):
             self._declare_fused_qkv(tensors, q_size, kv_size)
         else:
             self._declare_separate_qkv(tensors, q_size, kv_size)
@@ -51,7 +76,11 @@ class Attention(Block):
         tensors.vector("attn_sinks.weight", (heads.num_heads,), Shard(axis=0), optional=True)
         if self.qk_norm:
             tensors.norm("attn_q_norm", heads.head_dim)
+        if self.qk_norm and not self.shares_kv:
             tensors.norm("attn_k_norm", heads.head_dim)
+        if self.wide_qk_norm:
+            tensors.vector("attn_q_norm.weight", (q_size,), Shard(axis=0))
+            tensors.vector("attn_k_norm.weight", (kv_size,), Shard(axis=0))
 
     def _declare_separate_qkv(self, tensors: TensorList, q_size: int, kv_size: int) -> None:
         hidden_size = tensors.hidden_size
@@ -83,18 +112,20 @@ class Attention(Block):
         return {"attn_q": (query, COLUMN_PARALLEL), "attn_gate": (gate, COLUMN_PARALLEL)}
 
     def state(self, cache_type: CacheType, draft_tokens: int) -> dict[str, StateSpec]:
-        return kv_cache_specs(self.local_heads, cache_type)
+        return {} if self.shares_kv else kv_cache_specs(self.cached_heads, cache_type)
 
     def work(self, hidden_size: int) -> Work:
         heads = self.local_heads
         q_size = heads.num_heads * heads.head_dim
         qkv_size = q_size + 2 * heads.num_kv_heads * heads.head_dim
         gate_size = q_size if self.output_gate else 0
+        # These two make a second copy of the projections.
+        qkv_copies = 2 if self.wide_qk_norm or self.query_temperature else 1
         return Work(
             attention=heads,
-            activation_size=qkv_size + q_size + gate_size,
+            activation_size=qkv_copies * qkv_size + q_size + gate_size,
             largest_matrices=((qkv_size, hidden_size), (hidden_size, q_size)),
-            all_reduces=int(self.tp_size > 1),
+            all_reduces=int(self.tp_size > 1) * (2 if self.wide_qk_norm else 1),
         )
 
     def sharded(self, split: TensorParallel) -> Self:

@@ -16,6 +16,7 @@ class LmHead(Block):
     vocab_size: int
     tied: bool  # the embedding is this matrix too
     norm: str = "output_norm"
+    logit_scale: float = 1.0
     logit_softcap: float = 0.0  # 0 for none
 
     @property

@@ -25,7 +25,9 @@ class Mlp(Block):
     intermediate_size: int
     activation: GatedActivation = SILU
     gated: bool = True
-    norm: str = "ffn_norm"
+    exact_gelu: bool = False  # replaces `activation` in a network that is not gated
+    fused_gate_up: bool = False  # the file's `ffn_up` holds the gate's rows, then its own
+    norm: str | None = "ffn_norm"
     layer_norm: bool = False  # the norm is a LayerNorm with a bias, instead of an RMS norm
     suffix: str = ""  # of its matrices' names: `_shexp` for a shared expert
 
@@ -36,10 +38,16 @@ class Mlp(Block):
     def declare_tensors(self, tensors: TensorList) -> None:
         up_shape = (self.intermediate_size, tensors.hidden_size)
         down_shape = (tensors.hidden_size, self.intermediate_size)
-        tensors.norm(self.norm, bias=self.layer_norm)
-        if self.gated:
-            tensors.linear(f"ffn_gate{self.suffix}", up_shape, COLUMN_PARALLEL)
-        tensors.linear(f"ffn_up{self.suffix}", up_shape, COLUMN_PARALLEL)
+        gate, up = f"ffn_gate{self.suffix}", f"ffn_up{self.suffix}"
+        if self.norm:
+            tensors.norm(self.norm, bias=self.layer_norm)
+        if self.fused_gate_up:
+            half = (self.intermediate_size, COLUMN_PARALLEL)
+            tensors.stacked_or_separate(up, {gate: half, up: half})
+        else:
+            if self.gated:
+                tensors.linear(gate, up_shape, COLUMN_PARALLEL)
+            tensors.linear(up, up_shape, COLUMN_PARALLEL)
         tensors.linear(
             f"ffn_down{self.suffix}", down_shape, ROW_PARALLEL, is_output=True, can_pad=True
         )

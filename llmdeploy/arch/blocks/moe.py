@@ -12,6 +12,10 @@ from llmdeploy.arch.work import RoutedExperts, Work
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.router import Router
 
+# Values of expert_gating_func.
+_SOFTMAX = 1
+_SIGMOID = 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Moe(Block):
@@ -37,6 +41,9 @@ class Moe(Block):
         return self.num_experts // self.tp_size if self.expert_parallel else self.num_experts
 
     def with_shared_expert(self, intermediate_size: int) -> Self:
+        """A size of 0 stands for none."""
+        if not intermediate_size:
+            return self
         shared_expert = Mlp(
             intermediate_size=intermediate_size,
             activation=self.activation,
@@ -123,6 +130,23 @@ def read_moe(settings: Settings, layer: int) -> Moe:
         top_k_groups=top_k_groups,
     )
     return Moe(num_experts=num_experts, intermediate_size=intermediate_size, router=router)
+
+
+def read_scored_moe(settings: Settings, layer: int, *, normalized: bool = False) -> Moe:
+    """For families whose files say how the router scores, as DeepSeek's do.
+
+    The scores are sigmoids unless the file says otherwise. `normalized` is the family's default.
+    """
+    scoring = settings.integer("expert_gating_func", 0) or _SIGMOID
+    if scoring not in (_SOFTMAX, _SIGMOID):
+        raise settings.refusal(f"expert_gating_func {scoring} is not supported")
+    moe = read_moe(settings, layer)
+    router = replace(
+        moe.router,
+        sigmoid=scoring == _SIGMOID,
+        normalized=settings.flag("expert_weights_norm", normalized),
+    )
+    return replace(moe, router=router)
 
 
 def read_feed_forward(settings: Settings, layer: int) -> Mlp | Moe:

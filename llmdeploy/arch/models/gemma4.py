@@ -1,16 +1,15 @@
 """Gemma 4: mostly sliding-window attention, sandwich norms, and optionally experts."""
 
-import math
 from dataclasses import replace
 
 from llmdeploy.arch.block import Layer
 from llmdeploy.arch.blocks.attention import Attention, read_heads
-from llmdeploy.arch.blocks.embedding import Embedding
 from llmdeploy.arch.blocks.lm_head import LmHead
 from llmdeploy.arch.blocks.mlp import GELU, Mlp, read_mlp
 from llmdeploy.arch.blocks.moe import has_experts, read_moe
 from llmdeploy.arch.blocks.parallel_feed_forward import ParallelFeedForward
 from llmdeploy.arch.family import ModelFamily
+from llmdeploy.arch.models.gemma3 import scale_embedding
 from llmdeploy.arch.rope import Rope, read_rope
 from llmdeploy.arch.settings import Settings
 
@@ -47,10 +46,6 @@ def _read_feed_forward(settings: Settings, layer: int) -> Mlp | ParallelFeedForw
     return ParallelFeedForward(mlp=mlp, moe=moe)
 
 
-def _scale_embedding(settings: Settings, embedding: Embedding) -> Embedding:
-    return replace(embedding, scale=math.sqrt(settings.hidden_size))
-
-
 def _cap_logits(settings: Settings, head: LmHead) -> LmHead:
     return replace(head, logit_softcap=settings.number("final_logit_softcapping", 30))
 
@@ -58,6 +53,6 @@ def _cap_logits(settings: Settings, head: LmHead) -> LmHead:
 FAMILY = ModelFamily(
     architectures=("gemma4",),
     read_layer=read_layer,
-    adjust_embedding=_scale_embedding,
+    adjust_embedding=scale_embedding,
     adjust_head=_cap_logits,
 )
