@@ -6,7 +6,10 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from llmdeploy.arch.block import Block, Layer
+from llmdeploy.arch.blocks.embedding import Embedding
 from llmdeploy.arch.blocks.lm_head import LmHead
+from llmdeploy.arch.blocks.per_layer_input import PerLayerEmbedding
+from llmdeploy.arch.blocks.pooling import PoolingHead
 from llmdeploy.arch.tensor_list import TensorList
 from llmdeploy.arch.tensors import Role, TensorSpec
 from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE, Heads
@@ -24,6 +27,7 @@ class BlockModel:
     embedding: Block
     layers: tuple[Layer, ...]
     head: Block
+    layer_inputs: PerLayerEmbedding | None = None
     tp_size: int = 1  # the devices that share it. A block that cannot be split runs on each
     names_in_file: frozenset[str] = field(repr=False)
     # The GGUF metadata that this was read from. A saved plan holds that, and not the blocks.
@@ -33,7 +37,10 @@ class BlockModel:
         return f"{self.layer_name}.{layer}."
 
     def layer_anchor(self, layer: int) -> str:
-        """The matrix at whose site a layer keeps its state."""
+        """The matrix at whose site a layer keeps its state, or finds the one that it shares."""
+        source = self.layers[layer].kv_source
+        if source is not None:
+            layer = source
         return self.layer_prefix(layer) + self.layers[layer].anchor
 
     @cached_property
@@ -54,7 +61,7 @@ class BlockModel:
                 specs=specs,
             )
 
-        for block in (self.embedding, self.head):
+        for block in filter(None, (self.embedding, self.layer_inputs, self.head)):
             block.declare_tensors(tensors_of(block))
         for i, layer in enumerate(self.layers):
             layer.declare_tensors(partial(tensors_of, layer=i))
@@ -75,15 +82,38 @@ class BlockModel:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(BlockModel):
-    """A language model."""
+    """A language model, an embedding model or a reranker."""
 
     layer_name = "blk"
 
-    head: LmHead
+    embedding: Embedding
+    head: LmHead | PoolingHead
     vocab_size: int
     trained_context_length: int
     suppressed_tokens: tuple[int, ...] = ()  # never sampled
     has_mtp_layer: bool = False  # its last layer only predicts draft tokens
+    # So many first layers are each followed by adding more features to an image's tokens.
+    num_deepstack_layers: int = 0
+
+    @property
+    def pooling_head(self) -> PoolingHead | None:
+        """None if the model generates text."""
+        return self.head if isinstance(self.head, PoolingHead) else None
+
+    @property
+    def image_embed_dim(self) -> int:
+        """The features that a vision encoder must give for each token."""
+        return self.hidden_size * (1 + self.num_deepstack_layers)
+
+    @property
+    def num_writing_layers(self) -> int:
+        """The layers after these leave no state, so they can skip tokens that need no logits."""
+        return 1 + max(i for i, layer in enumerate(self.layers) if layer.kv_source is None)
+
+    def multiplies(self, spec: TensorSpec) -> bool:
+        """Whether a step reads all of it. A table is only looked up, unless it is the head."""
+        is_head = self.head.tied and spec.name == self.head.anchor
+        return spec.is_matrix and (is_head or not spec.is_table)
 
     @property
     def has_experts(self) -> bool:

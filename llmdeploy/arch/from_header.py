@@ -5,6 +5,8 @@ from dataclasses import replace
 from llmdeploy.arch.blocks.embedding import Embedding
 from llmdeploy.arch.blocks.lm_head import LmHead
 from llmdeploy.arch.blocks.mtp import MtpInput
+from llmdeploy.arch.blocks.patch_merger import deepstack_prefix
+from llmdeploy.arch.blocks.pooling import read_pooling_head
 from llmdeploy.arch.config import BlockModel, ModelConfig
 from llmdeploy.arch.registry import MODEL_FAMILIES, VISION_FAMILIES
 from llmdeploy.arch.settings import Metadata, Settings
@@ -31,9 +33,11 @@ def read_model_config(
     embedding = Embedding(vocab_size=vocab_size)
     if family.adjust_embedding:
         embedding = family.adjust_embedding(settings, embedding)
-    head = LmHead(vocab_size=vocab_size, tied=LM_HEAD not in header.tensors)
+    lm_head = LmHead(vocab_size=vocab_size, tied=LM_HEAD not in header.tensors)
     if family.adjust_head:
-        head = family.adjust_head(settings, head)
+        lm_head = family.adjust_head(settings, lm_head)
+    head = read_pooling_head(settings, is_encoder=family.is_encoder) or lm_head
+    read_inputs = family.read_layer_inputs
 
     layers = [family.read_layer(settings, i) for i in range(settings.num_layers)]
     if with_mtp_layer:
@@ -47,7 +51,7 @@ def read_model_config(
     model = ModelConfig(
         architecture=header.architecture,
         hidden_size=settings.hidden_size,
-        norm_eps=settings.number("attention.layer_norm_rms_epsilon"),
+        norm_eps=settings.number(family.norm_eps_key),
         embedding=embedding,
         layers=tuple(layers),
         head=head,
@@ -57,8 +61,13 @@ def read_model_config(
         trained_context_length=settings.integer("context_length"),
         suppressed_tokens=_suppressed_tokens(settings, vocab_size),
         has_mtp_layer=with_mtp_layer,
+        layer_inputs=read_inputs(settings, vocab_size) if read_inputs else None,
+        num_deepstack_layers=settings.integer("n_deepstack_layers", 0),
     )
+    if model.pooling_head and model.num_writing_layers < len(layers):
+        raise settings.refusal("layers that share a KV cache cannot be pooled")
     if refuse_unread:
+        settings.require("attention.causal", not family.is_encoder)
         settings.refuse_unread()
     unused_layers = range(len(layers), settings.num_stored_layers)
     _check_tensors(settings, model, ignored=tuple(map(model.layer_prefix, unused_layers)))
@@ -86,7 +95,21 @@ def read_vision_config(
         if merge_size != family.merge_size:
             problem = f"clip.vision.{key} must be {family.merge_size}, not {merge_size!r:.60}"
             raise InputError(f"{header.name}: {problem}")
-    head = family.merger(merge_size=family.merge_size, output_size=language_model.hidden_size)
+    deepstack_layers = tuple(
+        i
+        for i in range(settings.num_layers)
+        if f"{deepstack_prefix(i)}fc1.weight" in header.tensors
+    )
+    if len(deepstack_layers) != language_model.num_deepstack_layers:
+        raise InputError(
+            f"{header.name} has {len(deepstack_layers)} DeepStack layers, "
+            f"and the model takes {language_model.num_deepstack_layers}"
+        )
+    head = family.merger(
+        merge_size=family.merge_size,
+        output_size=language_model.hidden_size,
+        deepstack_layers=deepstack_layers,
+    )
     last_matrix = header.tensors.get(head.anchor)
     if last_matrix and last_matrix.shape[0] != head.output_size:
         raise InputError(

@@ -1,6 +1,7 @@
 """The model families that llmdeploy runs. To add one, list its file from `models/` here."""
 
 from llmdeploy.arch.models import (
+    bert,
     deepseek2,
     gemma3,
     gemma4,
@@ -34,6 +35,7 @@ _LANGUAGE_MODELS = [
     granite.FAMILY,
     glm4_moe.FAMILY,
     minimax_m2.FAMILY,
+    bert.FAMILY,
 ]
 _VISION_ENCODERS = [
     qwen35_vision.FAMILY,

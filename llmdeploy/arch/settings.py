@@ -17,6 +17,11 @@ _INFORMATIVE = {
     "feed_forward_length",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
+    "classifier.output_labels",
+    "dense_2_feat_in",
+    "dense_2_feat_out",
+    "dense_3_feat_in",
+    "dense_3_feat_out",
     "rope.scaling.finetuned",
     "rope.dimension_sections",  # text has the same position on every axis
     "rope.scaling.original_context_length",
@@ -105,7 +110,6 @@ class Settings(Metadata):
 
     def refuse_unread(self) -> None:
         """A setting that nothing has read might change the result, unless it is zero."""
-        self.require("attention.causal", True)
         # These lie outside the architecture's own settings, and change what the weights mean.
         if any(key.startswith("prism.hadamard.") for key in self.header.metadata):
             raise self.refusal("Hadamard-rotated weights (prism.hadamard) are not supported")

@@ -66,6 +66,11 @@ class TensorList:
         """A matrix alone, or a stack of them."""
         self._add(name, shape, [self._weight(name, shape, shard)], anchor=name, is_matrix=True)
 
+    def table(self, name: str, shape: Shape) -> None:
+        """A matrix whose rows are looked up by token."""
+        weight = self._weight(name, shape, None)
+        self._add(name, shape, [weight], anchor=name, is_matrix=True, is_table=True)
+
     def patch_matrix(self, name: str, shape: Shape) -> None:
         """A convolution [outputs, channels, height, width] whose stride is its size."""
         outputs, channels, height, width = shape

@@ -4,6 +4,7 @@ A block is split only if every device gets whole heads and whole quantization bl
 every device computes all of it.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -18,12 +19,19 @@ def shard_model(
 ) -> ModelConfig:
     """Splits each block whose output matrix is among `allowed`, if its sizes divide."""
 
-    def split_within(prefix: str) -> TensorParallel:
-        return TensorParallel(tp_size, expert_parallel, lambda name: prefix + name in allowed)
+    def split_within(*prefixes: str) -> TensorParallel:
+        def allows(name: str) -> bool:
+            return all(prefix + name in allowed for prefix in prefixes)
 
+        return TensorParallel(tp_size, expert_parallel, allows)
+
+    # Layers that share a KV cache must be split alike.
+    prefixes_by_cache = defaultdict(list)
+    for i in range(len(model.layers)):
+        prefixes_by_cache[model.layer_anchor(i)].append(model.layer_prefix(i))
     layers = []
     for i, layer in enumerate(model.layers):
-        split = split_within(model.layer_prefix(i))
+        split = split_within(*prefixes_by_cache[model.layer_anchor(i)])
         layers.append(replace(layer, blocks=tuple(block.sharded(split) for block in layer.blocks)))
     head = model.head.sharded(split_within(""))
     return replace(model, layers=tuple(layers), head=head, tp_size=tp_size)

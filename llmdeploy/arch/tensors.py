@@ -89,6 +89,7 @@ class TensorSpec:
     weights: tuple[Weight, ...]  # one, several if it is fused, or none if it is never loaded
     anchor: str  # the matrix whose site it follows, unless a placement rule names it
     is_matrix: bool = False  # a matrix stays quantized; any other tensor is held as float32
+    is_table: bool = False  # a matrix of which a token reads one row, unless it is the head too
     is_output: bool = False  # the last matrix of its block
     keeps_type: bool = False  # a matrix that is never quantized on loading
     can_pad: bool = False  # its block pads its input, if quantizing on loading adds columns

@@ -46,6 +46,7 @@ class ForwardBatch:
     rope_offset: jax.Array
     image_columns: jax.Array
     image_offset: jax.Array
+    second_text_start: jax.Array
 
     def only_logit_rows(self, padded_rows: int) -> ForwardBatch:
         """The batch of just those tokens whose logits are wanted: the last of each sequence."""

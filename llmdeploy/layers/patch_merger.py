@@ -3,15 +3,24 @@
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.arch.blocks.mlp import GELU
 from llmdeploy.arch.blocks.patch_merger import MlpPatchMerger, PoolingPatchMerger
-from llmdeploy.layers.scope import Scope, activate
+from llmdeploy.layers.scope import Scope
 from pallas_kernels.operands import RMSNorm
 
 
 def mlp_forward(block: MlpPatchMerger, scope: Scope, x: jax.Array, residual: None) -> jax.Array:
     merged = scope.layer_norm("v.post_ln", x).reshape(len(x) // block.patches_per_token, -1)
-    return scope.project(activate(GELU, scope.project(merged, "mm.0")), "mm.2")
+    return _mlp(scope, merged, "mm.0", "mm.2")
+
+
+def deepstack_forward(scope: Scope, x: jax.Array, patches_per_token: int) -> jax.Array:
+    """Unlike the last merger, it applies its norm after joining the patches."""
+    merged = scope.layer_norm("norm", x.reshape(len(x) // patches_per_token, -1))
+    return _mlp(scope, merged, "fc1", "fc2")
+
+
+def _mlp(scope: Scope, x: jax.Array, first: str, second: str) -> jax.Array:
+    return scope.project(jax.nn.gelu(scope.project(x, first), approximate=False), second)
 
 
 def pooling_forward(

@@ -8,7 +8,7 @@ import jax
 from llmdeploy.arch.block import Block
 from llmdeploy.arch.blocks.attention import Attention
 from llmdeploy.arch.blocks.delta_net import GatedDeltaNet
-from llmdeploy.arch.blocks.embedding import Embedding
+from llmdeploy.arch.blocks.embedding import BertEmbedding, Embedding
 from llmdeploy.arch.blocks.latent_attention import LatentAttention
 from llmdeploy.arch.blocks.lm_head import LmHead
 from llmdeploy.arch.blocks.mlp import Mlp
@@ -17,6 +17,8 @@ from llmdeploy.arch.blocks.mtp import MtpInput
 from llmdeploy.arch.blocks.parallel_feed_forward import ParallelFeedForward
 from llmdeploy.arch.blocks.patch_embedding import AxialPatchEmbedding, InterpolatedPatchEmbedding
 from llmdeploy.arch.blocks.patch_merger import MlpPatchMerger, PoolingPatchMerger
+from llmdeploy.arch.blocks.per_layer_input import PerLayerEmbedding, PerLayerInput
+from llmdeploy.arch.blocks.pooling import PoolingHead
 from llmdeploy.arch.blocks.vision_attention import VisionAttention
 from llmdeploy.layers import (
     attention,
@@ -30,6 +32,8 @@ from llmdeploy.layers import (
     parallel_feed_forward,
     patch_embedding,
     patch_merger,
+    per_layer_input,
+    pooling,
     vision_attention,
 )
 from llmdeploy.layers.batch import ForwardBatch
@@ -47,14 +51,18 @@ class Implementation(NamedTuple):
 
 IMPLEMENTATIONS: dict[type[Block], Implementation] = {
     Embedding: Implementation(embedding.forward),
+    BertEmbedding: Implementation(embedding.bert_forward),
+    PerLayerEmbedding: Implementation(per_layer_input.embedding_forward),
     Attention: Implementation(attention.forward, attention.metadata),
     LatentAttention: Implementation(latent_attention.forward, latent_attention.metadata),
     GatedDeltaNet: Implementation(delta_net.forward, delta_net.metadata),
     Mlp: Implementation(mlp.forward),
     Moe: Implementation(moe.forward),
     ParallelFeedForward: Implementation(parallel_feed_forward.forward),
+    PerLayerInput: Implementation(per_layer_input.forward),
     MtpInput: Implementation(mtp.forward),
     LmHead: Implementation(lm_head.forward),
+    PoolingHead: Implementation(pooling.forward),
     InterpolatedPatchEmbedding: Implementation(patch_embedding.interpolated_forward),
     AxialPatchEmbedding: Implementation(patch_embedding.axial_forward),
     VisionAttention: Implementation(vision_attention.forward),

@@ -72,7 +72,9 @@ def projector_usage(plan: ProjectorPlan, parallel: int) -> Usage:
     (pool,) = pools_of(plan.site, plan.profile)
     usage[pool]["scratch"] += encoder_scratch_bytes(plan)
     # Each running request may hold an image's embeddings, while one more is being made.
-    embedding_bytes = 4 * plan.model.max_image_tokens * plan.model.head.output_size
+    head = plan.model.head
+    features = head.output_size * (1 + len(head.deepstack_layers))
+    embedding_bytes = 4 * plan.model.max_image_tokens * features
     usage[HOST]["reserve"] += (parallel + 1) * embedding_bytes + RESERVED_BYTES
     return usage
 

@@ -140,7 +140,7 @@ class Search:
             else 0,
             draft_tokens=serving.speculative.max_draft_tokens if serving.speculative else 0,
         )
-        steps = step_shapes(plan.kernels, capacity, plan.model.hidden_size if vision else 0)
+        steps = step_shapes(plan.kernels, capacity, plan.model.image_embed_dim if vision else 0)
         return capacity.model_copy(update={"steps": steps})
 
     def _candidates(self, capacity: Capacity) -> Iterator[Candidate]:

@@ -104,8 +104,10 @@ class UnplacedModel:
         dense = self._offload_units(Role.FEED_FORWARD)
         attention = self._offload_units(Role.ATTENTION)
         by_layer = sorted(attention + dense, key=lambda unit: unit[0].layer or 0)
-        embedding = [] if model.head.tied else self._offload_units(Role.EMBEDDING)
-        head = self._offload_units(Role.EMBEDDING if model.head.tied else Role.HEAD)
+        outside = [spec for unit in self._offload_units(Role.EMBEDDING) for spec in unit]
+        embedding = [[spec] for spec in outside if not model.multiplies(spec)]
+        head = [[spec] for spec in outside if model.multiplies(spec)]
+        head += self._offload_units(Role.HEAD)
         beginnings = [experts + embedding]
         if experts and embedding:
             beginnings.append(embedding + experts)

@@ -12,7 +12,7 @@ class StepShape(StrictModel):
     tokens: int
     sequences: int
     logit_rows: int  # tokens whose logits it gives
-    image_embed_dim: int = 0  # the model's hidden size, if the batch can carry image embeddings
+    image_embed_dim: int = 0  # the model's, if the batch can carry image embeddings
     mtp: bool = False  # it runs only the model's MTP layer
 
 

@@ -137,6 +137,23 @@ class ModelPlan(PlacedModel):
     def state_entries(self, spec: StateSpec) -> int:
         return self.capacity.state_entries(spec)
 
+    @property
+    def state_owners(self) -> list[int]:
+        """For each layer, the layer whose state it writes.
+
+        A pooled text passes through the model in one step, so layers can take turns at one cache.
+        """
+        if not self.model.pooling_head:
+            return list(range(len(self.model.layers)))
+        pairs = zip(self.model.layers, self.layer_sites, strict=True)
+        kinds = [(self.state_specs(layer), site) for layer, site in pairs]
+        return [kinds.index(kind) for kind in kinds]
+
+    @property
+    def layers_with_state(self) -> list[tuple[Layer, str]]:
+        owners = dict.fromkeys(self.state_owners)
+        return [(self.model.layers[i], self.layer_sites[i]) for i in owners]
+
     def layer_page_bytes(self, layer: Layer) -> int:
         """The layer's part of one page of the pool, on each device of its site."""
         return sum(spec.nbytes for spec in self._all_specs(layer) if spec.in_pool)

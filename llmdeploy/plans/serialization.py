@@ -149,7 +149,9 @@ def _restored_model_plan(saved: schema.SavedModelPlan, profile: Profile) -> Mode
             allowed=set(saved.model.sharded),
         )
     steps = tuple(
-        StepShape(**_STEP.restored(step), image_embed_dim=model.hidden_size if step.images else 0)
+        StepShape(
+            **_STEP.restored(step), image_embed_dim=model.image_embed_dim if step.images else 0
+        )
         for step in saved.capacity.steps
     )
     return ModelPlan(

@@ -36,6 +36,7 @@ class SequenceChunk:
     image_embeddings: np.ndarray | None = None
     image_columns: int = 0  # the image's width in tokens
     image_offset: int = 0  # how many of the image's tokens came in earlier chunks
+    second_text_start: int = 0  # in a reranker's pair, where BERT's token type 1 begins
 
     @property
     def num_tokens(self) -> int:
@@ -58,6 +59,7 @@ CHUNK_FIELDS = (
     "rope_offset",
     "image_columns",
     "image_offset",
+    "second_text_start",
 )
 _read_chunk_fields = attrgetter(*CHUNK_FIELDS)
 

@@ -1,4 +1,4 @@
-"""The four functions that a vision encoder is compiled into, each for one chunk of patches."""
+"""The functions that a vision encoder is compiled into, each for one chunk of patches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from llmdeploy.arch.blocks.patch_embedding import TABLE_ROWS_PER_PATCH
-from llmdeploy.layers import vision_attention
+from llmdeploy.arch.blocks.patch_merger import deepstack_prefix
+from llmdeploy.layers import patch_merger, vision_attention
 from llmdeploy.layers.layer import LayerState, run_block, run_layer
 from llmdeploy.layers.scope import LayerOps, Scope, Weights, without_prefix
 from llmdeploy.layers.vision_attention import PatchChunk
@@ -50,6 +51,12 @@ class EncoderSteps:
         scope = self._scope(weights, chunk)
         return run_block(head, replace(scope, live=scope.live // head.patches_per_token), x)
 
+    def merge_deepstack(self, weights: Weights, chunk: PatchChunk, x: jax.Array) -> jax.Array:
+        patches_per_token = self.plan.model.head.patches_per_token
+        scope = self._scope(weights, chunk)
+        scope = replace(scope, live=scope.live // patches_per_token)
+        return patch_merger.deepstack_forward(scope, x, patches_per_token)
+
     def _scope(self, weights: Weights, chunk: PatchChunk) -> Scope:
         return Scope(
             layer_ops=LayerOps(self.ops),
@@ -67,6 +74,12 @@ def split_by_layer(plan: ProjectorPlan, weights: Weights) -> tuple[Weights, list
     return outside, [
         without_prefix(weights, model.layer_prefix(i)) for i in range(len(model.layers))
     ]
+
+
+def deepstack_weights(plan: ProjectorPlan, weights: Weights) -> dict[int, Weights]:
+    """The weights of each DeepStack merger, by the layer whose result it takes."""
+    layers = plan.model.head.deepstack_layers
+    return {layer: without_prefix(weights, deepstack_prefix(layer)) for layer in layers}
 
 
 def trace_encoder_steps(
@@ -94,6 +107,7 @@ def trace_encoder_steps(
         ("write_cache", layers, (chunk, x, state)),
         ("layer", layers, (chunk_with_qkv, x, state)),
         ("merge", [outside], (chunk, x)),
+        ("merge_deepstack", list(deepstack_weights(plan, weights).values()), (chunk, x)),
     ):
         jitted = jax.jit(
             getattr(steps, name),

@@ -12,12 +12,12 @@ from llmdeploy.images.patches import cut_into_patches
 from llmdeploy.layers.scope import Weights
 from llmdeploy.layers.vision_attention import PatchChunk
 from llmdeploy.plans.model_plan import ProjectorPlan
-from llmdeploy.runner.encoder_steps import split_by_layer, trace_encoder_steps
+from llmdeploy.runner.encoder_steps import deepstack_weights, split_by_layer, trace_encoder_steps
 from llmdeploy.runner.kernels import ops_for
 from llmdeploy.runner.loader import allocate_state, load_weights
 from llmdeploy.runner.sites import Devices, Sites
 
-# It yields after each piece of work, and returns the embeddings: [tokens, hidden size].
+# It yields after each piece of work, and returns the embeddings: [tokens, image_embed_dim].
 Encoding = Generator[None, None, np.ndarray]
 
 
@@ -34,6 +34,7 @@ class ImageEncoder:
         self.weights = load_weights(sites, stored, label="Loading the projector")
         (self.cache,) = allocate_state(sites)
         self._outside_layers, self._layers = split_by_layer(plan, self.weights)
+        self._deepstack = deepstack_weights(plan, self.weights)
 
     def encode(self, image: PromptImage) -> Encoding:
         """Only one encoding may be under way, since all use the same KV cache."""
@@ -46,7 +47,8 @@ class ImageEncoder:
         for chunk, chunk_pixels, lookup in zip(chunks, self._split(pixels), lookups, strict=True):
             xs.append(self._run("embed", self._outside_layers, chunk, chunk_pixels, lookup))
             yield
-        for weights in self._layers:
+        deepstack_features = []
+        for layer, weights in enumerate(self._layers):
             qkvs = []
             for chunk, x in zip(chunks, xs, strict=True):
                 qkv, self.cache = self._run("write_cache", weights, chunk, x, self.cache)
@@ -56,11 +58,21 @@ class ImageEncoder:
                 chunk = chunk._replace(qkv=qkvs.pop(0))  # popped, so that it is freed after use
                 xs[i], self.cache = self._run("layer", weights, chunk, xs[i], self.cache)
                 yield
-        embeddings = []
+            if merger := self._deepstack.get(layer):
+                deepstack_features.append(
+                    (yield from self._merge("merge_deepstack", merger, chunks, xs))
+                )
+        embeddings = yield from self._merge("merge", self._outside_layers, chunks, xs)
+        return np.hstack([embeddings, *deepstack_features])[: image.columns * image.rows]
+
+    def _merge(
+        self, name: str, weights: Weights, chunks: list[PatchChunk], xs: list[jax.Array]
+    ) -> Encoding:
+        merged = []
         for chunk, x in zip(chunks, xs, strict=True):
-            embeddings.append(np.asarray(self._run("merge", self._outside_layers, chunk, x)))
+            merged.append(np.asarray(self._run(name, weights, chunk, x)))
             yield
-        return np.concatenate(embeddings)[: image.columns * image.rows]
+        return np.concatenate(merged)
 
     def _chunks(self, grid_positions: np.ndarray) -> list[PatchChunk]:
         total = len(grid_positions)

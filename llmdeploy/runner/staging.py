@@ -113,6 +113,8 @@ class _ScheduleBuilder:
         host_inputs = [variable for variable, origin in self._origins.items() if origin is None]
         from_host = {*self._constants, *host_inputs}
         deferred: dict[Variable, Equation] = {}
+        # An updated state stays at its argument's site, for any later layer that shares it.
+        earlier_state: dict[Variable, Variable] = {}
 
         def run_deferred(variables: Sequence[Variable]) -> None:
             for variable in variables:
@@ -128,7 +130,12 @@ class _ScheduleBuilder:
                 from_host.update(equation.outvars)
                 deferred.update(dict.fromkeys(equation.outvars, equation))
                 continue
-            if resident := [variable for variable in inputs if self._origins.get(variable)]:
+            arguments: list[Variable] = [earlier_state.get(variable, variable) for variable in inputs]
+            state_by_type = {var.aval: var for var in arguments if var in self._state}
+            for output in equation.outvars:
+                if output.aval in state_by_type:
+                    earlier_state[output] = state_by_type[output.aval]
+            if resident := [variable for variable in arguments if self._origins.get(variable)]:
                 costliest = max(resident, key=self._transfer_cost)
                 sharding = self._origins[costliest] or sharding
             run_deferred(inputs)

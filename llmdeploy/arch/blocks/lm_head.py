@@ -8,6 +8,8 @@ from llmdeploy.arch.tensor_list import COLUMN_PARALLEL, TensorList
 from llmdeploy.arch.tensors import Role
 from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD
 
+OUTPUT_NORM = "output_norm"
+
 
 @dataclass(frozen=True, kw_only=True)
 class LmHead(Block):
@@ -15,13 +17,17 @@ class LmHead(Block):
 
     vocab_size: int
     tied: bool  # the embedding is this matrix too
-    norm: str = "output_norm"
+    norm: str = OUTPUT_NORM
     logit_scale: float = 1.0
     logit_softcap: float = 0.0  # 0 for none
 
     @property
     def anchor(self) -> str:
         return EMBEDDING if self.tied else LM_HEAD
+
+    @property
+    def output_size(self) -> int:
+        return self.vocab_size
 
     def declare_tensors(self, tensors: TensorList) -> None:
         if not self.tied:

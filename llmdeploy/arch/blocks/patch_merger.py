@@ -7,12 +7,18 @@ from llmdeploy.arch.tensor_list import TensorList
 from llmdeploy.arch.tensors import Role
 
 
+def deepstack_prefix(layer: int) -> str:
+    return f"v.deepstack.{layer}."
+
+
 @dataclass(frozen=True, kw_only=True)
 class PatchMerger(Block):
     role = Role.HEAD
 
     merge_size: int  # patches along one side of a token
     output_size: int  # the language model's hidden size
+    # The results of these layers are merged too, for the language model's first layers (DeepStack).
+    deepstack_layers: tuple[int, ...] = ()
 
     @property
     def patches_per_token(self) -> int:
@@ -32,6 +38,10 @@ class MlpPatchMerger(PatchMerger):
         tensors.norm("v.post_ln", bias=True)
         tensors.linear("mm.0", (merged_size, merged_size))
         tensors.linear("mm.2", (self.output_size, merged_size))
+        for prefix in map(deepstack_prefix, self.deepstack_layers):
+            tensors.norm(f"{prefix}norm", merged_size, bias=True)
+            tensors.linear(f"{prefix}fc1", (merged_size, merged_size))
+            tensors.linear(f"{prefix}fc2", (self.output_size, merged_size))
 
 
 @dataclass(frozen=True, kw_only=True)

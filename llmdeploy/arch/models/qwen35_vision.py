@@ -1,4 +1,4 @@
-"""The vision encoder of Qwen3.5 and 3.6."""
+"""The vision encoder of Qwen3-VL, Qwen3.5 and 3.6."""
 
 import math
 
@@ -41,7 +41,7 @@ def read_embedding(settings: VisionSettings) -> InterpolatedPatchEmbedding:
 
 FAMILY = VisionFamily(
     projector_type="qwen3vl_merger",
-    language_models=("qwen35", "qwen35moe"),
+    language_models=("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe"),
     read_embedding=read_embedding,
     read_layer=read_layer,
     merger=MlpPatchMerger,
