@@ -101,6 +101,16 @@ class ModelConfig(BlockModel):
         return self.head if isinstance(self.head, PoolingHead) else None
 
     @property
+    def generation_problem(self) -> str | None:
+        """The end of a message for whoever asks it to generate text, or None if it can."""
+        head = self.pooling_head
+        if head is None:
+            return None
+        if head.is_reranker:
+            return "is a reranker, and cannot generate text; use /v1/rerank or llm.rerank"
+        return "is an embedding model, and cannot generate text; use /v1/embeddings or llm.embed"
+
+    @property
     def image_embed_dim(self) -> int:
         """The features that a vision encoder must give for each token."""
         return self.hidden_size * (1 + self.num_deepstack_layers)

@@ -100,6 +100,8 @@ def plan_for_cases(loaded: LoadedRecipe, cases: Sequence[Case]) -> Plan:
     }
     recipe = loaded.recipe.model_copy(update={"serving": serving.model_copy(update=sizes)})
     plan = plan_here(replace(loaded, recipe=recipe))
+    if problem := plan.model.generation_problem:
+        raise InputError(f"bench times prefill and decoding, and {plan.name} {problem}")
     for case in cases:
         fits_cache = _num_pages(case) <= plan.capacity.pool_pages
         if case.context > context or case.streams > parallel or not fits_cache:

@@ -40,7 +40,11 @@ def show_plan(plan: Plan) -> None:
     output.print("", _tensor_table(plan), "", sep="\n")
     if plan.rules:
         output.print(_rule_table(plan), "", sep="\n")
-    output.print(_speed_table(plan.predicted))
+    if plan.model.pooling_head:
+        speed = plan.predicted
+        output.print(f"{speed.prefill_tps:,.0f} tokens/s, bound by {speed.prefill_bottleneck}.")
+    else:
+        output.print(_speed_table(plan.predicted))
     assumed = ", ".join(plan.predicted.assumed) or "nothing"
     output.print(f"Predicted for prompts of {plan.predicted.prompt} tokens. Assumed: {assumed}.")
 
@@ -73,7 +77,11 @@ def _summary(plan: Plan) -> Table:
     rows["Serving"] = (
         f"{serving.mode}{address}; context {capacity.context:,}, {capacity.parallel} at once"
     )
-    rows["KV cache"] = _describe_cache(capacity)
+    if head := model.pooling_head:
+        result = "a score" if head.is_reranker else f"{head.output_size} values"
+        rows["Pooling"] = f"{head.pooling}, to {result} for each text"
+    else:
+        rows["KV cache"] = _describe_cache(capacity)
     table = plain_table("", "")
     for label, text in rows.items():
         table.add_row(Text(label, "bold"), text)

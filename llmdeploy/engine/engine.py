@@ -1,11 +1,10 @@
-"""The engine loop: one thread that runs steps for as long as there are requests.
+"""The engine of a model that generates text.
 
 In each step the scheduler picks a batch, the runner computes its logits, the sampler picks tokens,
 and the output processor hands them to the requests. With async scheduling, a step is launched
 before the tokens of the previous one are read, so that the device never waits for the host.
 """
 
-import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ import numpy as np
 
 from llmdeploy.engine.image_queue import ImageQueue
 from llmdeploy.engine.kv_cache_manager import KVCacheManager
+from llmdeploy.engine.loop import EngineLoop
 from llmdeploy.engine.output_processor import OutputProcessor
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.sampling_metadata import build_grammar_masks, build_sampling_metadata
@@ -28,8 +28,6 @@ from llmdeploy.planner.speed import StepCosts
 from llmdeploy.plans.model_plan import ModelPlan
 from llmdeploy.spec.machine import usable_threads
 lazy from llmdeploy.runner.startup import LoadedModel
-
-_HEARTBEAT_SECONDS = 1.0  # how often an idle engine tells a cluster's other hosts that it is alive
 
 
 @dataclass(frozen=True)
@@ -55,28 +53,22 @@ def make_scheduler(plan: ModelPlan) -> Scheduler:
     return Scheduler(plan.capacity, kv_cache, StepBudget(predict, plan.capacity.steps[-1].tokens))
 
 
-class Engine:
-    """Any thread may call the public methods."""
+class Engine(EngineLoop):
+    """Generates text."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         plan = loaded.plan
-        self.loaded = loaded
-        self.runner = loaded.runner
+        assert loaded.sampler
+        self._sampler = loaded.sampler
         self.scheduler = make_scheduler(plan)
         self.speculator = make_speculator(loaded)
         self.image_queue = ImageQueue(loaded.image_encoder) if loaded.image_encoder else None
-        self.failure: LlmdeployError | None = None  # why it takes no more requests
         self._output_processor = OutputProcessor(plan, self.scheduler)
         self._in_flight: _StepInFlight | None = None
-
-        # This guards `failure`, `_is_idle`, and changes to the scheduler's queue.
-        self._state_changed = threading.Condition()
-        self._is_idle = False
         self._mask_thread = ThreadPoolExecutor(1, "llmdeploy-grammars")
         kernel_threads = plan.cpu_kernels.decode_threads or plan.cpu_kernels.threads
         self._has_spare_core = usable_threads() > kernel_threads
-        self._thread = threading.Thread(target=self._loop, name="llmdeploy-engine", daemon=True)
-        self._thread.start()
+        super().__init__(loaded)
 
     def submit(self, request: Request) -> None:
         sequence = SequenceState(request)
@@ -96,48 +88,16 @@ class Engine:
             if self.failure:
                 raise self.failure
 
-    def stop(self) -> None:
-        """Fails all requests and refuses new ones, without waiting for the current step."""
-        self._set_failure(LlmdeployError("the model has been closed"))
-
-    def close(self) -> None:
-        self.stop()
-        self._thread.join()
-
-    def _set_failure(self, failure: LlmdeployError) -> None:
-        with self._state_changed:
-            self.failure = self.failure or failure
-            self._state_changed.notify_all()
-
-    def _loop(self) -> None:
-        try:
-            while self._wait_for_work():
-                self._step()
-            self.runner.peers.stop_followers()
-        except LlmdeployError as error:
-            self._set_failure(error)
-        except Exception as error:  # the KV cache was donated to the failed step, so it is gone
-            self._set_failure(LlmdeployError(f"the model failed: {error}"))
-        self._mask_thread.shutdown()
-        self._output_processor.fail_all(self.failure or LlmdeployError())
-
-    def _wait_for_work(self) -> bool:
-        """Returns True once there is a step to run, or False if the engine must stop."""
+    def _has_work(self) -> bool:
         scheduler = self.scheduler
-        while True:
-            with self._state_changed:
-                scheduler.queue.update()
-                if self.failure:
-                    return False
-                if self._in_flight or scheduler.kv_cache.pending_copies:
-                    return True
-                if any(sequence.num_runnable_tokens for sequence in scheduler.running):
-                    return True
-                self._is_idle = True
-                self._state_changed.notify_all()
-                was_notified = self._state_changed.wait(_HEARTBEAT_SECONDS)
-            if not was_notified:
-                self.runner.peers.heartbeat()
+        scheduler.queue.update()
+        if self._in_flight or scheduler.kv_cache.pending_copies:
+            return True
+        return any(sequence.num_runnable_tokens for sequence in scheduler.running)
+
+    def _fail_all(self, failure: LlmdeployError) -> None:
+        self._mask_thread.shutdown()
+        self._output_processor.fail_all(failure)
 
     def _step(self) -> None:
         scheduler = self.scheduler
@@ -233,7 +193,7 @@ class Engine:
             masks = pending_masks.result()
         else:
             masks = build_grammar_masks(batch, num_rows, vocab_size)
-        tokens = self.loaded.sampler(logits, build_sampling_metadata(batch, num_rows, masks))
+        tokens = self._sampler(logits, build_sampling_metadata(batch, num_rows, masks))
         needs_logits = any(sequence.request.on_logits for sequence, _ in batch)
         self._in_flight = _StepInFlight(batch, tokens, logits if needs_logits else None)
         if not run_ahead:

@@ -7,17 +7,20 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from llmdeploy.engine.engine import Engine
+from llmdeploy.engine.loop import EngineLoop
+from llmdeploy.engine.pooling_engine import PoolingEngine
 from llmdeploy.engine.request import Request
 from llmdeploy.engine.thinking_budget import ThinkingBudget
-from llmdeploy.errors import LlmdeployError
+from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm.logprobs import compute_logprobs
 from llmdeploy.llm.messages import parse_chat
 from llmdeploy.llm.options import Options
+from llmdeploy.llm.pooler import Pooler, TextOrIds, shortened
 from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log
 from llmdeploy.spec.recipe import Sampling
@@ -51,7 +54,8 @@ class LLM:
             plan.serving.image_sources,
         )
         self.tokenizer = self.prompt_processor.tokenizer
-        self._engine: Engine | None = Engine(load_model(opened))
+        engine_class = PoolingEngine if plan.model.pooling_head else Engine
+        self._engine: EngineLoop | None = engine_class(load_model(opened))
         for pool, usage in self.memory().items():
             log.info(describe_memory(pool, usage, plan.memory[pool]))
 
@@ -69,14 +73,34 @@ class LLM:
             engine.close()
 
     @property
-    def engine(self) -> Engine:
+    def engine_loop(self) -> EngineLoop:
+        """The engine, of whichever kind."""
         if self._engine is None:
             raise LlmdeployError("the model has been closed")
         return self._engine
 
+    @property
+    def engine(self) -> Engine:
+        self.check_generates()
+        return cast(Engine, self.engine_loop)
+
+    @property
+    def pooler(self) -> Pooler:
+        engine = self.engine_loop
+        if not isinstance(engine, PoolingEngine):
+            raise InputError(
+                f"{self.plan.name} generates text. To embed or rerank, serve a model that is made "
+                "for it, or set model.pooling"
+            )
+        return Pooler(engine, self.prompt_processor)
+
+    def check_generates(self) -> None:
+        if problem := self.plan.model.generation_problem:
+            raise InputError(f"{self.plan.name} {problem}")
+
     def memory(self) -> dict[str, Counter[str]]:
         """Returns the bytes that each pool really holds, named as in the Plan's `memory`."""
-        return measure_memory(self.engine.loaded)
+        return measure_memory(self.engine_loop.loaded)
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the text's token ids, without adding a BOS token."""
@@ -104,12 +128,35 @@ class LLM:
             raise error
         return np.concatenate(request.output.prompt_logits)
 
+    def embed(
+        self,
+        texts: Sequence[TextOrIds],
+        *,
+        dimensions: int | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> np.ndarray:
+        """Returns float32 [texts, size]. A text beyond the context needs `truncate`."""
+        pooler = self.pooler
+        pooler.check_dimensions(dimensions)
+        max_tokens = pooler.context if truncate else None
+        vectors = pooler.run(pooler.embedding_request(_as_list(texts), max_tokens))
+        return shortened(vectors, dimensions, normalize=normalize)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> np.ndarray:
+        """Returns float32 [documents]: a score for each. Higher is more relevant."""
+        pooler = self.pooler
+        max_tokens = pooler.context if truncate else None
+        return pooler.run(pooler.rerank_request(query, _as_list(documents), max_tokens))[:, 0]
+
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Iterator[str]:
         """Streams the continuation of text or token ids. `options` are the fields of `Options`."""
+        self.check_generates()
         return self._stream_text(self.prompt_processor.encode_text(prompt), Options(**options))
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
         """Streams the assistant's answer, without its reasoning, to messages in OpenAI's form."""
+        self.check_generates()
         return self._stream_text(
             self.prompt_processor.encode_chat(parse_chat(messages)), Options(**options)
         )
@@ -187,6 +234,11 @@ class LLM:
             is_thinking=lambda: detokenizer.parser.is_reasoning,
             max_draft_tokens=self.plan.capacity.draft_tokens,
         )
+
+
+def _as_list(texts: Any) -> Any:
+    """One string must not be taken for a list of its characters."""
+    return [texts] if isinstance(texts, str) else texts
 
 
 def read_deltas(events: SimpleQueue[ReplyDelta | Exception]) -> Iterator[ReplyDelta]:

@@ -22,7 +22,7 @@ def with_grown_caches(search: Search, candidate: Candidate) -> Candidate:
     problem = _host_cache_problem(candidate.plan)
     if serving.host_cache_tokens and problem:
         raise RecipeError(("serving", "host_cache_tokens"), problem)
-    if excess(candidate.memory):
+    if excess(candidate.memory) or candidate.plan.model.pooling_head:
         return candidate
     if not serving.cache_tokens:
         candidate = _with_grown_pool(search, candidate)

@@ -44,6 +44,8 @@ def draft_model_of(recipe: Recipe, profile: Profile, target: Header) -> DraftMod
     except RecipeError as error:
         key = "weights" if error.key == ("quantization", "weights") else "source"
         raise RecipeError(("serving", "speculative", key), str(error)) from None
+    if problem := plan.model.generation_problem:
+        raise RecipeError(("serving", "speculative", "source"), f"this model {problem}")
     _check_same_vocabulary(header, target)
     return DraftModel(UnplacedModel(plan, header.tensors, recipe_places={}))
 

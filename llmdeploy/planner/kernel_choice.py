@@ -16,6 +16,7 @@ _STEP_TOKENS = {
     "pallas": (1, 4, 8, 16, 32, 64, 256, 512, 1024, 2048),
 }
 _SMALLEST_PREFILL_STEP = 64  # tokens
+_SMALLEST_POOLING_STEP = 16
 _MAX_DRAFT_TOKENS_PER_STEP = 60  # of all requests together
 _MAX_DEQUANTIZED_FRACTION = 0.04  # of a card's memory
 # Hopper has every route. More processors would mean more blocks, which the emulator runs in turn.
@@ -67,6 +68,21 @@ def _check_profile_has(family: KernelFamily, profile: Profile) -> None:
             "pallas needs an NVIDIA GPU of sm_80 or later, and the profile "
             f"{profile.name} has {gpu.architecture if gpu else 'no GPU'}",
         )
+
+
+def largest_prefill_step(kernels: Kernels) -> int:
+    return _STEP_TOKENS[kernels.family][-1]
+
+
+def pooling_step_shapes(kernels: Kernels, context: int, parallel: int) -> tuple[StepShape, ...]:
+    """A pooled text must fit one step, so the sizes go on up to the context."""
+    sizes = [size for size in _STEP_TOKENS[kernels.family] if size >= _SMALLEST_POOLING_STEP]
+    while sizes[-1] < context:
+        sizes.append(min(4 * sizes[-1], round_up(context, _SMALLEST_PREFILL_STEP)))
+    return tuple(
+        StepShape(tokens=size, sequences=min(size, parallel), logit_rows=min(size, parallel))
+        for size in sizes
+    )
 
 
 def step_shapes(

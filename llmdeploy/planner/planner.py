@@ -12,6 +12,7 @@ from llmdeploy.planner.draft_model import draft_model_of
 from llmdeploy.planner.kernel_limits import addressing_problem, check_sizes
 from llmdeploy.planner.memory import Limits, excess
 from llmdeploy.planner.placement import Candidate
+from llmdeploy.planner.pooling import check_pooling_recipe
 from llmdeploy.planner.prediction import predict
 from llmdeploy.planner.projector import Projector
 from llmdeploy.planner.rules import describe_rule, match_rules
@@ -52,6 +53,8 @@ def make_plan(
 def _make_plan(loaded: LoadedRecipe, limits: Limits) -> Plan:
     recipe = loaded.recipe
     unplaced, header = read_model(recipe, loaded.profile)
+    if unplaced.model.pooling_head:
+        check_pooling_recipe(recipe, unplaced.model)
     draft = draft_model_of(recipe, loaded.profile, header)
     projector = Projector(recipe, unplaced) if recipe.model.projector else None
 

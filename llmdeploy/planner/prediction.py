@@ -13,6 +13,10 @@ _DEPTHS = (4096, 32768)
 
 def predict(plan: ModelPlan) -> Prediction:
     costs = StepCosts(plan)
+    if plan.model.pooling_head:  # it only prefills
+        speed = costs.speed(min(_PROMPT_TOKENS, plan.capacity.context), 0, depth=0, streams=1)
+        fields = dict(speed) | {"decode_tps": 0.0, "bottleneck": ""}
+        return Prediction(**fields, others=(), assumed=_assumptions(plan))
     deepest = max(0, plan.capacity.context - _PROMPT_TOKENS - _ANSWER_TOKENS)
     depths = sorted({min(deepest, depth) for depth in _DEPTHS} - {0})
     others = [costs.speed(_PROMPT_TOKENS, _ANSWER_TOKENS, depth, streams=1) for depth in depths]

@@ -19,6 +19,7 @@ from llmdeploy.planner.memory import (
     projector_usage,
 )
 from llmdeploy.planner.placement import Candidate, Placer
+from llmdeploy.planner.pooling import pooling_capacity
 from llmdeploy.planner.speed import StepCosts
 from llmdeploy.planner.unplaced import UnplacedModel
 from llmdeploy.plans.capacity import Capacity
@@ -33,6 +34,7 @@ _BASELINE_CONTEXT = 4096
 _SMALLEST_DEFAULT_CONTEXT = 2048
 _LARGEST_DEFAULT_CONTEXT_ON_CPU = 32768
 _LARGEST_DEFAULT_CONTEXT_ON_GPU = 131072
+_LARGEST_DEFAULT_POOLING_CONTEXT = 8192
 # A context that nobody asked for must not crowd the host, or push many weights off the GPU.
 MAX_FRACTION_OF_HOST = 0.8
 _TOLERATED_SLOWDOWN = 1.03
@@ -62,6 +64,8 @@ class Search:
             if plan.kernels.on_gpu
             else _LARGEST_DEFAULT_CONTEXT_ON_CPU,
         )
+        if plan.model.pooling_head:
+            largest = min(largest, _LARGEST_DEFAULT_POOLING_CONTEXT)
         if serving.cache_tokens:
             return self._fastest(min(largest, serving.cache_tokens))
         best = self._fastest(min(largest, _BASELINE_CONTEXT))
@@ -123,16 +127,19 @@ class Search:
     ) -> Capacity:
         """What is not given comes from the recipe."""
         serving = self.recipe.serving
+        plan = self.models[0].plan
+        cache_type = cache_type or self.recipe.quantization.kv_cache
+        if plan.model.pooling_head:
+            return pooling_capacity(plan.kernels, context, parallel or serving.parallel, cache_type)
         default_parallel = 1 if serving.mode == "chat" else _DEFAULT_PARALLEL
         parallel = parallel or serving.parallel or default_parallel
-        plan = self.models[0].plan
         vision = self.projectors[0].model if self.projectors[0] else None
         capacity = Capacity(
             context=context,
             parallel=parallel,
             cache_tokens=cache_tokens or serving.cache_tokens or context,
             host_cache_tokens=serving.host_cache_tokens or 0,
-            cache_type=cache_type or self.recipe.quantization.kv_cache,
+            cache_type=cache_type,
             steps=(),
             prefix_cache=serving.prefix_cache,
             bidirectional_image_tokens=vision.max_image_tokens
@@ -146,7 +153,9 @@ class Search:
     def _candidates(self, capacity: Capacity) -> Iterator[Candidate]:
         for projector, unplaced in product(self.projectors, self.models):
             plan = unplaced.plan.model_copy(update={"capacity": capacity})
-            spare_pages = _SPARE_CHECKPOINTS * plan.checkpoint_pages if capacity.prefix_cache else 0
+            spare_pages = capacity.spare_pages
+            if capacity.prefix_cache:
+                spare_pages = _SPARE_CHECKPOINTS * plan.checkpoint_pages
             with_spare_pages = capacity.model_copy(update={"spare_pages": spare_pages})
             placer = Placer(
                 unplaced=unplaced,

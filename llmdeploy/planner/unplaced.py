@@ -13,6 +13,7 @@ from llmdeploy.checkpoint.source import inspect_source
 from llmdeploy.errors import InputError
 from llmdeploy.planner.kernel_choice import choose_kernels
 from llmdeploy.planner.kernel_limits import check_sizes, weight_type_problem
+from llmdeploy.planner.model_overrides import with_overrides
 from llmdeploy.plans.capacity import Capacity
 from llmdeploy.plans.model_plan import Kernels, ModelPlan, PlacedTensor
 from llmdeploy.plans.sites import CPU, pools_of
@@ -26,6 +27,7 @@ OffloadUnit = list[TensorSpec]  # matrices of one layer that leave the GPU toget
 def read_model(recipe: Recipe, profile: Profile) -> tuple[ModelPlan, Header]:
     """A plan that has its model and kernels, but no capacity or placement yet."""
     source, header = inspect_source(recipe)
+    header = with_overrides(header, recipe.model)
     speculative = recipe.serving.speculative
     model = read_model_config(
         header, with_mtp_layer=bool(speculative and speculative.type == "mtp")

@@ -42,9 +42,10 @@ def measure_memory(loaded: LoadedModel) -> dict[str, Counter[str]]:
         encoder_usage["cache"] += sum(array.nbytes for array in jax.tree.leaves(encoder.cache))
 
     # The sampler runs after the forward pass, so the two never need their scratch at once.
-    sampler_device = loaded.runner.sites.devices(loaded.plan.head_site)[0]
-    sampler_usage = usage[pool_names[sampler_device]]
-    sampler_usage["scratch"] = max(sampler_usage["scratch"], loaded.sampler.scratch_bytes())
+    if loaded.sampler:
+        sampler_device = loaded.runner.sites.devices(loaded.plan.head_site)[0]
+        sampler_usage = usage[pool_names[sampler_device]]
+        sampler_usage["scratch"] = max(sampler_usage["scratch"], loaded.sampler.scratch_bytes())
 
     for device, pool in pool_names.items():
         if pool in usage and (stats := device.memory_stats()):

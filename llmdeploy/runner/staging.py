@@ -130,7 +130,9 @@ class _ScheduleBuilder:
                 from_host.update(equation.outvars)
                 deferred.update(dict.fromkeys(equation.outvars, equation))
                 continue
-            arguments: list[Variable] = [earlier_state.get(variable, variable) for variable in inputs]
+            arguments: list[Variable] = [
+                earlier_state.get(variable, variable) for variable in inputs
+            ]
             state_by_type = {var.aval: var for var in arguments if var in self._state}
             for output in equation.outvars:
                 if output.aval in state_by_type:

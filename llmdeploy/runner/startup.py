@@ -49,7 +49,7 @@ class LoadedModel:
     plan: Plan
     devices: Devices
     runner: ModelRunner
-    sampler: Sampler
+    sampler: Sampler | None  # None for a model that pools
     draft_runner: ModelRunner | None  # for speculation with a draft model
     draft_sampler: DraftSampler | None  # for speculation with a draft model or an MTP layer
     image_encoder: ImageEncoder | None
@@ -75,7 +75,7 @@ def load_model(opened: OpenedModel) -> LoadedModel:
         draft_runner = None
         if plan.draft:
             draft_runner = ModelRunner(Sites(plan.draft, devices), pool, Peers())
-        sampler = Sampler(runner.sites, pool)
+        sampler = None if plan.model.pooling_head else Sampler(runner.sites, pool)
         image_encoder = ImageEncoder(plan.projector, devices, pool) if plan.projector else None
 
         runners = [runner, draft_runner] if draft_runner else [runner]
@@ -155,9 +155,11 @@ def _wait_for(
         advance(1 / len(jobs))
 
 
-def _warm_up(runner: ModelRunner, sampler: Sampler) -> None:
+def _warm_up(runner: ModelRunner, sampler: Sampler | None) -> None:
     """Runs every step on an empty batch, since a first run loads code and builds CUDA graphs."""
     for shape in runner.plan.capacity.steps:
-        logits = runner.forward(shape, [])
-        sampler(logits, SamplingMetadata(settings=empty_settings(len(logits)))).block_until_ready()
+        result = runner.forward(shape, [])
+        if sampler:
+            result = sampler(result, SamplingMetadata(settings=empty_settings(len(result))))
+        result.block_until_ready()
     runner.copy(CacheCopy(CopyKind.PAGE, sources=[0], targets=[0]))

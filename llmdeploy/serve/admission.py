@@ -81,7 +81,7 @@ class Reservation:
             raise HttpError(
                 400,
                 f"this request needs {num_bytes >> 20} MiB of memory, and the limit is "
-                f"{limit >> 20}; lower n, or send a smaller prompt or grammar",
+                f"{limit >> 20}; lower n, or send fewer texts or a smaller prompt or grammar",
             )
         with controller.lock:
             if num_bytes > _SMALL_PROMPT_BYTES and controller.prompt_bytes + num_bytes > limit:

@@ -18,10 +18,10 @@ from llmdeploy.llm.api import LLM
 from llmdeploy.serve.access_middleware import AccessMiddleware
 from llmdeploy.serve.admission import AdmissionController
 from llmdeploy.serve.body_reader import BodyReader
-from llmdeploy.serve.endpoints import GenerateEndpoint, TokenizerEndpoint
+from llmdeploy.serve.endpoints import GenerateEndpoint, PoolingEndpoint, TokenizerEndpoint
 from llmdeploy.serve.http_errors import HttpError, error_response
 from llmdeploy.serve.metrics import Metrics
-from llmdeploy.serve.protocols import anthropic, llama_server
+from llmdeploy.serve.protocols import anthropic, llama_server, pooling
 from llmdeploy.serve.protocols.base_request import GenerateRequest
 from llmdeploy.serve.protocols.openai_chat import ChatCompletionRequest
 from llmdeploy.serve.protocols.openai_completions import CompletionRequest
@@ -38,6 +38,15 @@ GENERATE_ROUTES: dict[str, type[GenerateRequest]] = {
     "/responses": ResponsesRequest,
     "/completion": llama_server.LlamaCompletionRequest,
     "/completions": llama_server.LlamaCompletionRequest,
+}
+POOLING_ROUTES: dict[str, type[pooling.PoolingBody]] = {
+    "/v1/embeddings": pooling.EmbeddingBody,
+    "/v1/rerank": pooling.RerankBody,
+    "/embedding": pooling.LlamaEmbeddingBody,
+    "/embeddings": pooling.LlamaEmbeddingBody,
+    "/rerank": pooling.RerankBody,
+    "/reranking": pooling.RerankBody,
+    "/v1/reranking": pooling.RerankBody,
 }
 _TOKENIZER_ROUTES = {
     "/tokenize": llama_server.tokenize,
@@ -70,6 +79,11 @@ def create_app(llm: LLM, api_keys: Sequence[str] | None) -> ASGIApp:
             llm, request_class, body_reader=body_reader, admission=admission, metrics=metrics
         )
         routes.append(Route(path, generate, methods=["POST"]))
+    for path, body_class in POOLING_ROUTES.items():
+        pool = PoolingEndpoint(
+            llm, body_class, body_reader=body_reader, admission=admission, metrics=metrics
+        )
+        routes.append(Route(path, pool, methods=["POST"]))
     routes += _status_routes(llm)
     for path, handler in _TOKENIZER_ROUTES.items():
         endpoint = TokenizerEndpoint(llm, handler, body_reader=body_reader, admission=admission)
@@ -102,7 +116,7 @@ def _status_routes(llm: LLM) -> list[Route]:
     }
 
     def get_health(_: Request) -> Json:
-        if llm.engine.failure:
+        if llm.engine_loop.failure:
             raise HttpError(503, "the model has failed")
         return {"status": "ok"}
 

@@ -13,16 +13,20 @@ from llmdeploy.errors import InputError, LlmdeployError
 from llmdeploy.llm.api import LLM
 from llmdeploy.plans.plan import Plan
 from llmdeploy.progress import log, progress_stage
-from llmdeploy.serve.app import GENERATE_ROUTES
+from llmdeploy.serve.app import GENERATE_ROUTES, POOLING_ROUTES
 from llmdeploy.serve.batch_input import InputLine, read_input_lines
 from llmdeploy.serve.batch_output import StoredResult, open_results
 from llmdeploy.serve.http_errors import error_body
+from llmdeploy.serve.job import new_id
+from llmdeploy.serve.protocols.base_request import GenerateRequest
+from llmdeploy.serve.protocols.pooling import PoolingBody
 from llmdeploy.serve.response_writer import encode_json
 from llmdeploy.text.json_values import Json
 
 # Results are written in order. With this many requests in flight, a long one leaves no slot idle.
 _IN_FLIGHT_PER_SLOT = 8
 _ENVELOPE_KEYS = ("custom_id", "method", "url")
+_URL_BY_KEY = {"prompt": "/v1/completions", "input": "/v1/embeddings", "query": "/v1/rerank"}
 
 
 class _DuplicateIdError(InputError):
@@ -98,10 +102,10 @@ class _BatchRunner:
             entry = line.parse()
             result["custom_id"] = entry.get("custom_id")
             self._check_id_is_unique(result["custom_id"], line.number)
-            result["response"] = await self._generate(entry)
+            result["response"] = await self._answer(entry)
         except (LlmdeployError, ValidationError) as error:
-            if self._llm.engine.failure:  # The line is not at fault, and all later ones would fail.
-                raise self._llm.engine.failure from None
+            if failure := self._llm.engine_loop.failure:  # The line is not at fault.
+                raise failure from None
             details = error_body(error)["error"]
             code = details["code"] or details["type"]
             if isinstance(error, _DuplicateIdError):
@@ -115,24 +119,43 @@ class _BatchRunner:
         if custom_id is not None and first_line != line_number:
             raise _DuplicateIdError(f"its custom_id is already that of line {first_line}")
 
-    async def _generate(self, entry: Json) -> Json:
+    async def _answer(self, entry: Json) -> Json:
         if "body" in entry:
             body = entry["body"]
         else:  # A line may also be a bare request body.
             body = {key: value for key, value in entry.items() if key not in _ENVELOPE_KEYS}
-        is_completion = isinstance(body, dict) and "prompt" in body
-        url = str(entry.get("url", "/v1/completions" if is_completion else "/v1/chat/completions"))
+        url = str(entry.get("url", _default_url(body)))
+        if url in POOLING_ROUTES:
+            return await self._pool(POOLING_ROUTES[url].model_validate(body))
         if url not in GENERATE_ROUTES:
-            raise InputError(f"url must be one of {', '.join(GENERATE_ROUTES)}")
-        request = GENERATE_ROUTES[url].model_validate(body)
+            raise InputError(f"url must be one of {', '.join(GENERATE_ROUTES | POOLING_ROUTES)}")
+        return await self._generate(GENERATE_ROUTES[url].model_validate(body))
+
+    async def _pool(self, body: PoolingBody) -> Json:
+        request = await asyncio.to_thread(body.create_request, self._llm)
+        self._llm.pooler.engine.submit(request)
+        await asyncio.wrap_future(request.future)
+        return _response(new_id(""), body.response(request, self._llm.plan.name))
+
+    async def _generate(self, request: GenerateRequest) -> Json:
         job = await asyncio.to_thread(request.create_job, self._llm)
         try:
             job.start()
-            response_text = "".join(encode_json(await request.full_response(job)))
-            return {"status_code": 200, "request_id": job.id, "body": json.loads(response_text)}
+            return _response(job.id, await request.full_response(job))
         finally:
             job.cancel()
             job.release()
+
+
+def _default_url(body: object) -> str:
+    """A line without a URL is told by its keys."""
+    keys = body if isinstance(body, dict) else {}
+    return next((url for key, url in _URL_BY_KEY.items() if key in keys), "/v1/chat/completions")
+
+
+def _response(request_id: str, body: object) -> Json:
+    text = "".join(encode_json(body))
+    return {"status_code": 200, "request_id": request_id, "body": json.loads(text)}
 
 
 async def _next_line(lines: Iterator[InputLine]) -> InputLine | None:

@@ -1,8 +1,8 @@
 """The life of a POST request: it is read, admitted, answered whole or as a stream, and logged."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from llmdeploy.engine.pooling_queue import PoolingRequest
 from llmdeploy.errors import LlmdeployError
 from llmdeploy.llm.api import LLM
 from llmdeploy.progress import log
@@ -22,6 +23,7 @@ from llmdeploy.serve.job import Job
 from llmdeploy.serve.json_body import parse_json
 from llmdeploy.serve.metrics import Metrics
 from llmdeploy.serve.protocols.base_request import GenerateRequest
+from llmdeploy.serve.protocols.pooling import PoolingBody
 from llmdeploy.serve.response_writer import ResponseWriter
 from llmdeploy.text.json_values import Json
 
@@ -37,6 +39,7 @@ _EVENT_STREAM_HEADERS = [
 # holds the parsed body and the conversation, and one to the tokenizer holds a result such as ids.
 _GENERATE_BYTES_PER_BODY_BYTE = 3
 _TOKENIZER_BYTES_PER_BODY_BYTE = 4
+_BYTES_PER_POOLED_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -59,23 +62,14 @@ class GenerateEndpoint:
                 request, job = await self.body_reader.process(Request(scope, receive), prepare)
                 cleanup.callback(job.cancel)
                 job.start(reservation)
-                # After the body, `receive` returns only when the client disconnects.
-                disconnect = asyncio.ensure_future(receive())
-                disconnect.add_done_callback(lambda _: job.cancel())
-                cleanup.callback(disconnect.cancel)
+                cleanup.enter_context(_watching_for_disconnect(receive, job.cancel))
                 if request.stream:
                     status = await _send_event_stream(request, job, writer)
                 else:
                     await writer.send_json(await request.full_response(job))
                     status = 200
-        except ConnectionAbortedError, ClientDisconnect:
-            if not writer.started:
-                await Response(status_code=_CLIENT_CLOSED_REQUEST)(scope, receive, send)
         except Exception as error:
-            response = error_response(_log_if_unexpected(error))
-            status = response.status_code
-            if not writer.started:  # Otherwise uvicorn closes the connection.
-                await response(scope, receive, send)
+            status = await _send_failure(error, writer, scope, receive, send)
         finally:
             self.metrics.record(scope["path"], status, job.usage() if job else None)
             if job:
@@ -101,6 +95,50 @@ class GenerateEndpoint:
 
 
 @dataclass(frozen=True)
+class PoolingEndpoint:
+    """An ASGI endpoint that embeds or reranks. A request takes one place in the queue."""
+
+    llm: LLM
+    body_class: type[PoolingBody]
+    body_reader: BodyReader
+    admission: AdmissionController
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = _CLIENT_CLOSED_REQUEST
+        request: PoolingRequest | None = None
+        writer = ResponseWriter(send)
+        try:
+            with Reservation(self.admission) as reservation:
+                prepare = partial(self._prepare, reservation)
+                body, request = await self.body_reader.process(Request(scope, receive), prepare)
+                self.llm.pooler.engine.submit(request)
+                finished = asyncio.wrap_future(request.future)
+                with _watching_for_disconnect(receive, finished.cancel):
+                    await asyncio.wait([finished])
+                if finished.cancelled():
+                    raise ClientDisconnect
+                finished.result()
+                await writer.send_json(body.response(request, self.llm.plan.name))
+                status = 200
+        except Exception as error:
+            status = await _send_failure(error, writer, scope, receive, send)
+        finally:
+            self.metrics.record_pooling(scope["path"], status, request)
+
+    def _prepare(
+        self, reservation: Reservation, data: bytearray
+    ) -> tuple[PoolingBody, PoolingRequest]:
+        """Runs on a worker thread."""
+        reservation.reserve_sequences(1)
+        body = self.body_class.model_validate(parse_json(data))
+        request = body.create_request(self.llm)
+        nbytes = _GENERATE_BYTES_PER_BODY_BYTE * len(data) + 2 * request.outputs.nbytes
+        reservation.reserve_prompt_bytes(nbytes + _BYTES_PER_POOLED_TOKEN * request.num_tokens)
+        return body, request
+
+
+@dataclass(frozen=True)
 class TokenizerEndpoint:
     """An ASGI endpoint that needs only the tokenizer, and so takes no place in the queue."""
 
@@ -118,6 +156,30 @@ class TokenizerEndpoint:
 
             response = await self.body_reader.process(Request(scope, receive), handle)
             await ResponseWriter(send).send_json(response)
+
+
+@contextmanager
+def _watching_for_disconnect(receive: Receive, cancel: Callable[[], object]) -> Iterator[None]:
+    """After the body, `receive` returns only when the client disconnects."""
+    disconnect = asyncio.ensure_future(receive())
+    disconnect.add_done_callback(lambda _: cancel())
+    try:
+        yield
+    finally:
+        disconnect.cancel()
+
+
+async def _send_failure(
+    error: Exception, writer: ResponseWriter, scope: Scope, receive: Receive, send: Send
+) -> int:
+    """Returns the status for the log."""
+    if isinstance(error, ConnectionAbortedError | ClientDisconnect):
+        response = Response(status_code=_CLIENT_CLOSED_REQUEST)
+    else:
+        response = error_response(_log_if_unexpected(error))
+    if not writer.started:  # Otherwise uvicorn closes the connection.
+        await response(scope, receive, send)
+    return response.status_code
 
 
 async def _send_event_stream(request: GenerateRequest, job: Job, writer: ResponseWriter) -> int:

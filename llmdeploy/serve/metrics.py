@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from llmdeploy.engine.pooling_queue import PoolingRequest
 from llmdeploy.llm.api import LLM
 from llmdeploy.progress import log
 from llmdeploy.serve.job import Usage
@@ -37,6 +38,10 @@ class Metrics:
             registry=self.registry,
         )
 
+        if not llm.plan.model.pooling_head:
+            self._add_scheduler_gauges(llm)
+
+    def _add_scheduler_gauges(self, llm: LLM) -> None:
         gauge = self._add_gauge
         plan = llm.plan
         stats = llm.engine.scheduler.stats
@@ -58,6 +63,15 @@ class Metrics:
 
     def _add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(name, description, namespace=_NAMESPACE, registry=self.registry).set_function(read)
+
+    def record_pooling(self, path: str, status: int, request: PoolingRequest | None) -> None:
+        """As `record`, for embeddings and reranking."""
+        if request is None or status != 200:
+            self.record(path, status, None)
+            return
+        self._requests.labels(path, status).inc()
+        self._prompt_tokens.inc(request.num_tokens)
+        log.info("%s 200: %d texts, %d tokens", path, len(request.texts), request.num_tokens)
 
     def record(self, path: str, status: int, usage: Usage | None) -> None:
         """Counts and logs a request that has ended. It has no usage if it was refused early."""

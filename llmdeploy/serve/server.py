@@ -67,7 +67,7 @@ class _Server(uvicorn.Server):
 
     def __init__(self, config: uvicorn.Config, llm: LLM) -> None:
         super().__init__(config)
-        self._engine = llm.engine
+        self._engine = llm.engine_loop
         self._trimmer = MemoryTrimmer()
 
     def drain(self, *_: object) -> None:

@@ -28,10 +28,13 @@ KernelFamily = Literal["pallas", "gemm", "cpu", "xla"]  # These are the families
 WeightsMode = Literal["stored", "random"]
 SpeculationType = Literal["ngram", "draft", "mtp"]
 SplitMode = Literal["layer", "tensor", "expert"]
+RopeScalingType = Literal["none", "linear", "yarn"]
+Pooling = Literal["mean", "cls", "last", "rank"]
 HUB_PREFIX = "hf://"  # A source that starts with this is a repository on the Hugging Face hub.
 DEFAULT_PORT = 8080
 # `import` and `export` write this as `api_key_env` where a server needs a key and names none.
 DEFAULT_API_KEY_VARIABLE = "LLMDEPLOY_API_KEY"
+MAX_ADAPTERS = 16
 MAX_PARALLEL = 256
 MAX_PLACEMENT_RULES = 256
 MAX_DRAFT_TOKENS = 32
@@ -51,6 +54,33 @@ def _upper_case(text: str) -> str:
     return text.strip().upper()
 
 
+# `model.rope` replaces the file's RoPE scaling, most often to reach a longer context.
+class RopeScaling(StrictModel):
+    scaling: Annotated[RopeScalingType, one_of_literal(RopeScalingType)] | None = Field(
+        None, description="Default: the file's"
+    )
+    factor: float | None = Field(None, ge=1, le=1024, description="Stretches the context")
+    original_context: TokenCount | None = Field(
+        None, description="Before scaling. Default: the file's"
+    )
+    base: float | None = Field(None, gt=1, le=1e12, description="Theta. Default: the file's")
+
+    @model_validator(mode="after")
+    def _check_factor(self) -> RopeScaling:
+        if self.scaling in ("linear", "yarn") and not self.factor:
+            raise ValueError(f"scaling: {self.scaling} needs a factor")
+        if self.scaling == "none" and self.factor:
+            raise ValueError("scaling: none takes no factor")
+        return self
+
+
+# An item of `model.adapters` is a LoRA, which is added to the model's weights as they run.
+class Adapter(StrictModel):
+    source: str = Field(min_length=1, description="A .gguf file or a PEFT folder, as model.source")
+    revision: str | None = Field(None, description="A branch, tag or commit of an hf:// source")
+    scale: float = Field(1.0, ge=-100, le=100, description="Multiplies the adapter's own scale")
+
+
 # The `model` section says where the files are.
 class Model(StrictModel):
     source: str = Field(
@@ -62,6 +92,11 @@ class Model(StrictModel):
     )
     projector: str | None = Field(None, min_length=1, description="A GGUF file, for image input")
     image_tokens: int | None = Field(None, ge=1, le=16384, description="The most for one image")
+    adapters: tuple[Adapter, ...] = Field((), max_length=MAX_ADAPTERS)
+    rope: RopeScaling | None = None
+    pooling: Annotated[Pooling, one_of_literal(Pooling)] | None = Field(
+        None, description="Makes it an embedding model or a reranker. Default: the file's"
+    )
 
     @model_validator(mode="after")
     def _check_revision(self) -> Model:

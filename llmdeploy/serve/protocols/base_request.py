@@ -109,6 +109,7 @@ class GenerateRequest(StructuredOutputFields):
 
     def create_job(self, llm: LLM, api_key_index: int | None = None) -> Job:
         """This renders, tokenizes and compiles grammars, so it must not run on the event loop."""
+        llm.check_generates()
         options = self._to_options(llm, api_key_index)
         return Job(llm, self.prompts(llm), options, self.n)
 
