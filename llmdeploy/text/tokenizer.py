@@ -1,39 +1,32 @@
-"""The tokenizer that a GGUF file describes: SentencePiece, byte-level BPE, or Gemma 4's BPE."""
+"""The tokenizer that a GGUF file describes."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
-import tokenizers
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
-from tokenizers import Regex, models, pre_tokenizers
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
+from llmdeploy.progress import log
 from llmdeploy.text.control_tokens import ESCAPE_MARK, escape_control_tokens
 from llmdeploy.text.json_values import replace_lone_surrogates
-from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
+from llmdeploy.text.special_tokens import SpecialTokens
+from llmdeploy.text.subword_models import build_subword_model
+from llmdeploy.text.vocabulary import (
+    SENTENCEPIECE_SPACE,
+    TokenizerKind,
+    Vocabulary,
+    check_tokenizer,
+)
 
-_METADATA_PREFIX = "tokenizer.ggml."
-# These are the supported values of `tokenizer.ggml.model`.
-_SENTENCEPIECE = "llama"
-_BYTE_LEVEL_BPE = "gpt2"
-_GEMMA4 = "gemma4"
-
-_SENTENCEPIECE_SPACE = "▁"
 # Byte-level BPE writes each byte as one printable character.
 _BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
-
-# Each of these ends a turn if the vocabulary has it. llama.cpp calls them EOG tokens.
-_END_OF_TURN_TOKENS = {
-    "</s>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
-    "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>",
-    "[EOS]", "[EOT]", "<EOT>", "<|EOT|>", "<｜end▁of▁sentence｜>",
-}  # fmt: skip
-# gpt-oss separates its reasoning from its answer with these, so they end no turn and stay visible.
-_HARMONY_TOKENS = {"<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"}
+# Phi-3's special tokens swallow the white space after them, except for these. No GGUF key says so.
+_PHI3_TOKENS_THAT_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+_RERANK_FIELD = re.compile(r"\{(query|document)\}")
 
 
 class Tokenizer:
@@ -48,127 +41,39 @@ class Tokenizer:
     control_pattern: re.Pattern[str]  # It matches the text of any reserved token.
 
     def __init__(self, header: Header) -> None:
-        self._file_name = header.name
-        self._metadata = {
-            key.removeprefix(_METADATA_PREFIX): value
-            for key, value in header.metadata.items()
-            if key.startswith(_METADATA_PREFIX)
-        }
-        self._kind = self._metadata.get("model")
-        if self._kind not in (_SENTENCEPIECE, _BYTE_LEVEL_BPE, _GEMMA4):
-            raise InputError(f"{header.name}: the tokenizer '{self._kind}' is not supported")
+        check_tokenizer(header)
         # The source of the chat template. It is empty if the model has none.
         self.chat_template = str(header.metadata.get("tokenizer.chat_template", ""))
+        self._rerank_template = str(header.metadata.get("tokenizer.chat_template.rerank", ""))
         try:
-            self._read_vocabulary()
-            self._build_encoder()
-            self._classify_special_tokens()
-        except InputError:
-            raise
+            vocabulary = Vocabulary(header)
+            self._subword_model = build_subword_model(vocabulary)
+            self._special = SpecialTokens(vocabulary, self.chat_template + self._rerank_template)
+            self.max_token_length = max(map(len, vocabulary.texts))
         except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
             raise InputError(f"{header.name}: its tokenizer is damaged ({error!r:.200})") from None
-
-    def _read_vocabulary(self) -> None:
-        metadata = self._metadata
-        self.token_texts = [token.decode(errors="replace") for token in metadata["tokens"]]
-        types = metadata.get("token_type", [TokenType.NORMAL] * len(self.token_texts))
-        self._token_types = list(map(int, types))
-        self._ids = {text: token for token, text in enumerate(self.token_texts)}
-        # A SentencePiece file may leave these three out.
-        is_sentencepiece = self._kind == _SENTENCEPIECE
-        self.bos_id = metadata.get("bos_token_id", 1 if is_sentencepiece else None)
-        self.eos_id = metadata.get("eos_token_id", 2 if is_sentencepiece else None)
-        adds_space = is_sentencepiece and metadata.get("add_space_prefix", True)
-        self._text_prefix = " " if adds_space else ""
-
-    def _build_encoder(self) -> None:
-        if self._kind == _BYTE_LEVEL_BPE:
-            self._encoder, default_adds_bos = self._byte_level_encoder()
-            self._adds_bos = self._metadata.get("add_bos_token", default_adds_bos)
-        elif self._kind == _SENTENCEPIECE:
-            self._encoder = self._byte_fallback_encoder(self._merges_from_scores())
-            self._adds_bos = self._metadata.get("add_bos_token", True)
-        else:
-            self._encoder = self._byte_fallback_encoder(self._stored_merges())
-            self._adds_bos = True  # Gemma 4 needs a BOS, although its early files say otherwise.
-
-    def _byte_level_encoder(self) -> tuple[Any, bool]:
-        """Also returns whether models of this family usually start with a BOS."""
-        name = self._metadata.get("pre")
-        if name not in PRE_TOKENIZERS:
-            raise InputError(
-                f"{self._file_name}: the pre-tokenizer '{name}' is not supported; "
-                f"llmdeploy knows {', '.join(PRE_TOKENIZERS)}"
+        self._vocabulary = vocabulary
+        settings = vocabulary.settings
+        if vocabulary.kind is TokenizerKind.BYTE_LEVEL_BPE and "pre" not in settings:
+            log.warning(
+                "%s names no pre-tokenizer, so text may be split unlike in its training",
+                header.name,
             )
-        family = PRE_TOKENIZERS[name]
-        model = models.BPE(
-            self._ids, self._stored_merges(), ignore_merges=family.ignore_merges, byte_level=True
-        )
-        encoder = tokenizers.Tokenizer(model)
-        splits = [pre_tokenizers.Split(Regex(pattern)) for pattern in family.patterns]
-        encoder.pre_tokenizer = pre_tokenizers.Sequence(splits)
-        return encoder.compile(), family.adds_bos
 
-    def _byte_fallback_encoder(self, merges: list[tuple[str, str]]) -> Any:
-        return tokenizers.Tokenizer(models.BPE(self._ids, merges, byte_fallback=True)).compile()
+        self.token_texts = vocabulary.texts
+        self.bos_id = settings.get("bos_token_id")
+        self.eos_id = settings.get("eos_token_id")
+        self.end_of_turn_ids = self._special.end_of_turn_ids
+        self.reserved_ids = self._special.reserved_ids
+        self.control_pattern = self._special.reserved_pattern
+        self._added_bos = vocabulary.added_ids("add_bos_token", "bos_token_id")
+        self._added_eos = vocabulary.added_ids("add_eos_token", "eos_token_id")
+        self._added_sep = vocabulary.added_ids("add_sep_token", "seperator_token_id")
 
-    def _stored_merges(self) -> list[tuple[str, str]]:
-        """Some files hold merges of tokens that they lack. These never apply, and are left out."""
-        ids = self._ids
-        merges = []
-        for merge in self._metadata["merges"]:
-            left, _, right = merge.decode(errors="replace").partition(" ")
-            if left in ids and right in ids and left + right in ids:
-                merges.append((left, right))
-        return merges
-
-    def _merges_from_scores(self) -> list[tuple[str, str]]:
-        """SentencePiece joins the two neighbours whose union has the best score.
-
-        That is the same as BPE with every possible merge, in the order of the scores.
-        """
-        ids = self._ids
-        scores = self._metadata["scores"].tolist()
-        best_first = sorted(
-            self._texts_with_type(TokenType.NORMAL),
-            key=lambda text: (-scores[ids[text]], -len(text), text),
-        )
-        return [
-            (text[:split], text[split:])
-            for text in best_first
-            for split in range(len(text) - 1, 0, -1)
-            if text[:split] in ids and text[split:] in ids
-        ]
-
-    def _classify_special_tokens(self) -> None:
-        ids = self._ids
-        control = self._texts_with_type(TokenType.CONTROL, TokenType.UNKNOWN)
-        user_defined = self._texts_with_type(TokenType.USER_DEFINED)
-        harmony = _HARMONY_TOKENS & ids.keys() if "<|return|>" in ids else set()
-
-        end_of_turn = (_END_OF_TURN_TOKENS - harmony) & ids.keys()
-        if "<|tool_response>" in end_of_turn:  # In Gemma 4, </s> is only an HTML tag.
-            end_of_turn.discard("</s>")
-        declared_ids = [self.eos_id, *map(self._metadata.get, ("eot_token_id", "eom_token_id"))]
-        self.end_of_turn_ids = {token for token in declared_ids if token is not None}
-        self.end_of_turn_ids.update(ids[text] for text in end_of_turn)
-        self._hidden_ids = {ids[text] for text in (control | end_of_turn) - harmony}
-
-        # A user-defined token such as <think> is structure too, if the chat template writes it.
-        markup = {
-            text
-            for text in user_defined
-            if text[0] + text[-1] in ("<>", "[]") and text in self.chat_template
-        }
-        reserved = control | end_of_turn | markup | harmony
-        self.reserved_ids = {ids[text] for text in reserved}
-        self.control_pattern = _pattern_for_any(reserved)
-        self._special_pattern = _pattern_for_any(user_defined | reserved)
-        self.max_token_length = max(map(len, self.token_texts))
-
-    def _texts_with_type(self, *types: TokenType) -> set[str]:
-        pairs = zip(self.token_texts, self._token_types, strict=True)
-        return {text for text, token_type in pairs if token_type in types and text}
+        is_sentencepiece = vocabulary.kind is TokenizerKind.SENTENCEPIECE
+        self._text_prefix = " " if is_sentencepiece and settings["add_space_prefix"] else ""
+        self._strips_after_special = is_sentencepiece and header.architecture == "phi3"
+        self._composes_accents = settings.get("normalizer.nfc", False)
 
     @property
     def bos_token(self) -> str:
@@ -181,35 +86,87 @@ class Tokenizer:
     def encode_prompt(self, text: str) -> list[int]:
         """Works like `encode`, but starts with exactly one BOS if the model needs one."""
         ids = self.encode(text)
-        if self._adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            return [self.bos_id, *ids]
-        return ids
+        return ids if ids[:1] == self._added_bos else self._added_bos + ids
+
+    def encode_input(self, text: str, max_tokens: int | None = None) -> list[int]:
+        """An embedding model's input. With `max_tokens`, the text is cut to fit among its marks."""
+        ids = self.encode(text)
+        if max_tokens is not None:
+            del ids[_room_for_text(max_tokens, len(self._added_bos + self._added_eos)) :]
+        return self._added_bos + ids + self._added_eos
+
+    def encode_pair(
+        self, query: str, document: str, max_tokens: int | None = None
+    ) -> tuple[list[int], int]:
+        """A reranker's input, and the index at which token type 1 starts, or else its length.
+
+        With `max_tokens`, the longer text is cut first.
+        """
+        if self._rerank_template:
+            ids = self._encode_rerank_prompt(query, document, max_tokens)
+            return ids, len(ids)
+        first = self.encode(query)
+        second = self.encode(document)
+        separator = self._added_eos + self._added_sep
+        if max_tokens is not None:
+            room = _room_for_text(max_tokens, len(self._added_bos + separator + self._added_eos))
+            first, second = _cut_longest_first(first, second, room)
+        first = self._added_bos + first + separator
+        ids = first + second + self._added_eos
+        has_token_types = (
+            self._vocabulary.kind is TokenizerKind.WORDPIECE
+            and self._vocabulary.settings["token_type_count"] > 1
+        )
+        return ids, len(first) if has_token_types else len(ids)
+
+    def _encode_rerank_prompt(self, query: str, document: str, max_tokens: int | None) -> list[int]:
+        ids = self._fill_rerank_template(query, document)
+        if max_tokens is None or len(ids) <= max_tokens:
+            return ids
+        room = _room_for_text(max_tokens, len(self._fill_rerank_template("", "")))
+        first, second = (
+            self.encode(self.escape_control_tokens(text)) for text in (query, document)
+        )
+        # A text's tokens merge with the template's at its edges, so one cut may not be enough.
+        while True:
+            first, second = _cut_longest_first(first, second, room)
+            ids = self._fill_rerank_template(self._cut_text(first), self._cut_text(second))
+            if len(ids) <= max_tokens:
+                return ids
+            room = max(0, len(first + second) - (len(ids) - max_tokens))
+
+    def _fill_rerank_template(self, query: str, document: str) -> list[int]:
+        texts = {"query": query, "document": document}
+        prompt = _RERANK_FIELD.sub(
+            lambda field: self.escape_control_tokens(texts[field[1]]), self._rerank_template
+        )
+        return self.encode(prompt)
+
+    def _cut_text(self, ids: list[int]) -> str:
+        """The text of ids that may end in the middle of a character."""
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="ignore")
+        return text.removeprefix(self._text_prefix)
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS. The text of a special token becomes that token, unless it is escaped."""
-        ids: list[int] = []
-        for i, part in enumerate(self._special_pattern.split(replace_lone_surrogates(text))):
-            is_special_token = i % 2 == 1
-            if is_special_token:
-                ids.append(self._ids[part])
-            elif part := part.replace(ESCAPE_MARK, ""):
-                ids += self.encode_ordinary(self._text_prefix + part)
+        parts = self._special.pattern.split(replace_lone_surrogates(text))
+        ids = self._encode_between_special_tokens(parts[0])
+        for special, following in zip(parts[1::2], parts[2::2], strict=True):
+            ids.append(self._vocabulary.ids[special])
+            if self._strips_after_special and special not in _PHI3_TOKENS_THAT_KEEP_SPACE:
+                following = following.lstrip()
+            ids += self._encode_between_special_tokens(following)
         return ids
+
+    def _encode_between_special_tokens(self, text: str) -> list[int]:
+        text = text.replace(ESCAPE_MARK, "")
+        if self._composes_accents:
+            text = unicodedata.normalize("NFC", text)
+        return self.encode_ordinary(self._text_prefix + text) if text else []
 
     def encode_ordinary(self, text: str) -> list[int]:
         """Encodes text without looking for special tokens, and adds neither a BOS nor a space."""
-        if self._kind != _BYTE_LEVEL_BPE:
-            text = text.replace(" ", _SENTENCEPIECE_SPACE)
-        if self._kind != _GEMMA4:
-            return self._encoder.encode(text).ids
-        # A run of line breaks that is a token stays whole, whatever the merges would make of it.
-        ids = []
-        for part in re.split(r"(\n+)", text):
-            if part.startswith("\n") and part in self._ids:
-                ids.append(self._ids[part])
-            elif part:
-                ids += self._encoder.encode(part).ids
-        return ids
+        return self._subword_model(text)
 
     def escape_control_tokens(self, text: str) -> str:
         """Makes `encode` treat control tokens in the text as ordinary text."""
@@ -226,24 +183,38 @@ class Tokenizer:
         """The bytes that a token stands for, which need not be whole UTF-8 characters."""
         if token >= len(self.token_texts):  # A model may pad its vocabulary.
             return b""
-        token_type = self._token_types[token]
-        if token_type == TokenType.UNUSED or (token in self._hidden_ids and not show_control):
+        token_type = self._vocabulary.types[token]
+        is_hidden = token in self._special.hidden_ids and not show_control
+        if token_type == TokenType.UNUSED or is_hidden:
             return b""
         text = self.token_texts[token]
         if token_type == TokenType.BYTE:
             return bytes.fromhex(text[3:5])  # It is spelled like <0x0A>.
         if token_type != TokenType.NORMAL:
             return text.encode()
-        if self._kind != _BYTE_LEVEL_BPE:
-            return text.replace(_SENTENCEPIECE_SPACE, " ").encode()
+        if self._vocabulary.kind is not TokenizerKind.BYTE_LEVEL_BPE:
+            return text.replace(SENTENCEPIECE_SPACE, " ").encode()
         return b"".join(
             bytes([_BYTE_BY_SYMBOL[symbol]]) if symbol in _BYTE_BY_SYMBOL else symbol.encode()
             for symbol in text
         )
 
 
-def _pattern_for_any(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that captures the longest of `texts` at a position, and nothing else."""
-    longest_first = sorted(texts, key=lambda text: (-len(text), text))
-    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"
-    return re.compile(f"({alternatives})")
+def _room_for_text(max_tokens: int, num_fixed_tokens: int) -> int:
+    if max_tokens < num_fixed_tokens:
+        raise InputError(
+            f"an input cannot be cut to {max_tokens} tokens: "
+            f"this model adds {num_fixed_tokens} of its own"
+        )
+    return max_tokens - num_fixed_tokens
+
+
+def _cut_longest_first(
+    first: list[int], second: list[int], room: int
+) -> tuple[list[int], list[int]]:
+    """As in transformers, the shorter text keeps up to half of the room, rounded down."""
+    if len(first) > len(second):
+        second = second[: room // 2]
+        return first[: room - len(second)], second
+    first = first[: room // 2]
+    return first, second[: room - len(first)]

@@ -1,6 +1,7 @@
-"""Two tools, one call as each tool-call format writes it, and helpers to handle them."""
+"""Varied text, two tools, one call as each tool-call format writes it, and helpers for them."""
 
 import json
+import random
 from dataclasses import replace
 
 from gguf import TokenType
@@ -55,6 +56,15 @@ OUTPUTS = {
     LLAMA: f'{{"name": "get.weather", "parameters": {ARGUMENTS_JSON}}}',
 }
 FORMAT_IDS = ["harmony", "deepseek", "kimi", "gemma", "xml", "json", "llama"]
+FRAGMENTS = (  # noqa: SIM905
+    "the| | |  |   |\n|\n\n|\r\n|\t|Hello|world|HTTPServer|it's|WE'LL|1|23|4567|3.14|...|?!|(x)|/|"
+    "é|Straße|日本語|привет|🦙|e\u0301|\u00a0|½|_|<b>|$+^|한글|ひらがな|，。|١٢٣|.get|camelCase"
+).split("|")
+
+
+def generated_text(seed, without=()):
+    fragments = [fragment for fragment in FRAGMENTS if fragment not in without]
+    return "".join(random.Random(seed).choices(fragments, k=1500))
 
 
 def parse_chunks(call_format, chunks, start="undecided"):

@@ -1,6 +1,5 @@
 """The tokenizer, against published vocabularies and llama.cpp."""
 
-import random
 import subprocess
 from dataclasses import replace
 
@@ -13,17 +12,7 @@ from llmdeploy import InputError
 from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
 from llmdeploy.text.tokenizer import Tokenizer
 from tests.kit.editing import header_of, rewrite
-from tests.text.samples import TINY_VOCAB_SIZE, with_control_tokens
-
-FRAGMENTS = (  # noqa: SIM905
-    "the| | |  |   |\n|\n\n|\r\n|\t|Hello|world|HTTPServer|it's|WE'LL|1|23|4567|3.14|...|?!|(x)|/|"
-    "é|Straße|日本語|привет|🦙|e\u0301|\u00a0|½|_|<b>|$+^|한글|ひらがな|，。|١٢٣|.get|camelCase"
-).split("|")
-
-
-def generated_text(seed, without=()):
-    fragments = [fragment for fragment in FRAGMENTS if fragment not in without]
-    return "".join(random.Random(seed).choices(fragments, k=1500))
+from tests.text.samples import FRAGMENTS, TINY_VOCAB_SIZE, generated_text, with_control_tokens
 
 
 def llama_cpp_ids(program, model, text, folder):
