@@ -13,7 +13,13 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from llmdeploy.checkpoint.file_names import SHARD_SUFFIX
 from llmdeploy.checkpoint.folders import Folder
-from llmdeploy.checkpoint.header import GIT_LFS_POINTER, Header, TensorInfo, block_size
+from llmdeploy.checkpoint.header import (
+    GIT_LFS_POINTER,
+    Header,
+    TensorInfo,
+    block_size,
+    without_leading_one,
+)
 from llmdeploy.errors import InputError
 from pallas_kernels.arithmetic import round_up
 
@@ -144,10 +150,8 @@ def _read_tensor_entry(reader: _HeaderReader) -> _TensorEntry:
     block_weights, _ = block_size(type_name)
     if not shape or 0 in shape or shape[-1] % block_weights:
         raise _DamagedFileError(f"{name:.80} has the shape {shape}, which {type_name} cannot hold")
-    # A leading 1 is dropped, so that [1, n] is a vector. Three dimensions may be a single expert.
-    if len(shape) in (2, 4) and shape[0] == 1:
-        shape = shape[1:]
-    return _TensorEntry(name, shape, type_name, offset=reader.read_scalar(_UINT64))
+    offset = reader.read_scalar(_UINT64)
+    return _TensorEntry(name, without_leading_one(shape), type_name, offset)
 
 
 class _HeaderReader:

@@ -48,6 +48,11 @@ class Header:
         return str(self.metadata.get("general.architecture"))
 
 
+def without_leading_one(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In a header, [1, n] is a vector. Three dimensions stay, as they may be a single expert."""
+    return shape[1:] if len(shape) in (2, 4) and shape[0] == 1 else shape
+
+
 def block_size(type_name: str) -> tuple[int, int]:
     """Returns the number of weights and the number of bytes in one block of a GGML type."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]

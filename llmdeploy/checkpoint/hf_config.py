@@ -1,136 +1,115 @@
-"""Reads the config.json of a Hugging Face checkpoint, and translates it to GGUF's metadata."""
+"""Reads the config.json of a Hugging Face checkpoint, and the other JSON files beside it."""
 
 import json
-import math
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
-import numpy as np
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from llmdeploy.checkpoint.folders import Folder
 from llmdeploy.errors import InputError
 
 CONFIG_FILE = "config.json"
-# This maps each supported `model_type` to GGUF's `general.architecture`.
-_GGUF_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-# Any other value of these keys is refused. None stands for a key that is left out.
-_SUPPORTED_VALUES = {
-    "model_type": tuple(_GGUF_ARCHITECTURES),
-    "hidden_act": ("silu", None),
-    "partial_rotary_factor": (1, None),
-    "quantization_config": (None,),
-}
+_COUNT = TypeAdapter[int](Annotated[int, Field(ge=0, lt=2**31)])
+_SIZE = TypeAdapter[int](Annotated[int, Field(gt=0, lt=2**31)])
+_NUMBER = TypeAdapter[float](Annotated[float, Field(ge=0, allow_inf_nan=False)])
+_POSITIVE_NUMBER = TypeAdapter[float](Annotated[float, Field(gt=0, allow_inf_nan=False)])
+_NUM_LAYERS = TypeAdapter[int](Annotated[int, Field(gt=0, le=1024)])
 
 
-class RopeConfig(BaseModel):
-    """The map under `rope_parameters`, or under its older name `rope_scaling`."""
+@dataclass(frozen=True)
+class HfConfig:
+    """Typed access to a JSON object. A key that is null counts as left out.
 
-    rope_type: str | None = None
-    type: str | None = None  # This is the older name of rope_type.
-    rope_theta: PositiveFloat | None = None
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
+    A key without a default must be present. A size or a number may be 0 only if its default is.
+    """
 
+    values: Mapping[str, Any]
+    name: str  # Messages call it this.
 
-class HfConfig(BaseModel):
-    """The keys of config.json that matter here, with the defaults of transformers' LlamaConfig."""
+    def refusal(self, reason: str) -> InputError:
+        return InputError(f"{self.name}: {reason}")
 
-    model_type: str
-    sliding_window: int | None = None
-    use_sliding_window: bool = True
-    tie_word_embeddings: bool | None = None
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: int = Field(gt=0, le=1024)
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 1e4
-    rope_scaling: RopeConfig | None = None
-    rope_parameters: RopeConfig | None = None
-
-    @property
-    def gguf_architecture(self) -> str:
-        return _GGUF_ARCHITECTURES[self.model_type]
-
-    @property
-    def resolved_head_dim(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def rope(self) -> RopeConfig:
-        """The RoPE settings, with `rope_type` and `rope_theta` filled in from wherever they are."""
-        stated = self.rope_parameters or self.rope_scaling or RopeConfig()
-        return stated.model_copy(
-            update={
-                "rope_type": stated.rope_type or stated.type or "default",
-                "rope_theta": stated.rope_theta or self.rope_theta,
-            }
+    def unsupported(self, key: str) -> InputError:
+        return self.refusal(
+            f"{key} {self.get(key)!r:.60} is not supported from safetensors; "
+            "use a GGUF file of this model"
         )
 
-    def rope_divisors(self) -> np.ndarray:
-        """Returns Llama 3.1's RoPE scaling as GGUF stores it: a divisor for each frequency.
+    def get(self, key: str, default: object = None) -> Any:
+        """Returns an unchecked value."""
+        value = self.values.get(key)
+        return default if value is None else value
 
-        A frequency that completes few rotations within the original context is divided by `factor`.
-        One that completes many is kept, and those between are blended.
-        """
-        rope = self.rope
-        head_dim = self.resolved_head_dim
-        assert rope.rope_theta
-        frequencies = rope.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
-        rotations = rope.original_max_position_embeddings * frequencies / math.tau
-        unscaled_share = np.interp(rotations, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-        return (1 / (unscaled_share + (1 - unscaled_share) / rope.factor)).astype(np.float32)
+    def with_defaults(self, defaults: Mapping[str, Any]) -> HfConfig:
+        stated = {key: value for key, value in self.values.items() if value is not None}
+        return replace(self, values={**defaults, **stated})
 
-    def gguf_metadata(self) -> dict[str, Any]:
-        head_dim = self.resolved_head_dim
-        values: dict[str, Any] = {
-            "block_count": self.num_hidden_layers,
-            "context_length": self.max_position_embeddings,
-            "embedding_length": self.hidden_size,
-            "feed_forward_length": self.intermediate_size,
-            "attention.head_count": self.num_attention_heads,
-            "attention.head_count_kv": self.num_key_value_heads or self.num_attention_heads,
-            "attention.key_length": head_dim,
-            "attention.value_length": head_dim,
-            "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
-            "rope.dimension_count": head_dim,
-            "rope.freq_base": self.rope.rope_theta,
-        }
-        if self.rope.rope_type == "linear":
-            values |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope.factor}
-        architecture = self.gguf_architecture
-        prefixed = {f"{architecture}.{key}": value for key, value in values.items()}
-        return {"general.architecture": architecture} | prefixed
+    def spelling(self, *keys: str) -> str:
+        """Returns the first of a setting's names that is present, or else the first of all."""
+        return next((key for key in keys if self.get(key) is not None), keys[0])
+
+    def require(self, key: str, *supported: object) -> None:
+        """Refuses any other value. The key may be left out."""
+        if self.get(key) not in (None, *supported):
+            raise self.unsupported(key)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return self._checked(key, _COUNT if default == 0 else _SIZE, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self._checked(key, _NUMBER if default == 0 else _POSITIVE_NUMBER, default)
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return self._checked(key, TypeAdapter(bool), default)
+
+    def items[T](self, key: str, item_type: type[T], default: list[T] | None = None) -> list[T]:
+        return self._checked(key, TypeAdapter(list[item_type]), default)  # type: ignore[valid-type]
+
+    def section(self, key: str) -> HfConfig:
+        """Returns the object under a key, which is empty if it is left out."""
+        return HfConfig(self._checked(key, TypeAdapter(dict[str, Any]), {}), f"{self.name}: {key}")
+
+    @property
+    def num_layers(self) -> int:
+        return self._checked("num_hidden_layers", _NUM_LAYERS, None)
+
+    @property
+    def head_dim(self) -> int:
+        return self.size("head_dim", self.size("hidden_size") // self.size("num_attention_heads"))
+
+    def layer_flags(self, key: str, kinds: Mapping[Any, bool], default: list[bool]) -> list[bool]:
+        """Returns a flag for each layer, from a list such as `layer_types`."""
+        if self.get(key) is None:
+            return default
+        stated = self._checked(key, TypeAdapter(list[str | int]), None)
+        if len(stated) != self.num_layers or not set(stated) <= kinds.keys():
+            raise self.unsupported(key)
+        return [kinds[kind] for kind in stated]
+
+    def _checked[T](self, key: str, adapter: TypeAdapter[T], default: T | None) -> T:
+        value = self.get(key, default)
+        if value is None:
+            raise self.refusal(f"{key} is missing")
+        try:
+            return adapter.validate_python(value)
+        except ValidationError as failure:
+            raise self.refusal(f"{key}: {failure.errors()[0]['msg']}") from None
 
 
 def read_hf_config(folder: Folder) -> HfConfig:
-    """Reads config.json, and refuses any setting that the conversion to GGUF would lose."""
-    data = read_json_object(folder, CONFIG_FILE)
-    display_name = folder.display_name(CONFIG_FILE)
-    for key, supported in _SUPPORTED_VALUES.items():
-        if data.get(key) not in supported:
-            raise InputError(
-                f"{display_name}: {key} {data.get(key)!r:.60} is not supported from safetensors; "
-                "use a GGUF file of this model"
-            )
-    try:
-        config = HfConfig.model_validate(data)
-    except ValidationError as failure:
-        error = failure.errors()[0]
-        dotted_key = ".".join(map(str, error["loc"]))
-        raise InputError(f"{display_name}: {dotted_key}: {error['msg']}") from None
-    window = config.sliding_window or 0
-    if config.use_sliding_window and 0 < window < config.max_position_embeddings:
-        raise InputError(f"{display_name}: sliding_window is not supported from safetensors")
-    rope_type = config.rope.rope_type
-    if rope_type not in ("default", "linear", "llama3"):
-        raise InputError(f"{display_name}: RoPE scaling of type {rope_type} is not supported")
-    return config
+    """Reads config.json. A multimodal model's `text_config` is laid over the rest."""
+    config = read_json_config(folder, CONFIG_FILE)
+    text_config = config.section("text_config").with_defaults(config.values)
+    # The LM head belongs to the whole model, and not to its text part.
+    tying = {key: value for key, value in config.values.items() if key == "tie_word_embeddings"}
+    return HfConfig({**text_config.values, **tying}, config.name)
+
+
+def read_json_config(folder: Folder, name: str, *, optional: bool = False) -> HfConfig:
+    is_absent = optional and name not in folder.list_files()
+    return HfConfig({} if is_absent else read_json_object(folder, name), folder.display_name(name))
 
 
 def read_json_object(folder: Folder, name: str) -> dict[str, Any]:

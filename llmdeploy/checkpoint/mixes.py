@@ -6,7 +6,7 @@ A mix has a base type for most matrices, and gives more bits to those whose erro
 from collections.abc import Mapping
 
 from llmdeploy.checkpoint.header import block_size
-from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD, layer_of
+from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD, ROUTER, layer_of
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # This maps each mix to its base type.
@@ -31,6 +31,8 @@ FALLBACK_TYPES = {
     **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *FLOAT_TYPES), "F16"),
 }
 _VALUE_PROJECTIONS = ("attn_v", "attn_qkv", "attn_qkv_gate")
+# These keep their stored types. They are small, and an error in a router changes which experts run.
+_KEPT = (ROUTER, "per_layer_model_proj")
 _MIXTRAL_EXPERTS = 8
 
 
@@ -42,10 +44,13 @@ def type_that_fits(type_name: str, num_columns: int) -> str:
 
 
 def mix_types(mix: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
-    """Returns the type of each matrix in `shapes`, except for the routers of experts."""
+    """Returns the type of each matrix in `shapes`, except for those that keep theirs."""
     base_type = MIX_BASE_TYPES[mix]
     num_layers = 1 + max(layer_of(name) or 0 for name in shapes)
-    output_matrix = LM_HEAD if LM_HEAD in shapes else EMBEDDING
+    # A tied embedding counts as the output, and llama-quantize takes Gemma's second one along.
+    output_matrices = (
+        (LM_HEAD,) if LM_HEAD in shapes else (EMBEDDING, "per_layer_token_embd.weight")
+    )
     value_projections = [name for name in shapes if name.split(".")[-2] in _VALUE_PROJECTIONS]
     value_projections.sort(key=lambda name: layer_of(name) or 0)
     # With eight experts, as in Mixtral, attention is so small a part that it gets more bits.
@@ -54,7 +59,7 @@ def mix_types(mix: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]
     )
 
     def choose_type(name: str) -> str:
-        if name == output_matrix:
+        if name in output_matrices:
             return base_type if mix in ("Q8_0", *FLOAT_TYPES) else "Q6_K"
         if boost_attention and (name in value_projections or "attn_k." in name):
             return "Q8_0"
@@ -80,8 +85,7 @@ def mix_types(mix: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]
             return "Q4_K"
         return base_type
 
-    # A router keeps its stored type. It is tiny, and an error in it changes which experts run.
-    return {name: choose_type(name) for name in shapes if "ffn_gate_inp" not in name}
+    return {name: choose_type(name) for name in shapes if name.split(".")[-2] not in _KEPT}
 
 
 def _sensitive_matrix_type(

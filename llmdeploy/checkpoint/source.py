@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from llmdeploy.checkpoint.conversion.checkpoint import read_checkpoint
 from llmdeploy.checkpoint.file_choice import choose_file, has_choice_on_disk
 from llmdeploy.checkpoint.folders import Folder, find_folders, open_folder
 from llmdeploy.checkpoint.gguf_header import read_gguf
 from llmdeploy.checkpoint.header import Header
-from llmdeploy.checkpoint.safetensors_header import read_safetensors
 from llmdeploy.checkpoint.tensor_types import choose_tensor_types, mix_to_apply
 from llmdeploy.errors import RecipeError
 from llmdeploy.spec.recipe import HUB_PREFIX, Recipe
@@ -38,7 +38,7 @@ class Source:
 
 def _read_header(source: Source) -> Header:
     folder = source.folder()
-    return read_gguf(folder, source.file) if source.file else read_safetensors(folder)
+    return read_gguf(folder, source.file) if source.file else read_checkpoint(folder).header
 
 
 # A commit never changes, and planning beside other deployments asks for its header again.

@@ -14,7 +14,7 @@ from llmdeploy.checkpoint.mixes import (
     mix_types,
     type_that_fits,
 )
-from llmdeploy.checkpoint.tensor_names import is_quantizable
+from llmdeploy.checkpoint.tensor_names import ROUTER, is_quantizable
 from llmdeploy.errors import RecipeError, suggest
 from llmdeploy.spec.recipe import Override, Quantization
 from pallas_kernels.format_limits import unmet_requirement
@@ -59,6 +59,9 @@ def choose_tensor_types(
         types[name] = new_type
     if is_safetensors:
         # llama.cpp needs norms and biases in F32, and should be able to run the converted file.
+        # Its converter gives routers that type too.
+        routers = [name for name in matrix_shapes if ROUTER in name and name not in requested_types]
+        types |= dict.fromkeys(routers, "F32")
         types |= {name: "F32" for name in stored.tensors if name not in matrix_shapes}
     return types
 

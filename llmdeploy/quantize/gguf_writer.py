@@ -12,11 +12,12 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 
+from llmdeploy.checkpoint.conversion.checkpoint import read_checkpoint
 from llmdeploy.checkpoint.header import Header, TensorInfo
-from llmdeploy.checkpoint.hf_config import read_hf_config
+from llmdeploy.checkpoint.lazy_tensor import LazyTensor, stored
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.checkpoint.tensor_data import TensorReader, dequantize_to_float32
-from llmdeploy.checkpoint.tensor_names import EMBEDDING, ROPE_DIVISORS
+from llmdeploy.checkpoint.tensor_names import EMBEDDING
 from llmdeploy.errors import InputError
 from llmdeploy.progress import progress_stage
 from llmdeploy.quantize.hub_vocabulary import add_vocabulary
@@ -34,7 +35,6 @@ _UNDERFLOW_ERROR = 0.5  # Above this relative error, a chunk's values count as l
 _FILE_LEVEL_KEYS = re.compile(
     r"split\.|general\.(architecture|alignment|file_type|quantization_version)$"
 )
-_QUERY_OR_KEY_TENSOR = re.compile(r"\.attn_[qk]\.")
 
 
 def write_gguf(
@@ -88,7 +88,10 @@ def _write_tensors(
     path: Path, source: Source, header: Header, *, types: Mapping[str, str], num_threads: int
 ) -> None:
     folder = source.folder()
-    hf_config = None if source.file else read_hf_config(folder)
+    if source.file:
+        tensors = {name: stored(info) for name, info in header.tensors.items()}
+    else:
+        tensors = read_checkpoint(folder).tensors
     title = f"Quantizing to {source.mix}" if source.mix else "Converting"
     total_bytes = sum(info.nbytes for info in header.tensors.values())
     with (
@@ -99,19 +102,12 @@ def _write_tensors(
     ):
         for name, info in header.tensors.items():
             offset = _pad_to_alignment(file)
-            if hf_config and name == ROPE_DIVISORS:
-                _write_at(file.fileno(), hf_config.rope_divisors().tobytes(), offset)
-                continue
-            rope_head_dim = None
-            if hf_config and header.architecture == "llama" and _QUERY_OR_KEY_TENSOR.search(name):
-                rope_head_dim = hf_config.resolved_head_dim
             conversion = _TensorConversion(
                 name=name,
                 reader=reader,
-                source=info,
+                source=tensors.pop(name),  # This frees what it holds once it is written.
                 target=replace(info, type=types[name], offset=offset),
                 target_descriptor=file.fileno(),
-                rope_head_dim=rope_head_dim,
             )
             conversion.run(pool)
             advance(info.nbytes)
@@ -120,39 +116,34 @@ def _write_tensors(
 
 @dataclass(frozen=True)
 class _TensorConversion:
-    """Copies one tensor to the new file, and changes its type and the order of its rows."""
+    """Copies one tensor to the new file, and changes its type."""
 
     name: str
     reader: TensorReader
-    source: TensorInfo
+    source: LazyTensor
     target: TensorInfo
     target_descriptor: int
-    rope_head_dim: int | None  # It is set if each head's rows need `_interleave_rope_pairs`.
 
     @property
     def rows_per_chunk(self) -> int:
-        row_multiple = self.rope_head_dim or 1  # A chunk must not end inside a head.
-        num_rows = _WEIGHTS_PER_CHUNK // self.source.shape[-1]
-        return max(1, num_rows // row_multiple) * row_multiple
+        return max(1, _WEIGHTS_PER_CHUNK // self.target.shape[-1])
 
     def run(self, pool: ThreadPoolExecutor) -> None:
-        first_rows = range(0, self.source.num_rows, self.rows_per_chunk)
+        first_rows = range(0, self.target.num_rows, self.rows_per_chunk)
         underflows = list(pool.map(self._convert_chunk, first_rows))
         if all(underflows):  # A few tiny rows are harmless beside larger ones.
             raise self._out_of_range_error("small")
 
     def _convert_chunk(self, first_row: int) -> bool:
         """Writes one chunk of rows. Returns whether its values are too small for the new type."""
-        data = self.reader.read_rows(self.source, first_row, self.rows_per_chunk)
+        end_row = min(first_row + self.rows_per_chunk, self.target.num_rows)
+        data = self.source.read(self.reader, np.arange(first_row, end_row))
         underflowed = False
-        if self.target.type != self.source.type or self.rope_head_dim:
-            values = dequantize_to_float32(data, self.source.type)
+        if self.target.type != self.source.info.type:
+            values = dequantize_to_float32(data, self.source.info.type)
             max_magnitude = max(values.max(), -values.min())
             if not np.isfinite(max_magnitude):
                 raise InputError(f"the tensor {self.name} holds NaN or infinite values")
-            if self.rope_head_dim:
-                is_bias = len(self.source.shape) == 1
-                values = _interleave_rope_pairs(values, self.rope_head_dim, is_bias=is_bias)
             data = _encode(values, self.target.type)
             if max_magnitude and not _MIN_SAFE_MAGNITUDE < max_magnitude < _MAX_SAFE_MAGNITUDE:
                 error = _relative_error(values, data, self.target.type)
@@ -168,16 +159,6 @@ class _TensorConversion:
             f"the values of {self.name} are too {adjective} for {self.target.type}; keep them with "
             f"quantization.overrides: [{{match: {self.name}, type: BF16}}]"
         )
-
-
-def _interleave_rope_pairs(values: np.ndarray, head_dim: int, *, is_bias: bool) -> np.ndarray:
-    """Reorders each head's outputs, as `permute` does in llama.cpp's convert_hf_to_gguf.py.
-
-    Hugging Face's RoPE pairs output i with i + head_dim / 2. GGUF's llama pairs neighbours.
-    """
-    values_per_output = 1 if is_bias else values.shape[-1]
-    halves = values.reshape(-1, 2, head_dim // 2, values_per_output)
-    return halves.swapaxes(1, 2).reshape(values.shape)
 
 
 def _encode(values: np.ndarray, type_name: str) -> np.ndarray:

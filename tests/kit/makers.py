@@ -24,6 +24,7 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.kit.makers_models import MODELS, TOKENS, VOCAB_SIZE, TinyModel
 
@@ -42,14 +43,17 @@ def make(name: str, output: Path) -> None:
     hf_config = model_class.config_class.from_pretrained(folder)
     model = model_class._from_config(hf_config, attn_implementation="eager").float().eval()
     _randomize_constants(model)
+    packed = _pack_experts(model) if tiny.mxfp4 else {}
     sizes = [tiny.config.get("hidden_size"), *tiny.dense_sizes]
     dense = [0.06 * torch.randn(sizes[i + 1], sizes[i]) for i in range(len(tiny.dense_sizes))]
 
     resaved = output / f"{name}.resaved"
     model.save_pretrained(resaved, save_original_format=False)
     model.save_pretrained(folder)
+    if packed:
+        config["quantization_config"] = {"quant_method": "mxfp4"}
     _write_json(folder / "config.json", config)
-    _store_as_published(folder / "model.safetensors", tiny, model)
+    _store_as_published(folder / "model.safetensors", tiny, model, packed)
     for each in (folder, resaved):
         _write_tokenizer(each, is_wordpiece=tiny.model_class.startswith(_ENCODERS))
         if tiny.pooling:
@@ -63,6 +67,20 @@ def _randomize_constants(model) -> None:
     for values in model.state_dict().values():
         if values.is_floating_point() and (values.ndim == 1 or not values.any()):
             values += 0.1 * torch.randn_like(values)
+
+
+def _pack_experts(model) -> dict[str, torch.Tensor]:
+    """Returns random MXFP4 tensors, and gives the model's experts their values."""
+    packed = {}
+    for name, values in model.state_dict().items():
+        if ".experts." in name and values.ndim == 3:
+            num_experts, inputs, outputs = values.shape
+            shape = (num_experts, outputs, inputs // 32)
+            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, shape, dtype=torch.uint8)
+            values.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return packed
 
 
 def _run(model, tiny: TinyModel, dense: list[torch.Tensor]) -> torch.Tensor:
@@ -79,9 +97,10 @@ def _run(model, tiny: TinyModel, dense: list[torch.Tensor]) -> torch.Tensor:
     return result.logits[0]
 
 
-def _store_as_published(path: Path, tiny: TinyModel, model) -> None:
-    """Adds an MTP layer, as a copy of the last layer, and transposes Qwen3-VL's experts."""
+def _store_as_published(path: Path, tiny: TinyModel, model, packed: dict) -> None:
+    """Packs or transposes the experts, and adds an MTP layer that is made from the last layer."""
     tensors = load_file(path)
+    tensors = {name: tensors[name] for name in tensors if f"{name}_blocks" not in packed} | packed
     if tiny.model_class.startswith("Qwen3VLMoe"):
         for name, values in model.state_dict().items():
             if ".experts." in name:
@@ -107,7 +126,9 @@ def _write_tokenizer(folder: Path, *, is_wordpiece: bool) -> None:
     letters = "abcdefghijklmnopqrstuvwxyz"
     pairs = [(first, second) for first in letters for second in letters]
     if is_wordpiece:
-        roles = {f"{role}_token": f"[{role.upper()}]" for role in ["pad", "unk", "cls", "sep", "mask"]}
+        roles = {
+            f"{role}_token": f"[{role.upper()}]" for role in ["pad", "unk", "cls", "sep", "mask"]
+        }
         tokens = [*roles.values(), *letters, *(f"##{letter}" for letter in letters)]
         tokens = [*tokens, *map("".join, pairs)][:VOCAB_SIZE]
         vocabulary = {token: index for index, token in enumerate(tokens)}
@@ -165,9 +186,11 @@ def _convert(folder: Path, path: Path, tiny: TinyModel, config: dict) -> None:
     # The script expects each family's own vocabulary, and knows pre-tokenizers by a hash.
     is_wordpiece = tiny.model_class.startswith(_ENCODERS)
     set_vocab = BertModel.set_vocab if is_wordpiece else TextModel._set_vocab_gpt2
+    converter = script.get_model_class(tiny.model_class)
     patches = [
         (sys, "argv", arguments),
-        (script.get_model_class(tiny.model_class), "set_vocab", set_vocab),
+        (converter, "no_mtp", False),  # The script keeps this flag in the class.
+        (converter, "set_vocab", set_vocab),
         (LlamaModel, "set_vocab", set_vocab),
         (TextModel, "get_vocab_base_pre", lambda *_: "smollm"),
         (transformers.AutoTokenizer, "from_pretrained", _read_tokenizer),

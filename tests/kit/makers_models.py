@@ -20,6 +20,7 @@ class TinyModel:
     pooling: str | None = None  # with this, it is saved as a sentence-transformers folder
     dense_sizes: tuple[int, ...] = ()  # the outputs of that folder's Dense modules
     mtp: bool = False  # the checkpoint also holds an MTP layer, which transformers ignores
+    mxfp4: bool = False  # its experts are stored so
     lost_in_gguf: str = ""  # what llama.cpp's converter drops; only the folder gives the output
 
 
@@ -79,6 +80,9 @@ GEMMA4_E = GEMMA4 | dict(num_hidden_layers=9, hidden_size_per_layer_input=64,
                          layer_types=["sliding_attention", "sliding_attention",
                                       "full_attention"] * 3)
 
+GPT_OSS = HEAD | dict(num_local_experts=8, num_experts_per_tok=4, sliding_window=32,
+                      intermediate_size=192, rope_theta=1.5e5,
+                      rope_scaling=YARN | dict(truncate=False))
 ROUTED = dict(n_routed_experts=8, num_experts_per_tok=2, moe_intermediate_size=128,
               n_shared_experts=1, routed_scaling_factor=2.5, norm_topk_prob=True, n_group=1,
               topk_group=1)
@@ -173,9 +177,8 @@ MODELS = {
     "gemma4-e-wide": causal_lm("Gemma4", GEMMA4_E | dict(use_double_wide_mlp=True,
                                                          num_key_value_heads=1)),
 
-    "gpt-oss": causal_lm("GptOss", HEAD | dict(
-        num_local_experts=8, num_experts_per_tok=4, sliding_window=32, intermediate_size=192,
-        rope_theta=1.5e5, rope_scaling=YARN | dict(truncate=False))),
+    "gpt-oss": causal_lm("GptOss", GPT_OSS),
+    "gpt-oss-mxfp4": causal_lm("GptOss", GPT_OSS, mxfp4=True),
     "glm4-moe": causal_lm("Glm4Moe", GLM4 | dict(use_qk_norm=True)),
     "glm4-moe-air": causal_lm("Glm4Moe", GLM4 | dict(num_nextn_predict_layers=1), mtp=True),
     "minimax-m2": causal_lm("MiniMaxM2", dict(

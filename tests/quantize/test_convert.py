@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 
 import llmdeploy
 from llmdeploy import InputError
+from llmdeploy.checkpoint.conversion.rope import add_llama3_divisors
 from llmdeploy.checkpoint.folders import LocalFolder
 from llmdeploy.checkpoint.hf_config import read_hf_config
 from llmdeploy.checkpoint.mixes import FLOAT_TYPES, MIX_BASE_TYPES
@@ -174,5 +175,7 @@ def test_llama3_rope_scaling_becomes_divisors(smollm2_safetensors, tmp_path, tin
     scaling = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 64}
     config |= {"rope_theta": 1e4, "rope_scaling": scaling}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    divisors = read_hf_config(LocalFolder(tmp_path)).rope_divisors()
+    tensors = {}
+    add_llama3_divisors(read_hf_config(LocalFolder(tmp_path)), tensors)
+    divisors = tensors["rope_freqs.weight"].read(None, 0).view(np.float32)
     np.testing.assert_allclose(divisors, tensor_values(tiny)["rope_freqs.weight"], rtol=1e-6)

@@ -1,0 +1,1 @@
+"""The conversion of each family of models."""
