@@ -187,7 +187,7 @@ _FAMILIES = {
     "afmoe": PreTokenizer((_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK3)),
     "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
     "viking": PreTokenizer((_BLOOM, _ONE_DIGIT)),
-    "superbpe": PreTokenizer((_THOUSANDS,)),
+    "superbpe": PreTokenizer((r"\p{N}+", r"(?=(?:\d{3})+(?!\d))")),
     "zonos3": PreTokenizer((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
 }
 PRE_TOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}

@@ -1,6 +1,5 @@
 """The tokenizer, against published vocabularies and llama.cpp."""
 
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -11,36 +10,15 @@ from hypothesis import strategies as st
 from llmdeploy import InputError
 from llmdeploy.text.pre_tokenizers import PRE_TOKENIZERS
 from llmdeploy.text.tokenizer import Tokenizer
+from llmdeploy.text.vocabulary import check_tokenizer
 from tests.kit.editing import header_of, rewrite
+from tests.text.oracles import assert_gives_expected_ids, llama_cpp_ids
 from tests.text.samples import FRAGMENTS, TINY_VOCAB_SIZE, generated_text, with_control_tokens
-
-
-def llama_cpp_ids(program, model, text, folder):
-    (folder / "text").write_bytes(text.encode())
-    command = [
-        program,
-        "-m",
-        model,
-        "-f",
-        folder / "text",
-        "--ids",
-        "--no-bos",
-        "--no-escape",
-        "--log-disable",
-    ]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return [int(word) for word in printed.strip()[1:-1].split(",")]
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "deepseek-llm"])
 def test_published_vocabularies_give_their_expected_ids(public_data, name):
-    path = public_data / "vocab" / f"ggml-vocab-{name}.gguf"
-    tokenizer = Tokenizer(header_of(path))
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text, ids in zip(
-        texts[:-1], path.with_suffix(".gguf.out").read_text().splitlines(), strict=True
-    ):
-        assert tokenizer.encode(text) == list(map(int, ids.split())), text
+    assert_gives_expected_ids(public_data / "vocab" / f"ggml-vocab-{name}.gguf")
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
@@ -67,13 +45,25 @@ def assert_agrees_with_llama_cpp(llama_cpp, tiny, folder, text, **tokenizer):
     assert Tokenizer(header_of(path)).encode(text) == expected
 
 
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def departures_of_llama_cpp(name):
+    """The fragments at which llama.cpp does not follow the model's own pattern."""
+    fragments = []
+    if any(r"\p{Lm}" in pattern for pattern in PRE_TOKENIZERS[name].patterns):
+        fragments.append("e\u0301")
+    if name in ("kimi-k2", "youtu"):
+        fragments += [fragment for fragment in FRAGMENTS if fragment != fragment.lower()]
+    if name in ("afmoe", "tiny_aya", "cohere2moe"):
+        fragments += [fragment for fragment in FRAGMENTS if fragment[:1].isnumeric()]
+    if name == "superbpe":
+        fragments.append("١٢٣")
+    return fragments
+
+
+# Older builds of llama.cpp take `pixtral` for Llama 3's pattern, although it is Tekken.
+@pytest.mark.parametrize("name", [name for name in PRE_TOKENIZERS if name != "pixtral"])
 def test_every_pre_tokenizer_agrees_with_llama_cpp(tiny, llama_cpp, name, tmp_path):
-    # llama.cpp departs from these models' own patterns at combining marks and Kimi's capitals.
-    capitals = [f for f in FRAGMENTS if f != f.lower() and name == "kimi-k2"]
-    marks = ["e\u0301"] if name in ("gpt-4o", "tekken", "kimi-k2") else []
     symbols = bytes_to_unicode()
-    text = generated_text(2, without=capitals + marks)
+    text = generated_text(2, without=departures_of_llama_cpp(name))
     vocabulary = pairing_vocabulary(symbols.values(), [symbols[byte] for byte in text.encode()])
     assert_agrees_with_llama_cpp(llama_cpp, tiny, tmp_path, text, pre=name, **vocabulary)
 
@@ -95,6 +85,10 @@ def test_gemma_4s_tokenizer_agrees_with_llama_cpp(tiny, llama_cpp, tmp_path):
         ("<|return|> <|call|> <|end|> <|channel|>", 2),
         ("<turn|> <|tool_response> <eos> </s> <|turn>", 3),
         ("<｜end▁of▁sentence｜> [EOS] <｜User｜>", 2),
+        ("<end_of_turn> <eos> </s> <start_of_turn>", 2),
+        ("<|user|> <|observation|> <|assistant|>", 2),
+        ("<|end|> <|user|> <|assistant|>", 1),
+        ("[e~[ </s> ]~b]", 2),
     ],
 )
 def test_every_end_of_turn_token_stops(tiny, added_tokens, num_ends):
@@ -127,7 +121,9 @@ def test_exactly_one_bos(tiny_tokenizer):
 
 
 @pytest.mark.quick
-def test_an_unknown_pre_tokenizer_is_refused(tiny):
+@pytest.mark.parametrize("refuse", [Tokenizer, check_tokenizer])
+@pytest.mark.parametrize(("key", "message"), [("pre", "pre-tokenizer"), ("model", "tokenizer")])
+def test_an_unknown_tokenizer_is_refused(tiny, refuse, key, message):
     header = header_of(tiny)
-    with pytest.raises(InputError, match="pre-tokenizer 'novel'"):
-        Tokenizer(replace(header, metadata=header.metadata | {"tokenizer.ggml.pre": "novel"}))
+    with pytest.raises(InputError, match=f"the {message} 'novel'"):
+        refuse(replace(header, metadata=header.metadata | {f"tokenizer.ggml.{key}": "novel"}))
