@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from llmdeploy.errors import InputError
 from llmdeploy.text.chat import Chat
-from llmdeploy.text.control_tokens import ESCAPE_MARK, escape_control_tokens
+from llmdeploy.text.control_tokens import ESCAPE_MARK, EscapedText, escape_control_tokens
 from llmdeploy.text.sandbox import Sandbox, SandboxError
 from llmdeploy.text.template_inputs import build_template_inputs
 lazy from llmdeploy.text.tokenizer import Tokenizer  # the sandbox process needs none
@@ -67,8 +67,7 @@ class _Renderer:
     control_pattern: re.Pattern[str]
 
     def render_chat(self, chat: Chat) -> str:
-        messages, tools = build_template_inputs(chat, self.source)
-        return self.render(messages, tools, chat.template_kwargs)
+        return self.render(*build_template_inputs(chat, self.source, self._escape))
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Any], kwargs: Mapping[str, Any]
@@ -89,7 +88,7 @@ class _Renderer:
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._escape(item) for item in value]
-        if isinstance(value, str):
+        if isinstance(value, str) and not isinstance(value, EscapedText):
             return escape_control_tokens(self.control_pattern, value)
         return value
 

@@ -7,6 +7,10 @@ import re
 ESCAPE_MARK = "\ufdd0"
 
 
+class EscapedText(str):
+    """Text whose control tokens are meant as such. What a client wrote in it is escaped already."""
+
+
 def escape_control_tokens(control_pattern: re.Pattern[str], text: str) -> str:
     """Makes each match of `control_pattern` tokenize as ordinary text."""
     return control_pattern.sub(lambda match: ESCAPE_MARK.join(match[0]), text)

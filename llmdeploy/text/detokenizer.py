@@ -79,6 +79,8 @@ class Detokenizer:
         parsed = self.parser.feed(self._utf8_decoder.decode(data, final=is_last), final=is_last)
         if parsed.tool_calls:
             self._has_tool_calls = True
+        if self.stop_after_tool_call:  # Some formats complete a list of calls at once.
+            del parsed.tool_calls[1:]
 
         finish_reason: FinishReason | None = None
         if is_stop_token or (self._has_tool_calls and self.stop_after_tool_call):

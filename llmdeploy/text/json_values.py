@@ -29,6 +29,10 @@ def parse_float(text: str) -> float:
     return rounded
 
 
+# Models write raw line breaks in strings, and numbers that a float would round.
+MODEL_JSON = json.JSONDecoder(strict=False, parse_float=parse_float)
+
+
 def dumps_exact(value: Any) -> str:
     """Works like `json.dumps`, but a `RoundedFloat` keeps all of its digits."""
     if isinstance(value, dict):

@@ -50,8 +50,12 @@ class LarkBuilder:
         first, *rest = self._split_at_reserved_tokens(marker)
         if first in self._reserved_tokens:
             return f"{ANY_TEXT} {self.literal(marker)}"
-        shortest_text = self.rule(f"{ANY_TEXT} {self.literal(first)}", lazy=True)
-        return f"{shortest_text} {self.literal(''.join(rest))}"
+        if not rest:
+            return self.rule(f"{ANY_TEXT} {self.literal(first)}", lazy=True)
+        # The reserved token ends the text. Before it, the marker's start may occur many times.
+        name = f"T{len(self._rules)}"
+        self._rules.append(f"{name}: {ANY_TEXT} {self.literal(first)}")
+        return f"{name} {self.literal(''.join(rest))}"
 
     def json_value(self, schema: Any) -> str:
         """Matches JSON that is valid under `schema`."""

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llmdeploy.text.tool_call_formats import HARMONY, LLAMA, ToolCall, ToolCallFormat, ToolSchemas
+from llmdeploy.text.tool_call_families import HARMONY, LLAMA
+from llmdeploy.text.tool_call_formats import ToolCall, ToolCallFormat, ToolSchemas
 
 # Where the prompt leaves the model. "undecided": it may still begin to reason. "reasoning": the
 # prompt has opened the reasoning already. "answer": no reasoning will come.
@@ -91,7 +92,13 @@ class OutputParser:
 class _TaggedParser(OutputParser):
     """Parses optional reasoning, followed by an answer with tool calls between markers."""
 
-    def __init__(self, call_format: ToolCallFormat, tools: ToolSchemas, start: OutputStart) -> None:
+    def __init__(
+        self,
+        call_format: ToolCallFormat,
+        tools: ToolSchemas,
+        start: OutputStart,
+        is_continued: bool,
+    ) -> None:
         super().__init__()
         self._format = call_format
         self._tools = tools
@@ -99,7 +106,10 @@ class _TaggedParser(OutputParser):
         self._call_text = ""
         self._answer_started = False
         self._trailing_space = ""  # It is held back until it is clear that no marker follows.
-        self._skip_leading_space = start == "reasoning"
+        self._skip_leading_space = start == "reasoning" or (
+            call_format.answer_starts_with_space and not is_continued
+        )
+        self._answer_tags: tuple[str, ...] = ()  # They count only after reasoning.
 
         call_markers = []
         if tools:
@@ -112,7 +122,7 @@ class _TaggedParser(OutputParser):
             "undecided": [call_format.reasoning_start, *call_markers],
             "reasoning": [call_format.reasoning_end],
             "answer": call_markers,
-            "tool_call": [call_format.call_end],
+            "tool_call": [call_format.call_end or call_format.call_start],
         }
         self._markers_by_state = {
             state: tuple(marker for marker in markers if marker)
@@ -120,7 +130,8 @@ class _TaggedParser(OutputParser):
         }
 
     def _active_markers(self) -> tuple[str, ...]:
-        return self._markers_by_state[self._state]
+        markers = self._markers_by_state[self._state]
+        return markers + self._answer_tags if self._state == "answer" else markers
 
     def _on_text(self, text: str) -> None:
         if self._state == "reasoning":
@@ -130,7 +141,7 @@ class _TaggedParser(OutputParser):
         elif self._format is LLAMA and self._may_start_unmarked_call(text):
             self._state = "tool_call"
             self._call_text = text.lstrip()
-        elif self._state == "answer" and self._answer_started and not self._tools:
+        elif self._state == "answer" and self._answer_started and not self._active_markers():
             # No marker can follow, so white space need not wait.
             self._output.text += self._trailing_space + text
             self._trailing_space = ""
@@ -146,11 +157,17 @@ class _TaggedParser(OutputParser):
         if self._state == "tool_call":
             if not self._try_finish_call():
                 self._call_text += marker  # The marker may be part of a string argument.
+            elif marker == self._format.call_start:  # It ended one call, and starts the next.
+                self._on_marker(marker)
         elif marker == self._format.call_start:
             self._state = "tool_call"
             self._call_text = ""
+        elif marker == self._format.reasoning_start:
+            self._begin("reasoning")
         else:
-            self._begin("reasoning" if marker == self._format.reasoning_start else "answer")
+            if self._state == "reasoning":
+                self._answer_tags = self._format.answer_tags
+            self._begin("answer")
 
     def _on_end(self) -> None:
         if self._state == "tool_call" and not self._try_finish_call():
@@ -160,11 +177,11 @@ class _TaggedParser(OutputParser):
             self._output.text += self._trailing_space
 
     def _try_finish_call(self) -> bool:
-        """Emits the collected text as a tool call, if it is a complete one."""
-        call = self._format.parse(self._call_text, self._tools)
-        if call is None or (self._format is LLAMA and call.name not in self._tools):
+        """Emits the collected text as tool calls, if these are complete."""
+        calls = self._format.parse(self._call_text, self._tools)
+        if not calls or (self._format is LLAMA and calls[0].name not in self._tools):
             return False
-        self._output.tool_calls.append(call)
+        self._output.tool_calls += calls
         self._begin("answer")
         return True
 
@@ -221,15 +238,16 @@ class _HarmonyParser(OutputParser):
         if self._state == "header" and "<|" not in self._message:  # The model wrote no header.
             self._output.text += self._message
         elif self._state == "tool_call":
-            if call := HARMONY.parse(self._message, self._tools):
-                self._output.tool_calls.append(call)
+            if calls := HARMONY.parse(self._message, self._tools):
+                self._output.tool_calls += calls
             else:
                 self._output.text += self._message.partition("<|message|>")[2]
 
 
 def make_output_parser(
-    call_format: ToolCallFormat, tools: ToolSchemas, start: OutputStart
+    call_format: ToolCallFormat, tools: ToolSchemas, start: OutputStart, is_continued: bool = False
 ) -> OutputParser:
+    """`is_continued` says that the prompt ends in the middle of the answer."""
     if call_format is HARMONY:
         return _HarmonyParser(tools, start)
-    return _TaggedParser(call_format, tools, start)
+    return _TaggedParser(call_format, tools, start, is_continued)

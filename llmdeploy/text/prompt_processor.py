@@ -18,7 +18,7 @@ from llmdeploy.text.grammar_sandbox import grammar_error
 from llmdeploy.text.output_parser import OutputParser, OutputStart, make_output_parser
 from llmdeploy.text.reply_grammar import ReplyGrammarBuilder, StructuredOutput
 from llmdeploy.text.tokenizer import Tokenizer
-from llmdeploy.text.tool_call_formats import HARMONY, HARMONY_ANSWER_START, detect_tool_call_format
+from llmdeploy.text.tool_call_families import HARMONY, HARMONY_ANSWER_START, detect_tool_call_format
 
 # The text that may be tokenized at once grows with the context, from this minimum.
 _MIN_TEXT_LIMIT_BYTES = 2 << 20
@@ -62,10 +62,9 @@ class PromptProcessor:
         self._reserved_tokens = {
             self.tokenizer.token_texts[token]: token for token in self.tokenizer.reserved_ids
         }
+        markers = "\n".join(self._call_format.markers)
         self._marker_ids = {
-            self._reserved_tokens[marker]
-            for marker in self._call_format.markers
-            if marker in self._reserved_tokens
+            token for text, token in self._reserved_tokens.items() if text in markers
         }
 
     def encode_text(self, prompt: str | Sequence[int]) -> Prompt:
@@ -224,7 +223,9 @@ class PromptProcessor:
             )
         return Detokenizer(
             self.tokenizer,
-            make_output_parser(self._call_format, chat.tool_schemas, prompt.output_start),
+            make_output_parser(
+                self._call_format, chat.tool_schemas, prompt.output_start, chat.is_continued
+            ),
             max_tokens=max_tokens,
             stops=stops,
             ignore_eos=ignore_eos,

@@ -1,5 +1,6 @@
 """Builds the grammar of a whole reply: free reasoning, then a structured answer or tool calls."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,11 +13,12 @@ from llmdeploy.text.json_values import Json
 from llmdeploy.text.lark_builder import ANY_TEXT, LarkBuilder
 from llmdeploy.text.output_parser import OutputStart
 from llmdeploy.text.tool_arguments_grammar import arguments_grammar
-from llmdeploy.text.tool_call_formats import HARMONY, HARMONY_ANSWER_START, LLAMA, ToolCallFormat
+from llmdeploy.text.tool_call_families import HARMONY, HARMONY_ANSWER_START, LLAMA
+from llmdeploy.text.tool_call_formats import CALL_ID_LENGTH, ToolCallFormat
 
 _TEXT_NOT_STARTING_WITH_BRACE = r"/(\s*[^{\s](?s:.)*)?/"
 _UP_TO_TWO_NEWLINES = r"/\n{0,2}/"
-_CALL_INDEX = "/[0-9]{1,4}/"
+_PLACEHOLDERS = {"INDEX": "/[0-9]{1,4}/", "UNIQUE": f"/[a-zA-Z0-9]{{{CALL_ID_LENGTH}}}/"}
 _ASCII_CLASSES = "dw"  # In a client's regex, \d and \w match only ASCII.
 
 
@@ -43,6 +45,7 @@ class ReplyGrammarBuilder:
     def __init__(self, call_format: ToolCallFormat, reserved_tokens: Mapping[str, int]) -> None:
         self._format = call_format
         self._lark = LarkBuilder(reserved_tokens)
+        self._leading_space = _UP_TO_TWO_NEWLINES if call_format.answer_starts_with_space else ""
 
     def for_raw_prompt(self, structured_output: StructuredOutput) -> list[Json] | None:
         if not structured_output:
@@ -76,7 +79,8 @@ class ReplyGrammarBuilder:
         if self._format is not HARMONY:
             reasoning += f" {_UP_TO_TWO_NEWLINES}"
         if start == "undecided":
-            return f"({self._lark.literal(self._format.reasoning_start)} {reasoning})?"
+            opening = self._lark.literal(self._format.reasoning_start)
+            return f"({self._leading_space} {opening} {reasoning})?"
         return reasoning
 
     def _answer(self, structured_output: StructuredOutput) -> str:
@@ -98,33 +102,40 @@ class ReplyGrammarBuilder:
             self._call_body(tool, strict=call_required or tool.strict)
             for tool in chat.callable_tools
         ]
+        call = lark.rule(" | ".join(bodies))
         call_start = lark.literal(call_format.call_start)
-        rest_of_call = f"{lark.rule(' | '.join(bodies))} {lark.literal(call_format.call_end)}"
-
+        call_end = lark.literal(call_format.call_end)
         only_one_call = (
             not chat.parallel_tool_calls
             or chat.required_tool_name
             or call_format.one_call_per_message
         )
-        further_calls = "" if only_one_call else f'("\\n"? {call_start} {rest_of_call})*'
-        if call_format.section_start:
-            first_marker = call_format.section_start
-            section_end = lark.literal(call_format.section_end)
-            rest = f"{call_start} {rest_of_call} {further_calls} {section_end}"
+        if call_format.is_list:
+            further_calls = "" if only_one_call else f'(", " {call})*'
+            rest = f'"[" {call} {further_calls} "]" {call_end}'
         else:
-            first_marker = call_format.call_start
-            rest = f"{rest_of_call} {further_calls}"
+            further_calls = "" if only_one_call else f'("\\n"? {call_start} {call} {call_end})*'
+            rest = f"{call} {call_end} {further_calls}"
 
+        first_marker = call_format.section_start or call_format.call_start
+        if call_format.section_start:
+            padding = lark.literal(call_format.section_padding)
+            rest = (
+                f"{padding} {call_start} {rest} {padding} {lark.literal(call_format.section_end)}"
+            )
         if first_marker and allow_text_before:
             return f"{lark.text_until(first_marker)} {rest}"
-        return f"{lark.literal(first_marker)} {rest}"
+        return f"{self._leading_space} {lark.literal(first_marker)} {rest}"
 
     def _call_body(self, tool: Tool, strict: bool) -> str:
         """Matches what stands between the two markers of a call of `tool`."""
-        lark = self._lark
-        before = f" {_CALL_INDEX} ".join(
-            lark.literal(part.replace("NAME", tool.name))
-            for part in self._format.before_arguments.split("INDEX")
+        before = self._filled_in(self._format.before_arguments, tool)
+        arguments = arguments_grammar(self._lark, self._format.argument_syntax, tool.schema, strict)
+        return f"{before} {arguments} {self._filled_in(self._format.after_arguments, tool)}"
+
+    def _filled_in(self, layout: str, tool: Tool) -> str:
+        parts = re.split(f"({'|'.join(_PLACEHOLDERS)})", layout)
+        return " ".join(
+            _PLACEHOLDERS.get(part) or self._lark.literal(part.replace("NAME", tool.name))
+            for part in parts
         )
-        arguments = arguments_grammar(lark, self._format.argument_syntax, tool.schema, strict)
-        return f"{before} {arguments} {lark.literal(self._format.after_arguments)}"

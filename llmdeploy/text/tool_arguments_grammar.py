@@ -8,11 +8,13 @@ from llmdeploy.errors import InputError
 from llmdeploy.text.json_schema import DEFINITION_KEYWORDS, allowed_types, constraining_keywords
 from llmdeploy.text.json_values import Json
 from llmdeploy.text.lark_builder import LarkBuilder
-from llmdeploy.text.tool_arguments import GEMMA_QUOTE, ArgumentSyntax
+from llmdeploy.text.tool_arguments import GEMMA_QUOTE, ArgumentSyntax, ParameterTags
 
 _SIMPLE_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _SIMPLE_NAME = re.compile(r"[\w.-]+")
-_XML_PARAMETER_END = "\n</parameter>\n"
+_PYTHON_BOOLEAN = '"True" | "False"'
+# A quote before a letter is an apostrophe, which LFM2's template does not escape.
+_SINGLE_QUOTED_STRING = r"/'([^'\\]|\\(?s:.)|'[a-zA-Z])*'/"
 
 
 class _Untranslatable(Exception):
@@ -32,8 +34,10 @@ def arguments_grammar(lark: LarkBuilder, syntax: ArgumentSyntax, schema: Json, s
     That JSON must follow the schema only if `strict`.
     """
     try:
-        if syntax == "xml":
-            return _xml_arguments(lark, schema)
+        if isinstance(syntax, ParameterTags):
+            return _tagged_arguments(lark, syntax, schema)
+        if syntax == "python":
+            return _python_arguments(lark, schema)
         if syntax == "gemma":
             return _gemma_value(lark, schema)
     except _Untranslatable:
@@ -44,26 +48,65 @@ def arguments_grammar(lark: LarkBuilder, syntax: ArgumentSyntax, schema: Json, s
     return lark.json_value(schema if strict else {"type": "object"})
 
 
-def _xml_arguments(lark: LarkBuilder, schema: Json) -> str:
-    definitions = {key: schema[key] for key in DEFINITION_KEYWORDS if key in schema}
+def _tagged_arguments(lark: LarkBuilder, tags: ParameterTags, schema: Json) -> str:
     parameters = []
     for name, value_schema, optional in _properties(schema):
-        start = lark.literal(f"<parameter={name}>\n")
-        parameter = f"({start} {_xml_value_and_end(lark, value_schema, definitions)})"
+        parameter = f"({_tagged_argument(lark, tags, name, value_schema, _definitions(schema))})"
         parameters.append(f"{parameter}?" if optional else parameter)
     return " ".join(parameters)
 
 
-def _xml_value_and_end(lark: LarkBuilder, schema: Json, definitions: Json) -> str:
+def _tagged_argument(
+    lark: LarkBuilder, tags: ParameterTags, name: str, schema: Json, definitions: Json
+) -> str:
     """A string is written without quotes, and any other value as JSON."""
+    string_start, json_start = (
+        lark.literal(tags.start.replace("IS_STRING", is_string).replace("NAME", name))
+        for is_string in ("true", "false")
+    )
     types = allowed_types(schema)
     if types == {"string"}:
-        return _unquoted_string(lark, schema, _XML_PARAMETER_END)
+        return f"{string_start} {_unquoted_string(lark, schema, tags.end)}"
     if _is_nullable_string(schema):
-        return lark.text_until(_XML_PARAMETER_END)
+        string = f"{string_start} {lark.text_until(tags.end)}"
+        if string_start == json_start:  # Free text can spell null.
+            return string
+        return f"{string} | {json_start} {lark.literal(f'null{tags.end}')}"
     if "string" in types or (not types and "$ref" not in schema):
         raise _Untranslatable
-    return f"{lark.json_value(definitions | schema)} {lark.literal(_XML_PARAMETER_END)}"
+    value = lark.json_value(definitions | schema)
+    if _is_any(schema, "boolean"):  # Qwen's templates write it as Python does.
+        value = f"({value} | {_PYTHON_BOOLEAN})"
+    return f"{json_start} {value} {lark.literal(tags.end)}"
+
+
+def _python_arguments(lark: LarkBuilder, schema: Json) -> str:
+    members = []
+    for name, value_schema, optional in _properties(schema):
+        value = _python_value(lark, value_schema, _definitions(schema))
+        members.append((f"{lark.literal(f'{name}=')} {value}", optional))
+    return _separated(lark, members, separator=", ")
+
+
+def _python_value(lark: LarkBuilder, schema: Any, definitions: Json) -> str:
+    """Any value may be JSON. The simple ones may be in Python's spelling too."""
+    if not isinstance(schema, dict):
+        raise _Untranslatable
+    types = allowed_types(schema)
+    keywords = constraining_keywords(schema)
+    if types == {"array"} and keywords == {"type", "items"}:
+        item = _python_value(lark, schema["items"], definitions)
+        return f'"[" ({item} (", " {item})*)? "]"'
+    spellings = [lark.json_value(definitions | schema)]
+    if _is_any(schema, "string") or _is_nullable_string(schema):
+        spellings.append(_SINGLE_QUOTED_STRING)
+    if _is_nullable_string(schema):
+        spellings.append('"None"')
+    if _is_any(schema, "boolean"):
+        spellings.append(_PYTHON_BOOLEAN)
+    if types == {"string"} and keywords - {"type"} == {"enum"}:
+        spellings += [lark.literal(repr(value)) for value in schema["enum"] if value.isprintable()]
+    return lark.rule(" | ".join(spellings))
 
 
 def _gemma_value(lark: LarkBuilder, schema: Any) -> str:
@@ -80,20 +123,30 @@ def _gemma_value(lark: LarkBuilder, schema: Any) -> str:
 
 def _gemma_object(lark: LarkBuilder, schema: Any) -> str:
     """Gemma's template sorts an object's members by name, so the grammar does too."""
+    properties = sorted(_properties(schema), key=lambda member: member.name.lower())
+    members = [
+        (f"{lark.literal(f'{name}:')} {_gemma_value(lark, value_schema)}", optional)
+        for name, value_schema, optional in properties
+    ]
+    return f'"{{" {_separated(lark, members, separator=",")} "}}"'
+
+
+def _separated(lark: LarkBuilder, members: list[tuple[str, bool]], separator: str) -> str:
+    """Matches expressions in order, between separators. Each is paired with whether it may lack."""
     # The rules are built from the last member backwards. Both match the remaining members: one for
     # when no member came before them, and one for when a comma must come first.
+    comma = lark.literal(separator)
     without_comma = ""
     with_comma = ""
-    properties = sorted(_properties(schema), key=lambda member: member.name.lower())
-    for name, value_schema, optional in reversed(properties):
-        member = lark.rule(f"{lark.literal(f'{name}:')} {_gemma_value(lark, value_schema)}")
+    for expression, optional in reversed(members):
+        member = lark.rule(expression)
         if optional:
             without_comma = lark.rule(f"{member} {with_comma} | {without_comma}")
-            with_comma = lark.rule(f'("," {member})? {with_comma}')
+            with_comma = lark.rule(f"({comma} {member})? {with_comma}")
         else:
             without_comma = lark.rule(f"{member} {with_comma}")
-            with_comma = lark.rule(f'("," {member}) {with_comma}')
-    return f'"{{" {without_comma} "}}"'
+            with_comma = lark.rule(f"({comma} {member}) {with_comma}")
+    return without_comma
 
 
 def _unquoted_string(lark: LarkBuilder, schema: Json, end_marker: str) -> str:
@@ -107,6 +160,15 @@ def _unquoted_string(lark: LarkBuilder, schema: Json, end_marker: str) -> str:
         raise _Untranslatable
     choices = " | ".join(map(lark.literal, schema["enum"]))
     return f"({choices}) {lark.literal(end_marker)}"
+
+
+def _definitions(schema: Json) -> Json:
+    return {key: schema[key] for key in DEFINITION_KEYWORDS if key in schema}
+
+
+def _is_any(schema: Json, type_name: str) -> bool:
+    """Whether the schema allows every value of one type, and no other."""
+    return constraining_keywords(schema) == {"type"} and schema["type"] == type_name
 
 
 def _is_nullable_string(schema: Json) -> bool:

@@ -9,7 +9,7 @@ from llmdeploy.text import sandbox
 from llmdeploy.text.chat import Chat, ChatMessage
 from llmdeploy.text.chat_template import ChatTemplate
 from llmdeploy.text.control_tokens import ESCAPE_MARK
-from llmdeploy.text.tool_call_formats import (
+from llmdeploy.text.tool_call_families import (
     DEEPSEEK,
     GEMMA,
     HARMONY,
@@ -17,12 +17,13 @@ from llmdeploy.text.tool_call_formats import (
     KIMI,
     LLAMA,
     QWEN_XML,
-    ToolCall,
 )
+from llmdeploy.text.tool_call_formats import ToolCall
 from tests.text.samples import (
     ARGUMENTS,
     ARGUMENTS_JSON,
     CODE,
+    TINY_VOCAB_SIZE,
     WEATHER,
     make_prompt_processor,
     parse_chunks,
@@ -68,6 +69,35 @@ def test_a_bad_template_is_an_input_error(tiny_tokenizer, source, monkeypatch):
     monkeypatch.setattr(tiny_tokenizer, "chat_template", source)
     with pytest.raises(InputError, match="template failed"):
         ChatTemplate(tiny_tokenizer).render([{"role": "user", "content": "hi"}], [], {})
+
+
+CONTENT_ONLY = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "tools_part",
+    ["<tools>{{ xml_tools }}</tools>", "<|tool|>{{ messages[0]['tools'] }}<|/tool|>"],
+    ids=["smollm3", "phi-4-mini"],
+)
+def test_tools_reach_a_template_that_looks_for_them_elsewhere(tiny, tools_part):
+    prompt_processor = make_prompt_processor(tiny, tools_part + CONTENT_ONLY)
+    text, _ = prompt_processor.render(Chat([ChatMessage("user", "Rain?")], [WEATHER]))
+    assert text.count(WEATHER.description) == 1
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("signature", "marker"),
+    [("", "<tool_call>"), ("<|im_start|>List of tools: ", "<|tool_call_start|>")],
+)
+def test_an_inlined_call_has_its_marker_as_a_token_and_no_other(tiny, signature, marker):
+    prompt_processor = make_prompt_processor(tiny, signature + CONTENT_ONLY, [marker])
+    call = ToolCall(marker, f'{{"a": "{marker}"}}')
+    messages = [ChatMessage("user", marker), ChatMessage("assistant", marker, "", [("a", call)])]
+    ids = prompt_processor.encode_chat(Chat(messages)).ids
+    assert ids.count(TINY_VOCAB_SIZE) == 1
+    assert prompt_processor.tokenizer.decode(ids, show_control=True).count(marker) == 5
 
 
 TEMPLATES = {

@@ -11,6 +11,7 @@ from llmdeploy.runner.sampling_metadata import mask_words
 from llmdeploy.text.chat import Chat, ChatMessage
 from llmdeploy.text.prompt_processor import Prompt
 from llmdeploy.text.reply_grammar import StructuredOutput
+from llmdeploy.text.tool_call_families import DEEPSEEK_V32
 from tests.text.samples import (
     CODE,
     FORMAT_IDS,
@@ -18,6 +19,7 @@ from tests.text.samples import (
     TINY_VOCAB_SIZE,
     WEATHER,
     make_prompt_processor,
+    marker_tokens,
 )
 
 
@@ -26,7 +28,12 @@ def random_reply(prompt_processor, prompt, structured_output, call_format, num_a
     vocab_size = TINY_VOCAB_SIZE + num_added_tokens
     # What ends a string or the reasoning is preferred, so that a random walk ends too.
     closing_ids = [*range(TINY_VOCAB_SIZE, vocab_size), *prompt_processor.tokenizer.end_of_turn_ids]
-    closing_texts = [call_format.reasoning_end, '<|"|>', "\n</parameter>\n", '"', "}", "]"]
+    if (
+        call_format is DEEPSEEK_V32 and num_added_tokens
+    ):  # Its one token opens a further call as well.
+        closing_ids.remove(prompt_processor.tokenizer.token_texts.index("｜DSML｜"))
+    string_end = getattr(call_format.argument_syntax, "end", '<|"|>')
+    closing_texts = [call_format.reasoning_end, string_end, "'", '"', "}", "]"]
     matcher = prompt_processor.compile_grammar(prompt, structured_output)
     detokenizer = prompt_processor.make_detokenizer(
         prompt, max_tokens=3000, stops=(), ignore_eos=False
@@ -51,9 +58,9 @@ def random_reply(prompt_processor, prompt, structured_output, call_format, num_a
 def test_any_path_through_the_grammar_is_a_valid_call_or_answer(
     tiny, call_format, markers_are_tokens
 ):
-    markers = sorted(m for m in call_format.markers if m.count("<") == 1 and m[-1] == ">")
-    added_tokens = [*markers, "<|return|>"] if markers_are_tokens else []
-    prompt_processor = make_prompt_processor(tiny, call_format.template_signature, added_tokens)
+    added_tokens = [*marker_tokens(call_format), "<|return|>"] if markers_are_tokens else []
+    template = " ".join(call_format.template_signature)
+    prompt_processor = make_prompt_processor(tiny, template, added_tokens)
     rng = random.Random(0)
     cases = [
         (WEATHER, StructuredOutput()),

@@ -50,7 +50,7 @@ def departures_of_llama_cpp(name):
     fragments = []
     if any(r"\p{Lm}" in pattern for pattern in PRE_TOKENIZERS[name].patterns):
         fragments.append("e\u0301")
-    if name in ("kimi-k2", "youtu"):
+    if name in ("kimi-k2", "youtu", "tiny_aya", "cohere2moe"):
         fragments += [fragment for fragment in FRAGMENTS if fragment != fragment.lower()]
     if name in ("afmoe", "tiny_aya", "cohere2moe"):
         fragments += [fragment for fragment in FRAGMENTS if fragment[:1].isnumeric()]
