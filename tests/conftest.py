@@ -13,6 +13,7 @@ from hypothesis import settings
 import llmdeploy
 from llmdeploy.planner import kernel_choice
 from tests.kit import make_gguf, processes, projectors
+from tests.kit.makers_fixture import made_model  # noqa: F401
 
 SERVING = ["serving.context=2k", "serving.cache_tokens=4k"]
 

@@ -10,6 +10,7 @@ from llmdeploy.arch.blocks.embedding import Embedding
 from llmdeploy.arch.blocks.lm_head import LmHead
 from llmdeploy.arch.blocks.per_layer_input import PerLayerEmbedding
 from llmdeploy.arch.blocks.pooling import PoolingHead
+from llmdeploy.arch.lora import lora_specs
 from llmdeploy.arch.tensor_list import TensorList
 from llmdeploy.arch.tensors import Role, TensorSpec
 from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE, Heads
@@ -30,6 +31,7 @@ class BlockModel:
     layer_inputs: PerLayerEmbedding | None = None
     tp_size: int = 1  # the devices that share it. A block that cannot be split runs on each
     names_in_file: frozenset[str] = field(repr=False)
+    lora_ranks: Mapping[str, int] = field(default_factory=dict, hash=False, repr=False)  # by matrix
     # The GGUF metadata that this was read from. A saved plan holds that, and not the blocks.
     metadata: Mapping[str, Any] = field(compare=False, repr=False)
 
@@ -65,6 +67,9 @@ class BlockModel:
             block.declare_tensors(tensors_of(block))
         for i, layer in enumerate(self.layers):
             layer.declare_tensors(partial(tensors_of, layer=i))
+        for spec in tuple(specs):
+            if spec.name in self.lora_ranks and spec.is_matrix and not spec.is_table:
+                specs += lora_specs(spec, self.lora_ranks[spec.name])
         return specs
 
     @cached_property

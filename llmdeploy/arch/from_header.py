@@ -8,6 +8,7 @@ from llmdeploy.arch.blocks.mtp import MtpInput
 from llmdeploy.arch.blocks.patch_merger import deepstack_prefix
 from llmdeploy.arch.blocks.pooling import read_pooling_head
 from llmdeploy.arch.config import BlockModel, ModelConfig
+from llmdeploy.arch.lora import lora_ranks
 from llmdeploy.arch.registry import MODEL_FAMILIES, VISION_FAMILIES
 from llmdeploy.arch.settings import Metadata, Settings
 from llmdeploy.arch.vision import VisionConfig, VisionFamily, VisionSettings
@@ -57,6 +58,7 @@ def read_model_config(
         head=head,
         names_in_file=frozenset(header.tensors),
         metadata=settings.values_read,
+        lora_ranks=lora_ranks(header),
         vocab_size=vocab_size,
         trained_context_length=settings.integer("context_length"),
         suppressed_tokens=_suppressed_tokens(settings, vocab_size),

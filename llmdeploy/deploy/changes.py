@@ -13,7 +13,7 @@ from llmdeploy.plans.serialization import to_saved
 
 # The parts of a saved plan whose differences are shown key by key.
 _SHOWN: Any = {
-    **dict.fromkeys(("source", "weights", "kernels", "split"), True),
+    **dict.fromkeys(("source", "adapters", "weights", "kernels", "split"), True),
     **dict.fromkeys(("serving", "speculation", "profile", "capacity"), True),
     "draft": {"source"},
     "projector": {"source"},

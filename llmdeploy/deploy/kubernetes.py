@@ -139,8 +139,12 @@ def _recipe_for_pods(loaded: LoadedRecipe, plan: Plan, name: str) -> Json:
         overrides["api_key_env"] = serving.api_key_env or DEFAULT_API_KEY_VARIABLE
     if plan.draft:
         overrides["speculative"] = data["serving"]["speculative"] | _pin(plan.draft.source)
+    model = data["model"] | _pin(plan.source)
+    if plan.adapters:
+        pairs = zip(model["adapters"], plan.adapters, strict=True)
+        model["adapters"] = [stated | _pin(planned.source) for stated, planned in pairs]
     return data | {
-        "model": data["model"] | _pin(plan.source),
+        "model": model,
         "profile": _profile_for_pods(loaded, name),
         "serving": data.get("serving", {}) | overrides,
     }

@@ -32,6 +32,16 @@ TRANSLATED_FLAGS = {
     "no_mmproj": "--no-mmproj --no-mmproj-auto",
     "no_mmproj_offload": "--no-mmproj-offload",
     "image_max_tokens": "--image-max-tokens=",
+    "lora": "--lora=",
+    "lora_scaled": "--lora-scaled=",
+    "rope_scaling": "--rope-scaling=",
+    "rope_scale": "--rope-scale=",
+    "rope_freq_scale": "--rope-freq-scale=",
+    "rope_freq_base": "--rope-freq-base=",
+    "yarn_orig_ctx": "--yarn-orig-ctx=",
+    "embeddings": "--embedding --embeddings",
+    "rerank": "--rerank --reranking",
+    "pooling": "--pooling=",
     "spec_type": "--spec-type=",
     "spec_default": "--spec-default",
     "model_draft": "-md= --model-draft= --spec-draft-model=",
@@ -141,10 +151,9 @@ REFUSED_FLAGS = {
         "--adaptive-target="
     ),
     "it changes the model, which is not supported": (
-        "--lora= --lora-scaled= --control-vector= --control-vector-scaled= --override-kv= "
-        "--rope-*= --yarn-*="
+        "--control-vector= --control-vector-scaled= --override-kv= --yarn-*="
     ),
-    "only text generation is supported": "--embedding --embeddings --rerank --reranking --pooling=",
+    "the recipe's adapters apply to every request": "--lora-init-without-apply",
     "the server has no TLS; put a proxy before it": "--ssl-key-file= --ssl-cert-file=",
     "describe the hosts in a profile's `cluster` instead": "--rpc= -rpc=",
     "name a file, or use -hf": "-mu= --model-url= -mmu= --mmproj-url= -dr= --docker-repo=",
@@ -163,6 +172,7 @@ NEUTRAL_VALUES = {
     "--typical --typical-p": _ONE,
     "--top-nsigma --top-n-sigma": f"{_ZERO}|{_NEGATIVE}",
     "--adaptive-target": _NEGATIVE,
+    "--yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast": _NEGATIVE,
     "--xtc-probability --dry-multiplier --dynatemp-range --mirostat": _ZERO,
     "-rea --reasoning": "auto",
     "--reasoning-budget": "-1",

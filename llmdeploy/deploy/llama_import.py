@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from llmdeploy.deploy import llama_devices
+from llmdeploy.deploy import llama_devices, llama_model_flags
 from llmdeploy.deploy.llama_command import LlamaCommand, parse_command
 from llmdeploy.errors import InputError
 from llmdeploy.spec.document import Document, Origin
@@ -50,6 +50,9 @@ def import_command(words: Sequence[str]) -> str:
                 "source": source,
                 "projector": _projector(command),
                 "image_tokens": command.number("image_max_tokens"),
+                "adapters": llama_model_flags.adapters(command),
+                "rope": llama_model_flags.rope(command),
+                "pooling": llama_model_flags.pooling(command),
             },
             "quantization": {"weights": weights, "kv_cache": _kv_cache_type(command)},
             "profile": llama_devices.profile(command),
@@ -184,6 +187,11 @@ def _context_sizes(command: LlamaCommand) -> Json:
     num_slots = max(command.number("parallel") or 0, 0) or None  # A negative -np means automatic.
     if cache_tokens == 0:
         command.add_comment(command.flag("ctx_size"), "the context is the largest that fits")
+    if any(map(command.has, ("embeddings", "rerank", "pooling"))):
+        if num_slots or cache_tokens:
+            comment = "each text has the model's own context, and texts are packed into steps"
+            command.add_comment("-c, -np", comment)
+        return {}
     if not cache_tokens:
         return {"parallel": num_slots}
     asks_for_unified = False

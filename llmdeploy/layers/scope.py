@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from llmdeploy.layers.lora import LoraOps
 from llmdeploy.ops.interface import Ops
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.composed import ComposedOps
@@ -54,10 +56,24 @@ class Scope:
         return dict(self.layer_ops.elsewhere).get(f"{name}.weight", self.ops)
 
     def ops_for_all(self, *names: str) -> ComposedOps:
-        """Kernels for several matrices, which are fused only if those share a site."""
-        if len(set(map(self.ops_for, names))) > 1:
-            return _UnfusedOps(self, names)
-        return self.ops_for(names[0])
+        """Kernels for several matrices, which are fused only if those share a site.
+
+        They also apply the matrices' LoRA adapters.
+        """
+        adapted = {
+            name: [f"{name}.lora_{ab}" for ab in "ab"]
+            for name in names
+            if self.has(f"{name}.lora_a")
+        }
+        all_names = [*names, *chain(*adapted.values())]
+        ops: ComposedOps = self.ops_for(names[0])
+        if len(set(map(self.ops_for, all_names))) > 1:
+            ops = _UnfusedOps(self, all_names)
+        pairs = {
+            id(self.linear(name).matrix): (self.linear(a), self.linear(b))
+            for name, (a, b) in adapted.items()
+        }
+        return LoraOps(ops, pairs) if pairs else ops
 
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.weights

@@ -11,6 +11,7 @@ from llmdeploy.arch.tensors import Role, TensorSpec
 from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.checkpoint.source import inspect_source
 from llmdeploy.errors import InputError
+from llmdeploy.planner.adapters import with_adapters
 from llmdeploy.planner.kernel_choice import choose_kernels
 from llmdeploy.planner.kernel_limits import check_sizes, weight_type_problem
 from llmdeploy.planner.model_overrides import with_overrides
@@ -27,7 +28,7 @@ OffloadUnit = list[TensorSpec]  # matrices of one layer that leave the GPU toget
 def read_model(recipe: Recipe, profile: Profile) -> tuple[ModelPlan, Header]:
     """A plan that has its model and kernels, but no capacity or placement yet."""
     source, header = inspect_source(recipe)
-    header = with_overrides(header, recipe.model)
+    header, adapters = with_adapters(with_overrides(header, recipe.model), recipe.model)
     speculative = recipe.serving.speculative
     model = read_model_config(
         header, with_mtp_layer=bool(speculative and speculative.type == "mtp")
@@ -35,6 +36,7 @@ def read_model(recipe: Recipe, profile: Profile) -> tuple[ModelPlan, Header]:
     kernels, cpu_kernels = choose_kernels(recipe, profile)
     plan = ModelPlan(
         source=source,
+        adapters=adapters,
         weights=recipe.model.weights,
         profile=profile,
         kernels=kernels,
@@ -124,5 +126,6 @@ class UnplacedModel:
         units: dict[tuple[int, bool], OffloadUnit] = defaultdict(list)
         for spec in self.plan.model.tensors.values():
             if spec.role == role and spec.is_matrix and spec.name not in self.recipe_places:
-                units[spec.layer or 0, role == Role.EXPERTS and spec.is_output].append(spec)
+                is_output = self.plan.model.tensors[spec.anchor].is_output
+                units[spec.layer or 0, role == Role.EXPERTS and is_output].append(spec)
         return [units[key] for key in sorted(units)]

@@ -3,14 +3,37 @@
 from typing import Any
 
 from llmdeploy.checkpoint.digests import content_digest
+from llmdeploy.checkpoint.source import Source
 from llmdeploy.plans.model_plan import PlacedModel
+
+# The GGUF keys that `model.rope` and `model.pooling` can change.
+_SETTINGS_OF_RECIPES = (
+    ".rope.freq_base",
+    ".rope.scaling.type",
+    ".rope.scaling.factor",
+    ".rope.scaling.original_context_length",
+    ".pooling_type",
+)
 
 
 def model_identity(plan: PlacedModel) -> dict[str, Any]:
-    source = plan.source
+    types = {name: tensor.type for name, tensor in plan.tensors.items()}
+    identity: dict[str, Any] = {"files": _files(plan.source), "types": types}
+    if plan.adapters:
+        identity["adapters"] = [(_files(lora.source), lora.scale) for lora in plan.adapters]
+    in_file = plan.source.header().metadata
+    stated = {
+        key: value
+        for key, value in plan.model.metadata.items()
+        if key.endswith(_SETTINGS_OF_RECIPES) and value != in_file.get(key)
+    }
+    if stated:
+        identity["settings"] = stated
+    return identity
+
+
+def _files(source: Source) -> list[str]:
     if source.commit:
-        files = [source.location, source.commit, source.file or ""]
-    else:
-        folder = source.folder()
-        files = sorted(content_digest(folder.fetch(name)) for name in source.header().files)
-    return {"files": files, "types": {name: tensor.type for name, tensor in plan.tensors.items()}}
+        return [source.location, source.commit, source.file or ""]
+    folder = source.folder()
+    return sorted(content_digest(folder.fetch(name)) for name in source.header().files)

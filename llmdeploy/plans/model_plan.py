@@ -8,9 +8,11 @@ from pydantic import InstanceOf
 
 from llmdeploy.arch.block import Layer
 from llmdeploy.arch.config import BlockModel, ModelConfig
+from llmdeploy.arch.lora import is_lora
 from llmdeploy.arch.state import StateSpec
 from llmdeploy.arch.tensors import Weight
 from llmdeploy.arch.vision import VisionConfig
+from llmdeploy.checkpoint.adapters import Adapter
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.plans.capacity import Capacity, StepShape
 from llmdeploy.plans.sites import CPU, HOST
@@ -77,15 +79,21 @@ class PlacedModel(StrictModel):
     quantizes_on_load: ClassVar[bool] = False
 
     source: Source
+    adapters: tuple[Adapter, ...] = ()
     weights: WeightsMode = "stored"
     profile: Profile
     kernels: Kernels
     model: InstanceOf[BlockModel]
-    tensors: dict[str, PlacedTensor]  # every tensor of the file, in its order
+    tensors: dict[str, PlacedTensor]  # every tensor of the file in its order, then the adapters'
     layer_sites: tuple[str, ...]  # where each layer attends, and keeps its state
 
     def kernels_at(self, site: str) -> Kernels:
         return self.kernels
+
+    @property
+    def model_tensors(self) -> dict[str, PlacedTensor]:
+        """Those of the model's own file."""
+        return {name: tensor for name, tensor in self.tensors.items() if not is_lora(name)}
 
     @property
     def sites(self) -> list[str]:

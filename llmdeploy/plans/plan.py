@@ -65,7 +65,8 @@ class Plan(ModelPlan):
 
     @property
     def sources(self) -> list[Source]:
-        return [model.source for model in (self, self.draft, self.projector) if model]
+        parts = (self, *self.adapters, self.draft, self.projector)
+        return [part.source for part in parts if part]
 
     def shortfall(self) -> str:
         """The message for a plan that does not fit."""

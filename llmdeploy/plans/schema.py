@@ -8,6 +8,7 @@ A model is saved as its GGUF metadata and its tensors, never as blocks. So a new
 block changes nothing here. `profile`, `serving` and `tiles` have the keys of profiles and recipes.
 """
 
+import operator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -31,9 +32,14 @@ CacheTypeName = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 class SavedSource(StrictModel):
     location: str  # a folder, or hf://owner/repository
     commit: str | None
-    file: str | None  # a GGUF file in it; None for safetensors
+    file: str | None  # a GGUF file or an adapter in it; None for a model in safetensors
     convert: bool  # whether a GGUF file has to be made first
     mix: str | None  # the quantization that is made
+
+
+class SavedAdapter(StrictModel):
+    source: SavedSource
+    scale: float
 
 
 class SavedKernels(StrictModel):
@@ -83,6 +89,7 @@ class SavedModel(StrictModel):
 
 class SavedModelPlan(StrictModel):
     source: SavedSource
+    adapters: list[SavedAdapter] = Field([], exclude_if=operator.not_)
     weights: WeightsMode
     kernels: SavedKernels
     cpu_kernels: SavedKernels

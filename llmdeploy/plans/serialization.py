@@ -6,6 +6,7 @@ from typing import Any
 from llmdeploy.arch.config import ModelConfig
 from llmdeploy.arch.from_header import read_model_config, read_vision_config
 from llmdeploy.arch.tensor_parallel import shard_model, sharded_outputs
+from llmdeploy.checkpoint.adapters import Adapter, AdapterSource
 from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.checkpoint.source import Source
 from llmdeploy.plans import schema
@@ -94,6 +95,10 @@ def _saved_model_plan(plan: ModelPlan) -> dict[str, Any]:
     return _MODEL_PLAN.saved(plan) | {
         "source": _SOURCE.saved(plan.source),
         "kernels": _KERNELS.saved(plan.kernels),
+        "adapters": [
+            {"source": _SOURCE.saved(adapter.source), "scale": adapter.scale}
+            for adapter in plan.adapters
+        ],
         "cpu_kernels": _KERNELS.saved(plan.cpu_kernels),
         "capacity": _CAPACITY.saved(plan.capacity) | {"steps": steps},
         "model": {
@@ -159,6 +164,10 @@ def _restored_model_plan(saved: schema.SavedModelPlan, profile: Profile) -> Mode
         source=Source(**_SOURCE.restored(saved.source)),
         profile=profile,
         kernels=Kernels(**_KERNELS.restored(saved.kernels)),
+        adapters=tuple(
+            Adapter(AdapterSource(**_SOURCE.restored(adapter.source)), adapter.scale)
+            for adapter in saved.adapters
+        ),
         cpu_kernels=Kernels(**_KERNELS.restored(saved.cpu_kernels)),
         capacity=Capacity(**_CAPACITY.restored(saved.capacity), steps=steps),
         model=model,

@@ -6,7 +6,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from llmdeploy.checkpoint.tensor_data import TensorReader, dequantize_to_float32
 from llmdeploy.errors import InputError
 from llmdeploy.plans.model_plan import PlacedModel
 from llmdeploy.progress import progress_stage
+from llmdeploy.runner.adapter_weights import AdapterWeights
 from llmdeploy.runner.array_specs import (
     State,
     all_weights,
@@ -27,7 +28,7 @@ from llmdeploy.runner.array_specs import (
     weight_spec,
 )
 from llmdeploy.runner.sites import Sites
-from llmdeploy.runner.weight_rows import ReadRows, random_rows, stored_rows
+from llmdeploy.runner.weight_rows import ReadRows, array_rows, random_rows, stored_rows
 from llmdeploy.spec.machine import usable_threads
 from pallas_kernels.arithmetic import round_up
 from pallas_kernels.layout import pack_rows
@@ -48,7 +49,11 @@ def load_weights(
         file = None
         if stored:
             _check_unchanged(plan, stored[1])
-            file = stack.enter_context(TensorReader(*stored)), stored[1]
+            file = _Files(
+                header=stored[1],
+                reader=stack.enter_context(TensorReader(*stored)),
+                adapters=stack.enter_context(AdapterWeights(plan, stored[1])),
+            )
         pool = stack.enter_context(ThreadPoolExecutor(min(plan.kernels.threads, usable_threads())))
         advance = stack.enter_context(progress_stage(label, total_bytes / plan.profile.num_hosts))
         loader = _Loader(plan, file, pool)
@@ -88,14 +93,18 @@ def _check_unchanged(plan: PlacedModel, header: Header) -> None:
             return {name: tensor.shape for name, tensor in tensors.items()}
         return {name: (tensor.shape, tensor.type) for name, tensor in tensors.items()}
 
-    if outline(plan.tensors) != outline(header.tensors):
+    if outline(plan.model_tensors) != outline(header.tensors):
         raise InputError(f"{header.name} has changed since it was planned")
 
 
+class _Files(NamedTuple):
+    header: Header
+    reader: TensorReader
+    adapters: AdapterWeights
+
+
 class _Loader:
-    def __init__(
-        self, plan: PlacedModel, file: tuple[TensorReader, Header] | None, pool: Executor
-    ) -> None:
+    def __init__(self, plan: PlacedModel, file: _Files | None, pool: Executor) -> None:
         self._plan = plan
         self._file = file
         self._pool = pool
@@ -125,9 +134,11 @@ class _Loader:
     def _host_array(self, spec: TensorSpec, weight: Weight, rank: int) -> np.ndarray:
         plan = self._plan
         tensor = plan.tensors[spec.name]
-        if self._file:
-            reader, header = self._file
-            read = stored_rows(reader, header.tensors[spec.name], weight, rank, tensor.type)
+        if self._file and spec.name in self._file.adapters:
+            read = array_rows(self._file.adapters.values(spec.name), weight, rank)
+        elif self._file:
+            info = self._file.header.tensors[spec.name]
+            read = stored_rows(self._file.reader, info, weight, rank, tensor.type)
         else:
             is_head = spec.name == plan.model.head.anchor
             read = random_rows(spec, weight, tensor.type, is_head)

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -23,7 +24,7 @@ def stored_rows(
     """The share of device `rank`, quantized to `type_name` if the file holds another type."""
     if len(info.shape) > len(weight.shape):  # a patch embedding, whose kernel is one row
         info = replace(info, shape=weight.shape)
-    read = _share_of(reader, info, weight, rank)
+    read = _share_of(partial(reader.read_rows, info), info, weight, rank)
     if type_name == info.type:
         return read
     padding = weight.matrix_shape(type_name)[-1] - weight.shape[-1]
@@ -37,9 +38,16 @@ def stored_rows(
     return read_and_quantize
 
 
-def _share_of(reader: TensorReader, info: TensorInfo, weight: Weight, rank: int) -> ReadRows:
+def array_rows(values: np.ndarray, weight: Weight, rank: int) -> ReadRows:
+    """The share of device `rank` of a float16 array."""
+    info = TensorInfo(values.shape, "F16", file="", offset=0)
+    rows = values.reshape(info.num_rows, -1).view(np.uint8)
+    return _share_of(lambda first, count: rows[first : first + count], info, weight, rank)
+
+
+def _share_of(read: ReadRows, info: TensorInfo, weight: Weight, rank: int) -> ReadRows:
     if not weight.rows and not weight.shard:
-        return lambda first, count: reader.read_rows(info, first, count)
+        return read
     row_numbers = np.arange(info.num_rows).reshape(info.shape[:-1])
     row_bytes: np.ndarray | slice = slice(None)
     if weight.rows:
@@ -55,9 +63,7 @@ def _share_of(reader: TensorReader, info: TensorInfo, weight: Weight, rank: int)
     def read_share(first: int, count: int) -> np.ndarray:
         wanted = row_numbers[first : first + count]
         consecutive_runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-        rows = np.vstack(
-            [reader.read_rows(info, int(run[0]), len(run)) for run in consecutive_runs]
-        )
+        rows = np.vstack([read(int(run[0]), len(run)) for run in consecutive_runs])
         return np.ascontiguousarray(rows[:, row_bytes])
 
     return read_share

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from llmdeploy.errors import InputError, suggest
 from llmdeploy.spec.detected_profile import detect_profile
-from llmdeploy.spec.document import Document, Origin, ReplacingMap, key_paths
+from llmdeploy.spec.document import Document, KeyPath, Origin, ReplacingMap, key_paths
 from llmdeploy.spec.git_profiles import GitProfiles
 from llmdeploy.spec.profile import MTLS_FILES, Profile
 from llmdeploy.spec.recipe import HUB_PREFIX, Recipe
@@ -73,7 +74,7 @@ def load_recipe(recipe: RecipeLike, settings: Sequence[str] = ()) -> LoadedRecip
         if "name" in override.data:
             default_name = False
         document = override.merge_over(document)
-    for key in _MODEL_FILE_KEYS:
+    for key in _model_file_keys(document):
         document = _make_model_path_absolute(document, key)
 
     validated_recipe = document.validate(Recipe)
@@ -152,7 +153,13 @@ def _parse_setting(setting: str) -> Document:
     return _expand_profile_name(Document(data, origins))
 
 
-def _make_model_path_absolute(document: Document, key: tuple[str, ...]) -> Document:
+def _model_file_keys(document: Document) -> list[KeyPath]:
+    adapters = _get_value(document, ("model", "adapters"))
+    count = len(adapters) if isinstance(adapters, list) else 0
+    return [*_MODEL_FILE_KEYS, *(("model", "adapters", i, "source") for i in range(count))]
+
+
+def _make_model_path_absolute(document: Document, key: KeyPath) -> Document:
     """Resolves a local path against the folder of the file that states it, and checks it."""
     source = _get_value(document, key)
     if not isinstance(source, str) or not source or source.startswith(HUB_PREFIX):
@@ -167,17 +174,22 @@ def _make_model_path_absolute(document: Document, key: tuple[str, ...]) -> Docum
     return _replace_value(document, key, os.path.normpath(path))
 
 
-def _get_value(document: Document, key: tuple[str, ...]) -> Any:
+def _get_value(document: Document, key: KeyPath) -> Any:
     """Returns the value at `key`, or None. The data is not validated yet, so it may be anything."""
     value: Any = document.data
     for name in key:
-        value = value.get(name) if isinstance(value, dict) else None
+        if isinstance(name, int):
+            value = value[name]
+        else:
+            value = value.get(name) if isinstance(value, dict) else None
     return value
 
 
-def _replace_value(document: Document, key: tuple[str, ...], value: Any) -> Document:
-    """Returns the document with another value at `key`. The key keeps its origin."""
-    return Document(_nest(key, value), origins={}).merge_over(document)
+def _replace_value(document: Document, key: KeyPath, value: Any) -> Document:
+    """Returns the document with another value at an existing `key`, which keeps its origin."""
+    replaced = Document(deepcopy(document.data), document.origins)
+    _get_value(replaced, key[:-1])[key[-1]] = value
+    return replaced
 
 
 def _nest(key: Sequence[str], value: Any) -> Any:

@@ -1,0 +1,91 @@
+"""Every architecture against transformers, on tiny models that llama.cpp's script has converted."""
+
+import numpy as np
+import pytest
+
+import llmdeploy
+from llmdeploy.arch.registry import MODEL_FAMILIES
+from tests.kit.editing import header_of
+from tests.kit.logits import generate_greedy, recipe
+from tests.kit.makers_models import MODELS, TOKENS
+from tests.kit.steps import step_outputs
+
+CONTEXT = 192
+LANGUAGE_MODELS = [name for name, model in MODELS.items() if model.output == "logits"]
+POOLING_MODELS = [name for name in MODELS if name not in LANGUAGE_MODELS]
+# Each has a block, or a use of one, that the test kit's own tiny models lack.
+NEW_BLOCKS = [
+    "smollm3",
+    "ministral3",
+    "phi3-window",
+    "phi4-mini",
+    "qwen3-next",
+    "gemma4-e-wide",
+    "glm4-moe-air",
+    "minimax-m2",
+    "granite-moe",
+    "granite-hybrid-moe",
+    "nemotron-h-moe",
+    "lfm2-moe",
+    "deepseek32",
+    "glm-dsa-shared",
+]
+
+
+def source_of(name, made):
+    return made.folder if MODELS[name].lost_in_gguf else made.gguf
+
+
+def error_of(actual, expected):
+    return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_logits_are_transformers(made_model, name):
+    made = made_model(name)
+    plan = llmdeploy.plan(recipe(source_of(name, made), context=CONTEXT, parallel=1))
+    assert error_of(step_outputs(plan, TOKENS), made.output) < 1e-4
+
+
+@pytest.mark.parametrize("name", POOLING_MODELS)
+def test_embeddings_and_scores_are_transformers(made_model, name):
+    made = made_model(name)
+    plan = llmdeploy.plan(recipe(source_of(name, made), context=CONTEXT, parallel=1))
+    (actual,) = step_outputs(plan, TOKENS, chunk_tokens=CONTEXT, logit_rows=1)
+    expected = made.output
+    if MODELS[name].output == "embedding":
+        actual = actual / np.linalg.norm(actual)
+    elif len(expected) == 2:  # the logits of "yes" and "no"
+        expected = np.exp(expected[0]) / np.exp(expected).sum()
+    assert error_of(actual, expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", NEW_BLOCKS)
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"kernels": "cpu"},
+        {"kernels": "gemm", "profile": "emulated"},
+        {"kernels": "cpu", "profile": "emulated", "split": "tensor"},
+        {"kernels": "cpu", "profile": "emulated", "split": "layer", "gpu_layers": 3},
+    ],
+    ids=["cpu", "gemm", "tensor split", "layer split"],
+)
+def test_the_engine_prefills_resumes_and_decodes(made_model, unchecked_kernels, name, keys):
+    made = made_model(name)
+    tolerance = 0.1 if keys["kernels"] == "gemm" else 1e-3  # float16 activations can change a route
+    with llmdeploy.load(recipe(made.gguf, context=CONTEXT, parallel=1) | keys) as llm:
+        # The second resumes from the prefix cache, and the third leaves one token to decode.
+        for length in (128, 149, 129):
+            result = generate_greedy(llm, TOKENS[:length], 1)
+            assert error_of(result.logits[0], made.output[length - 1]) < tolerance
+        assert result.output.num_cached_tokens >= 64
+        for pool, actual in llm.memory().items():
+            planned = llm.plan.memory[pool]
+            assert (actual["weights"], actual["cache"]) == (planned.weights, planned.cache)
+            assert actual["scratch"] <= planned.scratch
+
+
+def test_every_architecture_has_a_model_to_check(made_model):
+    made = {header_of(made_model(name).gguf).architecture for name in MODELS}
+    assert made == set(MODEL_FAMILIES)
