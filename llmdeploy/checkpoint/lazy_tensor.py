@@ -132,7 +132,7 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def mxfp4(blocks: LazyTensor, scales: LazyTensor) -> LazyTensor:
-    """Packs codes [..., blocks, 16] and scales [..., blocks] into GGML's MXFP4 blocks.
+    """Packs stored codes [..., blocks, 16] and scales [..., blocks] into GGML's MXFP4 blocks.
 
     A stored byte holds two neighbours. GGML's holds weights i and i + 16, after the scale.
     """

@@ -29,6 +29,7 @@ DIFFERENCES = {
     "deepseek-v2-lite": {"expert_group_count", "expert_group_used_count"},
     "granite-4": GRANITE_SHARED | {f"ssm.{key}" for key in MAMBA},
     "granite-hybrid": GRANITE_SHARED,
+    **{name: {"attention.layer_norm_rms_epsilon"} for name in MODELS if "nemotron" in name},
     "bert-reranker": {"pooling_type", "cls.weight", "cls.bias"},
     "xlm-roberta-reranker": {"pooling_type"},
 }
@@ -100,7 +101,7 @@ def test_every_conversion_has_a_model(made_model):
 
 
 @pytest.mark.parametrize(
-    "name", ["bert", "nomic-bert", "gemma-embedding", "gemma4-e", "lfm2", "nemotron-h"]
+    "name", ["bert", "nomic-bert", "gemma-embedding", "gemma4-e", "lfm2", "granite-hybrid"]
 )
 def test_a_mix_has_llama_quantizes_types(made_model, llama_cpp, name, tmp_path):
     source = made_model(name).gguf

@@ -17,6 +17,7 @@ from llmdeploy.checkpoint.folders import LocalFolder
 from llmdeploy.checkpoint.hf_config import read_hf_config
 from llmdeploy.checkpoint.mixes import FLOAT_TYPES, MIX_BASE_TYPES
 from llmdeploy.quantize import convert
+from tests.kit.checkpoints import write_safetensors
 from tests.kit.editing import rewrite
 
 
@@ -101,20 +102,15 @@ def test_a_failed_conversion_leaves_no_model_behind(tiny, tmp_path):
 
 def write_qwen3_checkpoint(folder, tensors):
     """Writes the tensors of tiny-qwen3, which have GGUF's names, as Hugging Face would."""
-    hf_names = {}
     name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 3)
-    for hf_name, (_, gguf_name) in name_map.mapping.items():
-        if hf_name.startswith("model."):
-            hf_names.setdefault(f"{gguf_name}.weight", f"{hf_name}.weight")
-    header = {}
-    data = b""
-    for name, values in tensors.items():
-        offsets = [len(data), len(data) + values.nbytes]
-        header[hf_names[name]] = {"dtype": "F32", "shape": values.shape, "data_offsets": offsets}
-        data += values.tobytes()
-    header_json = json.dumps(header).encode()
-    length = len(header_json).to_bytes(8, "little")
-    (folder / "model.safetensors").write_bytes(length + header_json + data)
+    modules = ["input_layernorm", "post_attention_layernorm"]
+    modules += [f"self_attn.{part}_proj" for part in "qkvo"]
+    modules += [f"self_attn.{part}_norm" for part in "qk"]
+    modules += [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
+    hf_names = ["model.embed_tokens", "model.norm"]
+    hf_names += [f"model.layers.{layer}.{module}" for layer in range(3) for module in modules]
+    renamed = {f"{name}.weight": tensors[f"{name_map.get_name(name)}.weight"] for name in hf_names}
+    write_safetensors(folder / "model.safetensors", renamed)
 
     config = {
         "model_type": "qwen3",

@@ -10,7 +10,7 @@ from llmdeploy.checkpoint.conversion.registry import choose_conversion
 from llmdeploy.checkpoint.conversion.renaming import rearrange, rename
 from llmdeploy.checkpoint.conversion.retrieval import read_retrieval_head
 from llmdeploy.checkpoint.folders import Folder
-from llmdeploy.checkpoint.header import Header, without_leading_one
+from llmdeploy.checkpoint.header import Header, TensorInfo, without_leading_one
 from llmdeploy.checkpoint.hf_config import read_hf_config
 from llmdeploy.checkpoint.safetensors_header import read_tensor_infos, weights_files
 from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD
@@ -43,7 +43,7 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
     num_layers = settings["block_count"]
 
     files = weights_files(folder)
-    infos = {}
+    infos: dict[str, TensorInfo] = {}
     for file_name in files:
         infos |= read_tensor_infos(folder, file_name, ignored=_LEFT_OUT)
     try:
@@ -52,7 +52,7 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
         conversion.finish(config, tensors)
     except (InputError, ValueError) as error:
         raise InputError(f"{folder.location}: {error}") from None
-    if conversion.has_mtp:
+    if conversion.mtp_layers == "kept":
         settings |= _mtp_settings(settings, 1 + max(name.layer or 0 for name in renamed))
     if EMBEDDING not in tensors:
         raise InputError(f"{folder.location} lacks the embedding of its tokens")

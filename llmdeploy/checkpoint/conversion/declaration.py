@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Conversion:
     # `*` stands for an expert's number, and those tensors are stacked. A tensor that is not named
     # here keeps its name, so that the architecture refuses it.
     names: Mapping[str, str]
-    has_mtp: bool = False  # The layers after the last are kept, as MTP layers.
+    mtp_layers: Literal["kept", "dropped"] | None = None  # They follow the last layer.
     # These reorder a module's outputs, in its weight and its bias, and its inputs.
     row_orders: Mapping[str, Order] = field(default_factory=dict)
     column_orders: Mapping[str, Order] = field(default_factory=dict)

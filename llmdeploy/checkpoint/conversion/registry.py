@@ -71,20 +71,22 @@ def find_converted_module(base: Header, hf_module: str) -> ConvertedModule | Non
     prefix = f"{base.architecture}."
     settings = {key.removeprefix(prefix): value for key, value in base.metadata.items()}
     num_layers = settings["block_count"] - settings.get("nextn_predict_layers", 0)
+    found = []
     for conversion in CONVERSIONS:
-        if conversion.architecture != base.architecture:
-            continue
         name, _ = gguf_name(conversion, f"{hf_module}.weight", num_layers)
+        is_renamed = bool(name.suffix) and conversion.architecture == base.architecture
         if (
-            name.suffix
+            is_renamed
             and not name.module.endswith("_exps")
             and name.module not in conversion.splits
         ):
             rows = conversion.row_orders.get(name.module)
             columns = conversion.column_orders.get(name.module)
-            return ConvertedModule(
+            module = ConvertedModule(
                 tensor=str(name),
                 row_order=rows(settings) if rows else None,
                 column_order=columns(settings) if columns else None,
             )
-    return None
+            found.append(module)
+    # An architecture's dense and sparse conversions may give one module different names.
+    return max(found, key=lambda module: module.tensor in base.tensors, default=None)

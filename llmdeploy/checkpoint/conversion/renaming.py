@@ -62,7 +62,7 @@ def rename(
     tensors = {}
     experts: dict[Name, dict[int, LazyTensor]] = defaultdict(dict)
     for hf_name, info in infos.items():
-        if not conversion.has_mtp and _is_mtp(hf_name, num_layers):
+        if conversion.mtp_layers == "dropped" and _is_mtp(hf_name, num_layers):
             continue
         name, expert = gguf_name(conversion, hf_name, num_layers)
         if expert is not None:
@@ -87,7 +87,7 @@ def _is_mtp(hf_name: str, num_layers: int) -> bool:
 def rearrange(
     conversion: Conversion, renamed: Mapping[Name, LazyTensor], settings: Settings
 ) -> Tensors:
-    tensors = {}
+    tensors: dict[Name, LazyTensor] = {}
     for name, tensor in renamed.items():
         with _naming(name):
             tensor = _transform(conversion, name, tensor, settings)

@@ -1,6 +1,7 @@
 """What makes a checkpoint an embedding model or a reranker: mostly sentence-transformers' files."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from gguf import PoolingType
@@ -62,7 +63,7 @@ def read_retrieval_head(
     modules = _read_modules(head)
     kinds = [module.kind for module in modules]
     # Qwen3-Reranker's first releases differ from a language model only in their name.
-    names = f"{folder.location.rpartition('/')[2]} {config.get('_name_or_path')}".lower()
+    names = f"{PurePath(folder.location).name} {config.get('_name_or_path')}".lower()
     if architecture == "qwen3" and (kinds == ["LogitScore"] or "qwen3-reranker" in names):
         _add_yes_no_head(head, modules, tensors)
     elif not kinds and architecture not in _ENCODERS:

@@ -105,9 +105,10 @@ def add_llama3_divisors(config: HfConfig, tensors: Tensors) -> None:
 
 def _interleaved_pairs(head_count_key: str) -> Order:
     def order(settings: Settings) -> np.ndarray:
-        num_heads = int(np.max(settings.get(head_count_key, settings["attention.head_count"])))
-        default_head_dim = settings["embedding_length"] // np.max(settings["attention.head_count"])
-        head_dim = settings.get("attention.key_length", default_head_dim)
+        # A hybrid model has a count for each layer.
+        query_heads = int(np.max(settings["attention.head_count"]))
+        num_heads = int(np.max(settings.get(head_count_key, query_heads)))
+        head_dim = settings.get("attention.key_length", settings["embedding_length"] // query_heads)
         return np.arange(num_heads * head_dim).reshape(num_heads, 2, -1).swapaxes(1, 2).ravel()
 
     return order

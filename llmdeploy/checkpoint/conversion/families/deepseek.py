@@ -137,6 +137,7 @@ _DEEPSEEK_V3 = Conversion(
     defaults={"first_k_dense_replace": 3, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
     read_settings=_v3_settings,
     names=_NAMES,
+    mtp_layers="dropped",
     splits=EXPERT_SPLITS | {"attn_kv_b": _split_keys_and_values},
 )
 _GLM_DEFAULTS = {"first_k_dense_replace": 1, "rms_norm_eps": 1e-5, "rope_theta": 1e4}
@@ -148,13 +149,15 @@ CONVERSIONS = (
         defaults={"rms_norm_eps": 1e-6, "rope_theta": 1e4},
         read_settings=lambda config: _latent_attention(config) | _v2_experts(config),
     ),
-    replace(_DEEPSEEK_V3, model_types=("glm4_moe_lite",), defaults=_GLM_DEFAULTS, has_mtp=True),
+    replace(
+        _DEEPSEEK_V3, model_types=("glm4_moe_lite",), defaults=_GLM_DEFAULTS, mtp_layers="kept"
+    ),
     replace(
         _DEEPSEEK_V3,
         architecture="deepseek32",
         model_types=("deepseek_v32",),
         read_settings=_sparse_attention_settings,
-        has_mtp=True,
+        mtp_layers="kept",
     ),
     replace(
         _DEEPSEEK_V3,
@@ -162,7 +165,7 @@ CONVERSIONS = (
         model_types=("glm_moe_dsa",),
         defaults=_GLM_DEFAULTS | {"first_k_dense_replace": 3, "index_skip_topk_offset": 2},
         read_settings=_glm_dsa_settings,
-        has_mtp=True,
+        mtp_layers="kept",
     ),
     Conversion(
         architecture="glm4moe",
@@ -170,7 +173,7 @@ CONVERSIONS = (
         defaults=_GLM_DEFAULTS | {"partial_rotary_factor": 0.5},
         read_settings=_glm4_settings,
         names=MOE_NAMES | MTP_NAMES | {"post_attention_layernorm": "post_attention_norm"},
-        has_mtp=True,
+        mtp_layers="kept",
         splits=EXPERT_SPLITS,
     ),
 )

@@ -95,8 +95,8 @@ def _nemotron_settings(config: HfConfig) -> Settings:
     config = replace(config, values={**config.values, "num_hidden_layers": len(pattern)})
     config = config.with_defaults({"head_dim": config.get("attention_head_dim", 128)})
     settings = decoder_settings(config, eps_key="layer_norm_epsilon")
-    # Its norms are RMS norms, but GGUF keeps their epsilon under the other key.
-    settings["attention.layer_norm_epsilon"] = settings.pop("attention.layer_norm_rms_epsilon")
+    # Its norms are RMS norms, but llama.cpp also wants their epsilon under this key.
+    settings["attention.layer_norm_epsilon"] = settings["attention.layer_norm_rms_epsilon"]
     keys = {
         "ssm.conv_kernel": config.spelling("mamba_d_conv", "conv_kernel"),
         "ssm.state_size": "ssm_state_size",
@@ -130,6 +130,7 @@ _NEMOTRON_H = Conversion(
     defaults={"layer_norm_epsilon": 1e-5},
     read_settings=_nemotron_settings,
     names=_NEMOTRON_NAMES,
+    mtp_layers="dropped",
     row_orders=INTERLEAVED_ROPE,  # It has no RoPE, but its published files are in this order.
     transforms=TRANSFORMS,
 )

@@ -125,7 +125,7 @@ _QWEN3_NEXT = Conversion(
     },
     read_settings=_moe_settings,
     names=_NAMES,
-    has_mtp=True,
+    mtp_layers="kept",
     transforms=_TRANSFORMS,
     splits=EXPERT_SPLITS | {"attn_qkvz": _split_qkvz},
 )
