@@ -1,7 +1,7 @@
 """Tool calls in Python's notation, as LFM2 writes them: `[forecast(city='Oslo', days=2)]`.
 
 Python's own parser cannot read them. A name may hold a hyphen or be a keyword, JSON's constants
-mix with Python's, and a string may hold raw line breaks and apostrophes.
+mix with Python's, and a string may hold raw line breaks and quotes.
 """
 
 import json
@@ -14,8 +14,8 @@ PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 _LITERAL = re.compile(
     r"""
-    "(?P<double>(?:[^"\\]|\\.)*)"
-    | '(?P<single>(?:[^\\]|\\.)*?)'(?=\s*[,:)\]}])  # Any other quote is an apostrophe.
+    # A quote ends the string only if the value can end there.
+    (?P<quote>["'])(?P<string>(?:[^\\]|\\.)*?)(?P=quote)(?=\s*[,:)\]}])
     | \b(?P<constant>True|False|None)(?=\s*[,)\]}])
     """,
     re.DOTALL | re.VERBOSE,
@@ -75,7 +75,7 @@ def _expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]
 def _literal_as_json(literal: re.Match[str]) -> str:
     if literal["constant"]:
         return PYTHON_CONSTANTS[literal["constant"]]
-    return json.dumps(_ESCAPE.sub(_unescape, literal["double"] or literal["single"] or ""))
+    return json.dumps(_ESCAPE.sub(_unescape, literal["string"]))
 
 
 def _unescape(escape: re.Match[str]) -> str:

@@ -66,6 +66,29 @@ def test_inputs_and_pairs_are_those_of_the_makers_tokenizer(repository, tmp_path
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("turn_marker", ["<start_of_turn>", "<|turn>"], ids=["gemma3", "gemma4"])
+def test_gemmas_runs_of_spaces_are_one_token(turn_marker, tmp_path):
+    texts = [*(f"<0x{byte:02X}>" for byte in range(256)), "a", "▁", "▁▁", "▁a", turn_marker]
+    ids = {text: token for token, text in enumerate(texts)}
+    # Gemma 3 lists its runs of spaces as added tokens. 1B has no row for the image token.
+    added = [(ids[turn_marker], turn_marker, True), (len(texts), "<image_soft_token>", True)]
+    if turn_marker == "<start_of_turn>":
+        added.append((ids["▁▁"], "▁▁", False))
+    description = {
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": ids, "merges": ["▁ ▁", "▁ a"]},
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "added_tokens": [
+            {"id": token, "content": text, "special": special} for token, text, special in added
+        ],
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    tokenizer = converted(tmp_path, len(texts), tmp_path)
+    encoded = tokenizer.encode(f"{turn_marker}a a  a!")
+    assert [texts[token] for token in encoded] == [turn_marker, "a", "▁a", "▁▁", "a", "<0x21>"]
+    assert tokenizer.decode(encoded) == "a a  a!"
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("tokenizer", "message"),
     [
