@@ -85,7 +85,7 @@ OUTPUTS = {
     + _each_argument("<arg_key>{name}</arg_key>\n<arg_value>{value}</arg_value>\n")
     + "</tool_call>",
     MISTRAL: f"[THINK]Hm.[/THINK]Look:[TOOL_CALLS]get.weather[ARGS]{ARGUMENTS_JSON}",
-    MISTRAL_SMALL_32: "[THINK]Hm.[/THINK]Look:[TOOL_CALLS]get.weather[CALL_ID]a1B2c3D4e"
+    MISTRAL_SMALL_32: "[THINK]Hm.[/THINK]Look:[TOOL_CALLS]get.weather[CALL_ID]aB3dE5gH7"
     f"[ARGS]{ARGUMENTS_JSON}",
     MISTRAL_NEMO: f"<think>Hm.</think>Look:[TOOL_CALLS][{_JSON_CALL}]",
     NEMOTRON_NANO_2: f"<think>\nHm.\n</think>\n\nLook:\n<TOOLCALL>[{_JSON_CALL}]</TOOLCALL>\n",

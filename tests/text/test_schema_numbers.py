@@ -16,7 +16,6 @@ from llmdeploy.text.grammar import is_token_allowed
 from llmdeploy.text.output_parser import make_output_parser
 from llmdeploy.text.prompt_processor import Prompt
 from llmdeploy.text.reply_grammar import StructuredOutput
-from llmdeploy.text.tool_call_formats import HERMES
 from tests.text.samples import (
     FORMAT_IDS,
     OUTPUTS,
@@ -60,7 +59,7 @@ def accepts(prompt_processor, matcher, text):
 
 @pytest.mark.parametrize("call_format", OUTPUTS, ids=FORMAT_IDS)
 def test_what_a_float_would_change_is_refused_by_name(tiny, call_format):
-    prompt_processor = make_prompt_processor(tiny, call_format.template_signature)
+    prompt_processor = make_prompt_processor(tiny, " ".join(call_format.template_signature))
     for text in INEXACT:
         schema = parse_json(text)
         tool = Tool("f", parameters={"properties": {"default": schema}}, strict=True)
@@ -153,7 +152,7 @@ def test_a_call_keeps_the_digits_that_the_model_wrote(call_format, number):
 def test_a_tool_that_is_not_strict_is_not_refused_for_its_numbers(tiny):
     loose = Tool("a", parameters={"properties": {"id": parse_json(INEXACT[0])}})
     chat = Chat([ChatMessage("user", "a")], [loose, Tool("b", strict=True)])
-    for sign in ("<parameter=", HERMES.template_signature):
+    for sign in ("<parameter=", ""):
         assert make_prompt_processor(tiny, sign).compile_grammar(
             Prompt([1], chat), StructuredOutput()
         )
