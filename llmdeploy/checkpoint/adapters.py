@@ -13,7 +13,7 @@ from llmdeploy.checkpoint.header import Header, TensorInfo
 from llmdeploy.checkpoint.hf_config import read_json_object
 from llmdeploy.checkpoint.peft_config import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, read_peft_config
 from llmdeploy.checkpoint.safetensors_header import read_tensor_infos
-from llmdeploy.checkpoint.source import Source, _split_address
+from llmdeploy.checkpoint.source import Source, split_address
 from llmdeploy.errors import InputError
 
 
@@ -60,7 +60,7 @@ class LoraPair:
 
 
 def locate_adapter(address: str, revision: str | None) -> AdapterSource:
-    location, file = _split_address(address)
+    location, file = split_address(address)
     folder = find_folders(location, revision)[0]
     if not (file or "").endswith((".safetensors", ".gguf")):
         in_folder = str(PurePosixPath(file or "", PEFT_WEIGHTS_FILE))

@@ -60,7 +60,7 @@ def inspect_source(recipe: Recipe) -> tuple[Source, Header]:
 
 def locate_source(address: str, revision: str | None, weights: str | None) -> Source:
     """Finds the model at a path or an hf:// address. `weights` picks among several GGUF files."""
-    location, file = _split_address(address)
+    location, file = split_address(address)
     folders = find_folders(location, revision)
     if len(folders) > 1:
         # The hub is unreachable, and each downloaded commit may hold other files.
@@ -70,7 +70,7 @@ def locate_source(address: str, revision: str | None, weights: str | None) -> So
     return Source(location, folder.commit, choose_file(folder, file, weights))
 
 
-def _split_address(address: str) -> tuple[str, str | None]:
+def split_address(address: str) -> tuple[str, str | None]:
     """Returns the folder or repository, and the file in it if the address names one."""
     if address.startswith(HUB_PREFIX):
         parts = address.removeprefix(HUB_PREFIX).strip("/").split("/", maxsplit=2)

@@ -24,6 +24,7 @@ from llmdeploy.plans.plan import Plan, RuleMatch
 from llmdeploy.plans.sites import ALL_GPUS, CPU, cards_of
 from llmdeploy.spec.loading import LoadedRecipe
 from llmdeploy.spec.recipe import Recipe, Sampling, Serving, ServingInterface
+from llmdeploy.text.vocabulary import check_tokenizer
 
 # The recipe's sampling keys, and their names under `general.sampling.` in a GGUF file.
 _GGUF_SAMPLING_KEYS = {
@@ -53,6 +54,7 @@ def make_plan(
 def _make_plan(loaded: LoadedRecipe, limits: Limits) -> Plan:
     recipe = loaded.recipe
     unplaced, header = read_model(recipe, loaded.profile)
+    check_tokenizer(header)
     if unplaced.model.pooling_head:
         check_pooling_recipe(recipe, unplaced.model)
     draft = draft_model_of(recipe, loaded.profile, header)
