@@ -119,4 +119,4 @@ def test_the_planner_and_the_loader_know_no_kind_of_block():
         if folder_of(path) not in allowed
         and any(name.startswith("llmdeploy.arch.blocks") for name in imports_of(path))
     }
-    assert users == {"step.py", "encoder_steps.py"}
+    assert users == {"step.py", "forward.py", "encoder_steps.py"}

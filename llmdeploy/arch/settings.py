@@ -10,6 +10,7 @@ from llmdeploy.errors import InputError
 
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 1024
+POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3, "rank": 4}  # the values of GGUF's pooling_type
 # Settings that may stay unread: they repeat what the shapes say, or change nothing in the families
 # that ignore them. A family for which one does matter must read it.
 _INFORMATIVE = {

@@ -6,8 +6,8 @@ A saved plan holds the settings that its model was read from, and so these too.
 from dataclasses import replace
 from typing import Any
 
-from llmdeploy.arch.blocks.pooling import POOLING_TYPES
 from llmdeploy.arch.rope import LONG_ROPE_DIVISORS
+from llmdeploy.arch.settings import POOLING_TYPES
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import RecipeError
 from llmdeploy.spec.recipe import Model, RopeScaling

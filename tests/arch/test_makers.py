@@ -15,21 +15,10 @@ LANGUAGE_MODELS = [name for name, model in MODELS.items() if model.output == "lo
 POOLING_MODELS = [name for name in MODELS if name not in LANGUAGE_MODELS]
 # Each has a block, or a use of one, that the test kit's own tiny models lack.
 NEW_BLOCKS = [
-    "smollm3",
-    "ministral3",
-    "phi3-window",
-    "phi4-mini",
-    "qwen3-next",
-    "gemma4-e-wide",
-    "glm4-moe-air",
-    "minimax-m2",
-    "granite-moe",
-    "granite-hybrid-moe",
-    "nemotron-h-moe",
-    "lfm2-moe",
-    "deepseek32",
-    "glm-dsa-shared",
-]
+    "smollm3", "ministral3", "phi3-window", "phi4-mini", "qwen3-next", "gemma4-e-wide",
+    "glm4-moe-air", "minimax-m2", "granite-moe", "granite-hybrid-moe", "nemotron-h-moe", "lfm2-moe",
+    "deepseek32", "glm-dsa-shared",
+]  # fmt: skip
 
 
 def source_of(name, made):

@@ -5,12 +5,11 @@ from typing import ClassVar, Literal
 
 from llmdeploy.arch.block import Block
 from llmdeploy.arch.blocks.lm_head import OUTPUT_NORM
-from llmdeploy.arch.settings import Settings
+from llmdeploy.arch.settings import POOLING_TYPES, Settings
 from llmdeploy.arch.tensor_list import TensorList
 from llmdeploy.arch.tensors import Role
 from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD
 
-POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3, "rank": 4}  # the values of GGUF's pooling_type
 CLASSIFIER_HIDDEN = "cls"  # a tanh follows it, as in BERT's pooler
 _CLASSIFIER = (CLASSIFIER_HIDDEN, "cls.output")
 _DENSE_MODULES = ("dense_2", "dense_3")  # of sentence-transformers

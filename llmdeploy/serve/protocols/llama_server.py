@@ -109,7 +109,10 @@ def tokenize(llm: LLM, body: Json) -> Json:
     llm.prompt_processor.check_text_size(text)
     if not request.parse_special:
         text = tokenizer.escape_control_tokens(text)
-    encode = tokenizer.encode_prompt if request.add_special else tokenizer.encode
+    with_special = (
+        tokenizer.encode_input if llm.plan.model.pooling_head else tokenizer.encode_prompt
+    )
+    encode = with_special if request.add_special else tokenizer.encode
     ids = array("i", encode(text))
 
     def token_json(token: int) -> Json:
