@@ -6,7 +6,7 @@ after another on a single axis, which is padded to the size that the step was co
 results for it.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +90,23 @@ class AttentionMetadata:
     # If true, an earlier layer has already cached this step's keys and values. `attend` is then
     # given only queries, and leaves the cache as it is.
     read_only: bool = field(default=False, metadata={"static": True})
+    # int32 [tokens, top_k]: in sparse attention, the keys that each token attends to, as slots like
+    # those of `slot_mapping`. A token that sees fewer than `top_k` keys lists them all in order,
+    # and then repeats the last. It is for one latent head, without sinks, a window or horizons.
+    selection: jax.Array | None = None
+
+
+def one_token_tiles(metadata: AttentionMetadata) -> AttentionMetadata:
+    """Cuts the tiles up, so that tile i is token i."""
+    if metadata.tile_tokens == 1:
+        return metadata
+    first_token, count, position, sequence = metadata.tiles.T
+    token = jnp.arange(len(metadata.slot_mapping))
+    offset = token[:, None] - first_token
+    is_in_tile = (offset >= 0) & (offset < count)
+    columns = [jnp.where(is_in_tile, value, 0).sum(1) for value in (1, position + offset, sequence)]
+    tiles = jnp.stack([token, *columns], 1)
+    return replace(metadata, live=jnp.repeat(metadata.live[0], 2), tiles=tiles, tile_tokens=1)
 
 
 @jax.tree_util.register_dataclass

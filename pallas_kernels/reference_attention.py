@@ -15,6 +15,7 @@ from pallas_kernels.reference_cache import (
     rotate_and_cache,
 )
 from pallas_kernels.reference_sizes import PAGES_AT_ONCE
+from pallas_kernels.reference_sparse import attend_deep_tokens, without_deep_tokens
 
 _EXACT = lax.Precision.HIGHEST
 _INITIAL_MAX = -1e30  # finite, so that a round without a visible key makes no NaN
@@ -34,11 +35,11 @@ def attend(
     float32 [tokens, num_heads * v_head_dim] and the updated cache.
     """
     num_tokens = len(qkv)
-    queries, cache = rotate_and_cache(qkv, cache, heads, metadata, norms)
-    first_token, count, position, sequence = metadata.tiles.T
+    rotated, cache = rotate_and_cache(qkv, cache, heads, metadata, norms)
+    first_token, count, position, sequence = without_deep_tokens(metadata).tiles.T
     offsets = jnp.arange(metadata.tile_tokens)
     tokens = jnp.where(offsets < count[:, None], first_token[:, None] + offsets, num_tokens)
-    queries = queries.at[tokens].get(mode="clip")
+    queries = rotated.at[tokens].get(mode="clip")
     queries = queries.reshape(*tokens.shape, heads.num_kv_heads, -1, heads.head_dim)
     horizon = 0 * position if metadata.horizons is None else metadata.horizons[sequence]
     out = _attend_tiles(
@@ -52,7 +53,8 @@ def attend(
         sinks=sinks,
     )
     result = zeros_after(out, (num_tokens, heads.num_heads * heads.v_head_dim))
-    return result.at[tokens].set(out.reshape(*tokens.shape, -1), mode="drop"), cache
+    result = result.at[tokens].set(out.reshape(*tokens.shape, -1), mode="drop")
+    return attend_deep_tokens(result, rotated, cache, heads, metadata), cache
 
 
 def _attend_tiles(

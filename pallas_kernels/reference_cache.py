@@ -104,11 +104,22 @@ def _quantize(rows: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
 
 def read_pages(cache: KVCache, *index: jax.Array | int) -> jax.Array:
     """Returns float32 [..., PAGE_SIZE, head_dim]. `index` is pages, then maybe KV head, plane."""
-    data = cache.data[index]
-    if cache.scales is None:
+    scales = None if cache.scales is None else cache.scales[index].swapaxes(-1, -2)
+    return _to_floats(cache.data[index], scales, cache.cache_type)
+
+
+def read_slots(cache: KVCache, slots: jax.Array) -> jax.Array:
+    """Returns float32 [..., head_dim]: single keys of the first KV head."""
+    page, offset = jnp.divmod(slots, PAGE_SIZE)
+    scales = None if cache.scales is None else cache.scales[page, 0, 0, :, offset]
+    return _to_floats(cache.data[page, 0, 0, offset], scales, cache.cache_type)
+
+
+def _to_floats(data: jax.Array, scales: jax.Array | None, cache_type: CacheType) -> jax.Array:
+    if scales is None:
         return data.astype(jnp.float32)
-    scales = cache.scales[index].swapaxes(-1, -2).astype(jnp.float32)
+    scales = scales.astype(jnp.float32)
     codes = data.reshape(*scales.shape, -1)
-    if cache.cache_type.bits == 4:  # the shifts extend each nibble's sign
+    if cache_type.bits == 4:  # the shifts extend each nibble's sign
         codes = jnp.concatenate([(codes << 4) >> 4, codes >> 4], -1)
     return (codes * scales[..., None]).reshape(*data.shape[:-1], math.prod(codes.shape[-2:]))

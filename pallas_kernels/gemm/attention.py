@@ -30,6 +30,7 @@ from pallas_kernels.heads import PAGE_SIZE, Heads
 from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache, cut_into_tiles
 from pallas_kernels.reference import zeros_after
 from pallas_kernels.reference_cache import rotate_and_cache
+from pallas_kernels.reference_sparse import attend_deep_tokens, without_deep_tokens
 
 
 def attend(
@@ -42,8 +43,20 @@ def attend(
     norms: HeadNorms | None,
 ) -> tuple[jax.Array, KVCache]:
     """`reference.attend`, where `dtype` is the type of the GEMMs' operands."""
-    num_tokens = len(qkv)
     rotated, cache = rotate_and_cache(qkv, cache, heads, metadata, norms)
+    output = _attend_densely(dtype, rotated, cache, heads, without_deep_tokens(metadata), sinks)
+    return attend_deep_tokens(output, rotated, cache, heads, metadata, dtype), cache
+
+
+def _attend_densely(
+    dtype: str,
+    rotated: jax.Array,
+    cache: KVCache,
+    heads: Heads,
+    metadata: AttentionMetadata,
+    sinks: jax.Array | None,
+) -> jax.Array:
+    num_tokens = len(rotated)
     rotated = rotated.reshape(num_tokens, heads.num_kv_heads, -1, heads.head_dim)
     if cache.data.dtype == jnp.float16:  # an infinite query could score minus infinity unnoticed
         rotated = jnp.where(jnp.abs(rotated) <= cache.cache_type.max_magnitude, rotated, jnp.nan)
@@ -52,7 +65,7 @@ def attend(
     layer = _LayerAttention(cache, heads, metadata, sinks)
     if metadata.tile_tokens == 1:  # then tile i is token i
         tiles = jax.tree.map(lambda field: field[:num_tokens], tiles)
-        return layer.decode(queries, tiles), cache
+        return layer.decode(queries, tiles)
 
     output = layer.prefill(queries, tiles)
     # Only a sequence's last tile can have a single token, so each sequence has at most one.
@@ -62,7 +75,7 @@ def attend(
     single_queries = jax.tree.map(lambda array: array[singles.first_token], queries)
     single_outputs = layer.decode(single_queries, singles)
     rows = jnp.where(singles.num_tokens > 0, singles.first_token, num_tokens)
-    return output.at[rows].set(single_outputs, mode="drop"), cache
+    return output.at[rows].set(single_outputs, mode="drop")
 
 
 def _query_tiles(metadata: AttentionMetadata) -> QueryTiles:

@@ -2,7 +2,7 @@
 
 From qkv, float32 [tokens, (query heads + key heads + value heads) * head_dim], it computes causal
 attention as float16 [tokens, num_heads * v_head_dim]. It covers grouped queries, sliding windows,
-attention sinks, MLA's shared latent, and quantized caches.
+attention sinks, MLA's shared latent, quantized caches, and sparse attention's selected keys.
 
     grid    (tiles of one sequence's tokens, KV heads, blocks of queries * splits of the keys)
     block   takes queries that share a KV head. It streams keys and values through a pipeline in
@@ -14,6 +14,7 @@ last merges their results. In the smallest steps the blocks also apply RoPE and 
 so that a layer's attention is one launch. In larger steps the `rope` kernel does that first.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,10 +32,13 @@ from pallas_kernels.mosaic.attention_merge import merge_partials
 from pallas_kernels.mosaic.launch import KernelConfig, launch, shared_array, zeroed_counters
 from pallas_kernels.mosaic.rope import AttentionInputs, rope_and_cache
 from pallas_kernels.mosaic.threads import Ref
+from pallas_kernels.operands import one_token_tiles
 
 
 def attention(config: KernelConfig, inputs: AttentionInputs, sinks: jax.Array | None) -> jax.Array:
     """Returns the attention output, and adds the step's keys and values to `inputs.cache`."""
+    if inputs.metadata.selection is not None:  # no two tokens share their keys
+        inputs = replace(inputs, metadata=one_token_tiles(inputs.metadata))
     threads, heads, metadata = config.threads, inputs.heads, inputs.metadata
     num_tokens, num_tiles = len(inputs.qkv), len(metadata.tiles)
     layout = AttentionLayout.choose(config, heads, num_tokens)
@@ -51,6 +55,8 @@ def attention(config: KernelConfig, inputs: AttentionInputs, sinks: jax.Array | 
     max_splits = 1
     if num_tokens <= DECODE_TOKENS:
         max_context = metadata.page_table.shape[1] * PAGE_SIZE
+        if metadata.selection is not None:
+            max_context = min(max_context, metadata.selection.shape[1])
         useful_splits = ceil_div(max_context, layout.min_keys_per_split)
         splits_to_fill_gpu = ceil_div(config.blocks_to_fill_gpu, num_groups)
         max_splits = min(splits_to_fill_gpu, useful_splits, MAX_KV_SPLITS)

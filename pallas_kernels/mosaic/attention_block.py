@@ -1,10 +1,12 @@
 """One block of the `attention` kernel: its queries and keys, its pipeline, and its epilogue.
 
 The keys of a sequence are cut into *chunks* of `layout.stage_keys`. One chunk fills one stage of
-the pipeline, and never crosses a page of the KV cache.
+the pipeline, and never crosses a page of the KV cache. In sparse attention the block has one token,
+which attends as if it ended a sequence of only its selected keys.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -48,6 +50,9 @@ class AttentionBlock:
         metadata = inputs.metadata
         first_token, num_tokens, position, sequence = (metadata.tiles[tile, i] for i in range(4))
         self._sequence = jnp.where(num_tokens > 0, sequence, 0)  # a padding tile has no sequence
+        self._position = position  # of the first token, in its real sequence
+        if metadata.selection is not None:
+            position = jnp.minimum(position, metadata.selection.shape[1] - 1)
         first_query = query_block * layout.block_queries
         remaining_queries = num_tokens * layout.heads.queries_per_kv - first_query
         self.queries = BlockQueries(
@@ -166,13 +171,16 @@ class AttentionBlock:
             chunk = lax.div(position, self._layout.stage_keys) - self._first_chunk
             return lax.rem(chunk, self.num_splits) == self.split
 
-        new_cache_rows = (queries.last_position + 1 - first_new_position) * heads.planes
-        # So few new tokens lie in at most two chunks, so it is enough to test both ends.
-        reads_new = is_in_this_split(first_new_position) | is_in_this_split(queries.last_position)
+        last_position = self._position + queries.last_position - queries.first_position
+        new_cache_rows = (last_position + 1 - first_new_position) * heads.planes
+        if self._inputs.metadata.selection is None:
+            # So few new tokens lie in at most two chunks, so it is enough to test both ends.
+            reads_new = is_in_this_split(first_new_position) | is_in_this_split(last_position)
+            new_cache_rows = jnp.where(reads_new, new_cache_rows, 0)
         # A job is one head of one token, for one warp: first the queries, then keys and values.
         num_jobs = queries.count
         if not self._inputs.metadata.read_only:
-            num_jobs += jnp.where(reads_new, new_cache_rows, 0)
+            num_jobs += new_cache_rows
 
         @pl.loop(0, unsigned_ceil_div(num_jobs, WARPS))
         def _(iteration: jax.Array) -> None:
@@ -181,7 +189,7 @@ class AttentionBlock:
             is_query = job < queries.count
             cache_row = job - queries.count
             query_token, query_head = self._token_and_head(job)
-            first_new_token = queries.first_token + first_new_position - queries.first_position
+            first_new_token = queries.first_token + first_new_position - self._position
             kv_token = first_new_token + lax.div(cache_row, heads.planes)
             plane = lax.rem(cache_row, heads.planes)  # 0 for a key, and 1 for a value
             kv_head = heads.num_heads + plane * heads.num_kv_heads + queries.kv_head
@@ -195,6 +203,21 @@ class AttentionBlock:
                 query_start=query_start + job * self._layout.row_words,
             )
 
+    def _key_locator(self, first_key: jax.Array) -> Callable[[Word], tuple[Any, Word]]:
+        """A function from each thread's key of a chunk to its page and its offset in that."""
+        metadata = self._inputs.metadata
+        selection = metadata.selection
+        if selection is None:
+            page = metadata.page_table[self._sequence, lax.div(first_key, PAGE_SIZE)]
+            return lambda key: (page, key & (PAGE_SIZE - 1))
+
+        def locate_selected(key: Word) -> tuple[Word, Word]:
+            row_start = self.queries.first_token * selection.shape[1]
+            (slot,) = self._threads.load(selection, row_start + key)
+            return lax.div(slot, PAGE_SIZE), slot & (PAGE_SIZE - 1)
+
+        return locate_selected
+
     def _load_stage(self, first_key: jax.Array, stage_start: jax.Array) -> None:
         """Starts filling a stage with keys and values as float16. Eight threads share each key.
 
@@ -203,14 +226,14 @@ class AttentionBlock:
         threads, layout, heads = self._threads, self._layout, self._heads
         cache = self._inputs.cache
         vector = threads.index() & 7  # of eight features
-        page = self._inputs.metadata.page_table[self._sequence, lax.div(first_key, PAGE_SIZE)]
-        first_plane = (page * heads.num_kv_heads + self.queries.kv_head) * heads.planes
+        locate = self._key_locator(first_key)
         is_float16 = cache.cache_type.dtype == "float16"
 
         def load_16_keys(i: jax.Array) -> None:
             key = 16 * i + (threads.index() >> 3)
             # The cache may hold NaN past the sequence's end, so its last key is repeated there.
-            page_offset = jnp.minimum(first_key + key, self._last_key) & (PAGE_SIZE - 1)
+            page, page_offset = locate(jnp.minimum(first_key + key, self._last_key))
+            first_plane = (page * heads.num_kv_heads + self.queries.kv_head) * heads.planes
             pending_stores = []  # all loads go first, so that their latencies overlap
             for plane in range(heads.planes):
                 plane_index = threads.per_thread(first_plane + plane)

@@ -1,6 +1,6 @@
 """Feeds random sequences to an `attend` kernel in steps, and compares it with float64."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,87 @@ from pallas_kernels.arithmetic import ceil_div, round_up
 from pallas_kernels.heads import CACHE_TYPES, PAGE_SIZE
 from pallas_kernels.operands import AttentionMetadata, KVCache, RMSNorm
 from tests.kit.matmul_case import worst_relative_error
-from tests.kit.reference import attend
+from tests.kit.reference import attend, softmax
 
 # The relative error that each cache type may cause.
 TOLERANCE = {"f32": 2e-5, "f16": 3e-3, "bf16": 2e-2, "q8_0": 3e-2, "q4_0": 0.3}
 _EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Step:
+    """The arrays have a row for each token, padding included."""
+
+    qkv: np.ndarray
+    metadata: AttentionMetadata
+    num_tokens: int
+    sequences: np.ndarray
+    positions: np.ndarray
+
+
+class AttentionCase:
+    """Random sequences, and a cache for them that starts full of `stale`.
+
+    `counts` lists, for each step, the number of new tokens of each sequence.
+    """
+
+    def __init__(self, heads, cache_type, counts, stale):
+        self.heads = heads
+        self.counts = counts
+        rng = np.random.default_rng(0)
+        lengths = np.sum(counts, 0)
+        token_shape = (heads.num_heads + heads.planes * heads.num_kv_heads, heads.head_dim)
+        self.inputs = [rng.standard_normal((n, *token_shape)).astype(np.float32) for n in lengths]
+        self.cos, self.sin = _random_rotations(heads, max(lengths), rng)
+        max_pages = ceil_div(max(lengths), PAGE_SIZE)
+        self.page_table = np.int32(rng.permutation(len(lengths) * max_pages).reshape(-1, max_pages))
+        self.cache = _stale_cache(heads, CACHE_TYPES[cache_type], self.page_table.size, stale)
+
+    def steps(self, tile_tokens, ahead=False):
+        num_sequences = len(self.inputs)
+        starts = np.zeros(num_sequences, int)
+        for counts in self.counts:
+            num_tokens = sum(counts)
+            if callable(tile_tokens):  # then each step has a size of its own
+                padded_tokens = round_up(num_tokens + 1, 8)
+                tile_size = tile_tokens(padded_tokens)
+            else:
+                padded_tokens = round_up(max(map(sum, self.counts)) + 1, 8)
+                tile_size = tile_tokens
+            sequences, positions = _place_tokens(starts, counts, padded_tokens)
+            tiles = _query_tiles(starts, counts, tile_size)
+            num_padding_tiles = num_sequences + padded_tokens // tile_size - len(tiles)
+            pages = self.page_table[sequences, positions // PAGE_SIZE]
+            horizons = None
+            if ahead:
+                horizons = np.zeros(num_sequences, np.int32)
+                horizons[0] = starts[0] + counts[0] - 1
+            metadata = AttentionMetadata(
+                live=np.int32([num_tokens, len(tiles)]),
+                tiles=np.int32(tiles + [(0, 0, 0, 0)] * num_padding_tiles),
+                page_table=self.page_table,
+                slot_mapping=np.int32(pages * PAGE_SIZE + positions % PAGE_SIZE),
+                cos=np.float32(self.cos[positions]),
+                sin=np.float32(self.sin[positions]),
+                tile_tokens=tile_size,
+                horizons=horizons,
+                starts=np.int32(starts),
+            )
+            places = zip(sequences, positions, strict=True)
+            qkv = np.stack([self.inputs[i][position].ravel() for i, position in places])
+            qkv[num_tokens:] = np.nan
+            yield Step(qkv, metadata, num_tokens, sequences, positions)
+            starts += counts
+
+    def rotate_and_split(self, x):
+        """A sequence's queries, keys and values, from its input [tokens, heads, head_dim]."""
+        heads = self.heads
+        cos, sin = self.cos[: len(x), None], self.sin[: len(x), None]
+        rotated = x * cos + x[..., heads.rope_partners] * sin
+        q = rotated[:, : heads.num_heads]
+        k = rotated[:, heads.num_heads : heads.num_heads + heads.num_kv_heads]
+        v = k[..., -heads.latent_dim :] if heads.latent_dim else x[:, -heads.num_kv_heads :]
+        return q, k, v
 
 
 def attention_error(
@@ -28,74 +104,58 @@ def attention_error(
     norms=False,
     stale=0.0,
     ahead=False,
+    selected=None,
 ):
     """Returns the worst token's relative error.
 
     `steps` lists, for each step, the number of new tokens of each sequence. `tile_tokens` is a
     number, or a function of a step's padded size. The cache starts full of `stale`. With `ahead`,
-    the first sequence's tokens attend to all of their own step, as those of an image do.
+    the first sequence's tokens attend to all of their own step, as those of an image do. For sparse
+    attention, `selected` has a row for each position, with the positions that it attends to.
     """
-    rng = np.random.default_rng(0)
-    lengths = np.sum(steps, 0)
-    token_shape = (heads.num_heads + heads.planes * heads.num_kv_heads, heads.head_dim)
-    inputs = [rng.standard_normal((n, *token_shape)).astype(np.float32) for n in lengths]
-    cos, sin = _random_rotations(heads, max(lengths), rng)
+    case = AttentionCase(heads, cache_type, steps, stale)
+    rng = np.random.default_rng(1)
     sink_logits = rng.normal(2, 1, heads.num_heads).astype(np.float32) if sinks else None
     norm_weights = rng.uniform(0.5, 1.5, (2, heads.head_dim)).astype(np.float32)
     head_norms = tuple(RMSNorm(weight, _EPSILON) for weight in norm_weights) if norms else None
-    max_pages = ceil_div(max(lengths), PAGE_SIZE)
-    page_table = rng.permutation(len(lengths) * max_pages).reshape(-1, max_pages).astype(np.int32)
-    cache = _stale_cache(heads, CACHE_TYPES[cache_type], page_table.size, stale)
 
     compiled = jax.jit(kernel, static_argnums=2)
-    starts = np.zeros_like(lengths)
-    outputs = [[] for _ in lengths]
-    for counts in steps:
-        num_tokens = sum(counts)
-        if callable(tile_tokens):  # then each step has a size of its own
-            padded_tokens = round_up(num_tokens + 1, 8)
-            tile_size = tile_tokens(padded_tokens)
-        else:
-            padded_tokens = round_up(max(map(sum, steps)) + 1, 8)
-            tile_size = tile_tokens
-        sequences, positions = _place_tokens(starts, counts, padded_tokens)
-        tiles = _query_tiles(starts, counts, tile_size)
-        padding_tiles = [(0, 0, 0, 0)] * (len(lengths) + padded_tokens // tile_size - len(tiles))
-        pages = page_table[sequences, positions // PAGE_SIZE]
-        horizons = None
-        if ahead:
-            horizons = np.zeros(len(lengths), np.int32)
-            horizons[0] = starts[0] + counts[0] - 1
-        metadata = AttentionMetadata(
-            live=np.int32([num_tokens, len(tiles)]),
-            tiles=np.int32(tiles + padding_tiles),
-            page_table=page_table,
-            slot_mapping=np.int32(pages * PAGE_SIZE + positions % PAGE_SIZE),
-            cos=np.float32(cos[positions]),
-            sin=np.float32(sin[positions]),
-            tile_tokens=tile_size,
-            horizons=horizons,
-            starts=np.int32(starts),
-        )
-        places = zip(sequences, positions, strict=True)
-        qkv = np.stack([inputs[sequence][position].ravel() for sequence, position in places])
-        qkv[num_tokens:] = np.nan
-        out, cache = compiled(qkv, cache, heads, metadata, sink_logits, head_norms)
-        for row, sequence in zip(np.asarray(out)[:num_tokens], sequences, strict=False):
+    cache = case.cache
+    outputs = [[] for _ in case.inputs]
+    for step in case.steps(tile_tokens, ahead):
+        metadata = step.metadata
+        if selected is not None:
+            selection = slots(case.page_table[step.sequences], selected[step.positions])
+            metadata = replace(metadata, selection=selection)
+        out, cache = compiled(step.qkv, cache, heads, metadata, sink_logits, head_norms)
+        for row, sequence in zip(np.asarray(out)[: step.num_tokens], step.sequences, strict=False):
             outputs[sequence].append(row)
-        starts += counts
 
     expected = []
-    for sequence, x in enumerate(inputs):
+    for sequence, x in enumerate(case.inputs):
         if norms:
             x = _apply_head_norms(heads, x, norm_weights)
         later_tokens_seen = 0
         if ahead and sequence == 0:
             later_tokens_seen = np.concatenate([np.arange(counts[0])[::-1] for counts in steps])
-        q, k, v = _rotate_and_split(heads, x, cos[: len(x)], sin[: len(x)])
-        window = heads.sliding_window
-        expected.append(attend(q, k, v, heads.scale, window, sink_logits, later_tokens_seen))
+        q, k, v = case.rotate_and_split(x)
+        if selected is None:
+            window = heads.sliding_window
+            expected.append(attend(q, k, v, heads.scale, window, sink_logits, later_tokens_seen))
+        else:
+            expected.append(_attend_to_selected(q, k[:, 0], v[:, 0], heads.scale, selected))
     return worst_relative_error(np.concatenate(outputs), np.concatenate(expected))
+
+
+def slots(page_table, positions):
+    """Where positions lie in the cache. Any leading axes are those of both arrays."""
+    pages = np.take_along_axis(page_table, positions // PAGE_SIZE, -1)
+    return np.int32(pages * PAGE_SIZE + positions % PAGE_SIZE)
+
+
+def _attend_to_selected(q, k, v, scale, selected):
+    keys = [np.unique(row) for row in selected[: len(q)]]
+    return [(softmax(q[i] @ k[own].T * scale) @ v[own]).ravel() for i, own in enumerate(keys)]
 
 
 def reading_only(kernel):
@@ -157,12 +217,3 @@ def _apply_head_norms(heads, x, norm_weights):
     result = x.copy()
     result[:, :end] = (normed * weights)[:, :end]
     return result
-
-
-def _rotate_and_split(heads, x, cos, sin):
-    """A sequence's queries, keys and values, from its input [tokens, heads, head_dim]."""
-    rotated = x * cos[:, None] + x[..., heads.rope_partners] * sin[:, None]
-    q = rotated[:, : heads.num_heads]
-    k = rotated[:, heads.num_heads : heads.num_heads + heads.num_kv_heads]
-    v = k[..., -heads.latent_dim :] if heads.latent_dim else x[:, -heads.num_kv_heads :]
-    return q, k, v

@@ -8,6 +8,8 @@ It runs up to three parallel loops, with a barrier after each:
    task. If the tasks are too few for the threads, as in decode, the pages are also cut into
    *splits*, each a task (split-KV, or flash decoding).
 3. If there are splits, a task for each slice merges their partial results.
+
+In sparse attention, each 64 of a token's selected keys take the place of a page.
 """
 
 from collections.abc import Iterable
@@ -26,7 +28,8 @@ from llmdeploy.ops.cpu.codegen import (
     vector,
 )
 from llmdeploy.ops.cpu.handler import Buffers, Handler
-from llmdeploy.ops.cpu.kv_page import KVPage, is_read_in_place
+from llmdeploy.ops.cpu.kv_page import FloatPage, KVPage, is_read_in_place
+from llmdeploy.ops.cpu.latent_page import LatentPage, gather_latents
 from llmdeploy.ops.cpu.online_softmax import INITIAL_MAX, AttendPage, QueryState
 from llmdeploy.ops.cpu.query_tiles import (
     QuerySlice,
@@ -48,6 +51,12 @@ _MIN_PAGES_PER_SPLIT = 4
 _NO_WINDOW = 1 << 40  # longer than any sequence
 
 
+def apply_rope(buffers: Buffers, heads: Heads, token: Value, x: Value) -> Value:
+    row = token * (F32_BYTES * heads.head_dim)
+    cos, sin = (x.fn.load(buffers[name] + row, x.type) for name in ("cos", "sin"))
+    return x * cos + x.shuffle(heads.rope_partners) * sin
+
+
 @dataclass(frozen=True)
 class Attention(Handler):
     """The kernel behind `Ops.attend`. It updates the cache's data and scales in place."""
@@ -57,6 +66,7 @@ class Attention(Handler):
     pages_per_sequence: int  # the length of a row of the page table
     epsilon: float  # of the head norms, if there are any
     read_only: bool = False  # as in `AttentionMetadata`
+    top_k: int = 0  # the length of a row of the selection, if there is one
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -146,11 +156,7 @@ class Attention(Handler):
             x *= 1.0 / ((x * x).sum() / heads.head_dim + self.epsilon).apply("sqrt")
             if role != "value":
                 x *= fn.load(buffers[f"{role}_norm"], floats)
-        if role == "value":
-            return x
-        cos = fn.load(buffers["cos"] + token * head_bytes, floats)
-        sin = fn.load(buffers["sin"] + token * head_bytes, floats)
-        return x * cos + x.shuffle(heads.rope_partners) * sin
+        return x if role == "value" else apply_rope(buffers, heads, token, x)
 
     def _write_cache(self, fn: Function, buffers: Buffers, task: Value) -> None:
         tile = QueryTile.load(buffers, task)
@@ -162,7 +168,37 @@ class Attention(Handler):
             self._page(buffers, slot // PAGE_SIZE, tile.kv_head).write(slot % PAGE_SIZE, rows)
 
     def _page(self, buffers: Buffers, page: Value, kv_head: Value) -> KVPage:
-        return KVPage(buffers, self.heads, self.cache_type, page=page, kv_head=kv_head)
+        kind = LatentPage if self.heads.latent_dim else KVPage
+        return kind(buffers, self.heads, self.cache_type, page=page, kv_head=kv_head)
+
+    def _read_page(
+        self, buffers: Buffers, tile: QueryTile, index: Value, next_index: Value
+    ) -> tuple[FloatPage, Value]:
+        """The tile's page `index`, and the address from which to prefetch meanwhile."""
+        fn = index.fn
+        page_table = buffers["pages"] + tile.sequence * (I32_BYTES * self.pages_per_sequence)
+        page, next_page = (fn.load_int32(page_table, i) for i in (index, next_index))
+        next_address = self._page(buffers, next_page, tile.kv_head).address
+        if not self.heads.latent_dim:
+            return self._page(buffers, page, tile.kv_head).as_floats(), next_address
+
+        def slot_of(key: Value) -> Value:
+            if not self.top_k:
+                return page * PAGE_SIZE + key
+            column = (index * PAGE_SIZE + key).at_most(tile.position)
+            return fn.load_int32(buffers["selection"], tile.first_token * self.top_k + column)
+
+        floats = gather_latents(
+            buffers,
+            self.heads,
+            self.cache_type,
+            kv_head=tile.kv_head,
+            slot_of=slot_of,
+            prefetch=(tile.position >= self.top_k - 1) if self.top_k else None,
+        )
+        if self.top_k:  # scattered keys are prefetched one by one, and not as a page
+            next_address = (tile.position < self.top_k - 1).select(next_address, floats.keys)
+        return floats, next_address
 
     def _attend(self, fn: Function, buffers: Buffers, task: Value) -> None:
         heads = self.heads
@@ -178,7 +214,6 @@ class Attention(Handler):
             horizon = fn.load_int32(buffers["horizons"], tile.sequence)
         self._initialize_states(buffers, states, tile, queries, horizon=horizon, split=split)
 
-        page_table = buffers["pages"] + tile.sequence * (I32_BYTES * self.pages_per_sequence)
         first_page: Operand = 0
         if heads.sliding_window:
             first_page = (tile.position - (heads.sliding_window - 1)).at_least(0) // PAGE_SIZE
@@ -187,11 +222,8 @@ class Attention(Handler):
             (last_page + 1 - first_page) * (split + i) // num_splits + first_page for i in (0, 1)
         )
         with fn.loop(split_end, start=split_start) as index:
-            next_index = (index + 1).at_most(last_page)
-            page = self._page(buffers, fn.load_int32(page_table, index), tile.kv_head)
-            next_page = self._page(buffers, fn.load_int32(page_table, next_index), tile.kv_head)
-            floats = page.as_floats()
-            page_arguments = (floats.keys, floats.values, index * PAGE_SIZE, next_page.address)
+            floats, upcoming = self._read_page(buffers, tile, index, (index + 1).at_most(last_page))
+            page_arguments = (floats.keys, floats.values, index * PAGE_SIZE, upcoming)
             fn.call(self._attend_page.symbol, states, queries.num_queries, *page_arguments)
         with fn.when(num_splits.equals(1)):
             self._write_output(buffers, slice_index, states, num_splits=1)

@@ -3,6 +3,7 @@
 The arrays have the shapes that `Heads.page_shapes` gives, but the CPU stores a page's keys
 transposed, as [head_dim, PAGE_SIZE]. A vector then holds one feature of many keys, and the scores
 need no sums across lanes. Values are [PAGE_SIZE, head_dim], and scales [blocks, PAGE_SIZE].
+The indexer's pages hold only keys. Those of latent attention differ: see latent_page.py.
 """
 
 import math
@@ -21,25 +22,23 @@ from llmdeploy.ops.cpu.codegen import (
 )
 from llmdeploy.ops.cpu.floats import encode_floats, load_floats
 from llmdeploy.ops.cpu.handler import Buffers
-from llmdeploy.ops.cpu.sizes import V_HEAD_DIM_MULTIPLE
 from pallas_kernels.heads import CACHE_BLOCK, PAGE_SIZE, CacheType, Heads
 
 # The planes of a page.
-_KEYS = 0
+KEYS = 0
 _VALUES = 1
 _HALF_BLOCK = CACHE_BLOCK // 2  # in q4_0, a byte holds features i and i + _HALF_BLOCK
-_SQUARE = V_HEAD_DIM_MULTIPLE  # latent values are transposed in squares of this size
-_FEATURE_BYTES = F32_BYTES * PAGE_SIZE  # one feature of all the keys of a page, as float32
+FEATURE_BYTES = F32_BYTES * PAGE_SIZE  # one feature of all the keys of a page, as float32
 
 
 @dataclass(frozen=True)
 class FloatPage:
-    """The addresses of keys [head_dim, PAGE_SIZE] and values [PAGE_SIZE, v_head_dim], as floats."""
+    """The addresses of keys [head_dim, PAGE_SIZE] and values [PAGE_SIZE, head_dim], as floats."""
 
     keys: Value
     values: Value
     encoding: str
-    v_head_dim: int
+    head_dim: int
 
     def load_keys(self, feature: Value, first_key: Operand, lanes: int) -> Value:
         """One feature of `lanes` neighbouring keys."""
@@ -47,7 +46,7 @@ class FloatPage:
 
     def load_value(self, key: Value, first_feature: int, lanes: int) -> Value:
         """`lanes` neighbouring features of one token's value."""
-        return self._load(self.values, key * self.v_head_dim + first_feature, lanes)
+        return self._load(self.values, key * self.head_dim + first_feature, lanes)
 
     def _load(self, array: Value, index: Value, lanes: int) -> Value:
         element_bytes = F32_BYTES if self.encoding == "float32" else F16_BYTES
@@ -83,33 +82,42 @@ class KVPage:
     @property
     def address(self) -> Value:
         """Where the keys start. The values follow them."""
-        return self._data[_KEYS]
+        return self._data[KEYS]
 
     def write(self, offset: Value, rows: list[Value]) -> None:
         """Stores token `offset` of the page. `rows` is its key and, unless latent, its value."""
-        fn = self._fn
         rows = self._flag_overflow(rows)
         encoded = [self._encode(plane, offset, row) for plane, row in enumerate(rows)]
-        key = encoded[_KEYS]
+        self._store_key(offset, encoded[KEYS])
+        if not self._heads.latent_dim:
+            self._fn.store(self._row(_VALUES, offset), encoded[_VALUES])
+
+    def _row(self, plane: int, offset: Value) -> Value:
+        """The address of a token, in a plane that is not transposed."""
+        return self._data[plane] + offset * self._row_bytes
+
+    def _scale(self, plane: int, offset: Value, block: Operand) -> Value:
+        return self._scales[plane] + (offset + block * PAGE_SIZE) * F16_BYTES
+
+    def _store_key(self, offset: Value, key: Value) -> None:
+        fn = self._fn
         element_bytes = self._row_bytes // key.type.count
         spilled_key = fn.stack(self._row_bytes)
         fn.store(spilled_key, key)
         for i in range(key.type.count):
-            target = self._data[_KEYS] + (offset + i * PAGE_SIZE) * element_bytes
+            target = self._data[KEYS] + (offset + i * PAGE_SIZE) * element_bytes
             fn.store(target, fn.load(spilled_key + i * element_bytes, key.type.element))
-        if not self._heads.latent_dim:
-            fn.store(self._data[_VALUES] + offset * self._row_bytes, encoded[_VALUES])
 
     def _flag_overflow(self, rows: list[Value]) -> list[Value]:
         """A token that the cache cannot hold gets a NaN key. `reference_cache.py` says why."""
         head_dim = self._heads.head_dim
-        key = rows[_KEYS]
+        key = rows[KEYS]
         fits = [row.apply("fabs") <= self._type.max_magnitude for row in rows]
         if self._heads.latent_dim:  # the key's first feature is not part of its value
             nan_key = self._fn.constant(key.type, [math.nan] + [0.0] * (head_dim - 1))
-            all_fit = fits[_KEYS].to(I32, unsigned=True).sum().equals(head_dim)
+            all_fit = fits[KEYS].to(I32, unsigned=True).sum().equals(head_dim)
             return [all_fit.select(key, nan_key)]
-        both_fit = fits[_KEYS] & fits[_VALUES]
+        both_fit = fits[KEYS] & fits[_VALUES]
         return [both_fit.select(key, math.nan), both_fit.select(rows[_VALUES], 0.0)]
 
     def _encode(self, plane: int, offset: Value, row: Value) -> Value:
@@ -127,7 +135,7 @@ class KVPage:
             scale = (high + low > 0.0).select(high, low) / float(-code_limit)
             total = x.sum()  # keeps a NaN, which the minimum and the maximum can drop
             scale = total.equals(total).select(scale, math.nan).to(F16)
-            fn.store(self._scales[plane] + (offset + block * PAGE_SIZE) * F16_BYTES, scale)
+            fn.store(self._scale(plane, offset, block), scale)
             divisor = scale.to(F32).not_equals(0.0).select(scale.to(F32), 1.0)
             codes = (x / divisor).to(I32).at_least(-code_limit).at_most(code_limit - 1)
             if self._type.bits == 4:
@@ -138,63 +146,51 @@ class KVPage:
         return fn.load(encoded, vector(I8, self._row_bytes))
 
     def as_floats(self) -> FloatPage:
-        """The page itself or, if it is quantized or latent, a float32 copy on the stack."""
-        heads = self._heads
-        if is_read_in_place(heads, self._type):
+        """The page itself or, if it is quantized, a float32 copy on the stack."""
+        head_dim = self._heads.head_dim
+        if not self._type.quantized:
             keys, values = self._data
-            return FloatPage(keys, values, self._type.dtype, heads.v_head_dim)
-        keys = self._fn.stack(_FEATURE_BYTES * heads.head_dim)
-        values = self._fn.stack(_FEATURE_BYTES * heads.head_dim)
+            return FloatPage(keys, values, self._type.dtype, head_dim)
+        keys = self.float_keys()
+        values = self._fn.stack(FEATURE_BYTES * head_dim)
+        with self._fn.loop(PAGE_SIZE) as offset:
+            self._dequantize_row(_VALUES, offset, values + offset * (F32_BYTES * head_dim))
+        return FloatPage(keys, values, "float32", head_dim)
+
+    def float_keys(self) -> Value:
+        """The address of a float32 copy of the keys, on the stack."""
+        keys = self._fn.stack(FEATURE_BYTES * self._heads.head_dim)
         if self._type.quantized:
             self._dequantize_keys(keys)
         else:
             self._widen_keys(keys)
-        if heads.latent_dim:
-            self._transpose_latent(keys, values)
-        else:
-            self._dequantize_values(values)
-        return FloatPage(keys, values, "float32", heads.v_head_dim)
+        return keys
 
     def _widen_keys(self, keys: Value) -> None:
         fn = self._fn
         with fn.loop(self._heads.head_dim) as feature:
-            source = self._data[_KEYS] + feature * (PAGE_SIZE * self._type.bits // 8)
+            source = self._data[KEYS] + feature * (PAGE_SIZE * self._type.bits // 8)
             floats = load_floats(source, self._type.dtype, PAGE_SIZE)
-            fn.store(keys + feature * _FEATURE_BYTES, floats)
+            fn.store(keys + feature * FEATURE_BYTES, floats)
 
     def _dequantize_keys(self, keys: Value) -> None:
         fn = self._fn
         with fn.loop(self._num_blocks) as block, fn.loop(self._block_bytes) as byte:
-            scale_address = self._scales[_KEYS] + block * (F16_BYTES * PAGE_SIZE)
+            scale_address = self._scales[KEYS] + block * (F16_BYTES * PAGE_SIZE)
             scales = load_floats(scale_address, "float16", PAGE_SIZE)
-            source = self._data[_KEYS] + (block * self._block_bytes + byte) * PAGE_SIZE
+            source = self._data[KEYS] + (block * self._block_bytes + byte) * PAGE_SIZE
             for nibble, levels in enumerate(self._load_levels(source, PAGE_SIZE)):
                 feature = block * CACHE_BLOCK + byte + nibble * _HALF_BLOCK
-                fn.store(keys + feature * _FEATURE_BYTES, levels * scales)
+                fn.store(keys + feature * FEATURE_BYTES, levels * scales)
 
-    def _dequantize_values(self, values: Value) -> None:
+    def _dequantize_row(self, plane: int, offset: Value, target: Value) -> None:
         fn = self._fn
-        with fn.loop(PAGE_SIZE) as key, fn.loop(self._num_blocks) as block:
-            scale_address = self._scales[_VALUES] + (block * PAGE_SIZE + key) * F16_BYTES
-            scale = fn.load(scale_address, F16).to(F32)
-            source = self._data[_VALUES] + (key * self._row_bytes + block * self._block_bytes)
+        with fn.loop(self._num_blocks) as block:
+            scale = fn.load(self._scale(plane, offset, block), F16).to(F32)
+            source = self._row(plane, offset) + block * self._block_bytes
             for nibble, levels in enumerate(self._load_levels(source, self._block_bytes)):
                 feature = block * CACHE_BLOCK + nibble * _HALF_BLOCK
-                target = values + (key * self._heads.head_dim + feature) * F32_BYTES
-                fn.store(target, levels * scale)
-
-    def _transpose_latent(self, keys: Value, values: Value) -> None:
-        """Makes the values from the trailing features of the float32 keys."""
-        fn = self._fn
-        latent_dim = self._heads.latent_dim
-        first_feature = self._heads.head_dim - latent_dim
-        with fn.loop(latent_dim, step=_SQUARE) as feature, fn.loop(PAGE_SIZE, step=_SQUARE) as key:
-            source = keys + ((feature + first_feature) * PAGE_SIZE + key) * F32_BYTES
-            square = [
-                fn.load(source + _FEATURE_BYTES * i, vector(F32, _SQUARE)) for i in range(_SQUARE)
-            ]
-            for i, row in enumerate(_transpose(square)):
-                fn.store(values + ((key + i) * latent_dim + feature) * F32_BYTES, row)
+                fn.store(target + feature * F32_BYTES, levels * scale)
 
     def _load_levels(self, address: Value, nbytes: int) -> list[Value]:
         """Signed codes as floats: one vector in q8_0, or the low and the high nibbles in q4_0."""
@@ -203,17 +199,3 @@ class KVPage:
             return [codes.to(F32)]
         low_nibbles = (codes << 28).shift_right_signed(28).to(F32)
         return [low_nibbles, codes.shift_right_signed(4).to(F32)]
-
-
-def _transpose(rows: list[Value]) -> list[Value]:
-    """Interleaving the two halves of a square, once for each bit of its size, transposes it."""
-    size = len(rows)
-    interleaved = [lane for i in range(size) for lane in (i, i + size)]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
-        rows = [
-            upper.shuffle(lanes, lower)
-            for upper, lower in pairs
-            for lanes in (interleaved[:size], interleaved[size:])
-        ]
-    return rows

@@ -10,15 +10,22 @@ from llvmlite import ir
 
 from llmdeploy.ops.cpu import jit
 from llmdeploy.ops.cpu.codegen import F32, F32_BYTES, I32, Function, Value, vector
+from llmdeploy.ops.cpu.isa import InstructionSet
 from llmdeploy.ops.cpu.kv_page import FloatPage
 from llmdeploy.ops.cpu.sizes import LINE_BYTES, MAX_LANES, query_state_bytes
 from pallas_kernels.heads import PAGE_SIZE
 
 INITIAL_MAX = -1e30  # finite, so that a page without a visible key makes no NaN
 _MASKED_SCORE = 2 * INITIAL_MAX  # far enough below even that to get a weight of 0
-_QUERIES_AT_ONCE = 4  # whose sums stay in registers
+QUERIES_AT_ONCE = 4  # whose sums stay in registers
 _FEATURES_AT_ONCE = 2  # in each turn of the loop that computes scores
 _SCORES_BYTES = F32_BYTES * PAGE_SIZE  # of one query
+
+
+def sum_lanes(isa: InstructionSet) -> int:
+    """The floats that each query sums at a time: four registers with AVX-512, else two."""
+    registers = 4 if isa.lanes == MAX_LANES else 2
+    return registers * isa.lanes
 
 
 @dataclass(frozen=True)
@@ -85,10 +92,10 @@ class AttendPage(jit.Unit):
     def emit(self, module: ir.Module) -> None:
         fn = Function(module, self.symbol, arity=6)
         states, num_queries, keys, values, page_position, next_page = fn.args
-        page = FloatPage(keys, values, self.encoding, self.v_head_dim)
-        with fn.loop(num_queries, step=_QUERIES_AT_ONCE) as first:
-            for count in range(1, _QUERIES_AT_ONCE + 1):  # each count has code of its own
-                with fn.when((num_queries - first).at_most(_QUERIES_AT_ONCE).equals(count)):
+        page = FloatPage(keys, values, self.encoding, self.head_dim)
+        with fn.loop(num_queries, step=QUERIES_AT_ONCE) as first:
+            for count in range(1, QUERIES_AT_ONCE + 1):  # each count has code of its own
+                with fn.when((num_queries - first).at_most(QUERIES_AT_ONCE).equals(count)):
                     queries = [
                         QueryState.in_array(states, first + i, self.head_dim) for i in range(count)
                     ]
@@ -116,12 +123,6 @@ class AttendPage(jit.Unit):
                 next_page=next_page,
             )
 
-    @property
-    def _sum_lanes(self) -> int:
-        """The floats that each query sums at a time: four registers with AVX-512, else two."""
-        registers = 4 if self.isa.lanes == MAX_LANES else 2
-        return registers * self.isa.lanes
-
     def _prefetch(self, page: Value, first_element: Value, num_elements: int) -> None:
         """Prefetches as much of the next page as is being read of this, to keep memory busy."""
         for line in range(0, num_elements * self.cache_bits // 8, LINE_BYTES):
@@ -132,7 +133,7 @@ class AttendPage(jit.Unit):
     ) -> None:
         """Writes float32 scores[queries, PAGE_SIZE]."""
         fn = scores.fn
-        lanes = self._sum_lanes
+        lanes = sum_lanes(self.isa)
         # A lone query alternates between two sums, to hide the latency of each.
         num_sums = 2 if len(queries) == 1 else 1
         with fn.loop(PAGE_SIZE, step=lanes) as first_key:
@@ -185,8 +186,8 @@ class AttendPage(jit.Unit):
     ) -> None:
         """Rescales each query's output, and adds the first `num_keys` values by their weights."""
         fn = weights.fn
-        for first_feature in range(0, self.v_head_dim, self._sum_lanes):
-            lanes = min(self._sum_lanes, self.v_head_dim - first_feature)
+        for first_feature in range(0, self.v_head_dim, sum_lanes(self.isa)):
+            lanes = min(sum_lanes(self.isa), self.v_head_dim - first_feature)
             floats = vector(F32, lanes)
             sums = [fn.variable(floats) for _ in queries]
             with fn.loop(num_keys) as key:

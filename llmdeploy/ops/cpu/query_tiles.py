@@ -1,13 +1,27 @@
 """Tells an attention task which tokens and which query heads are its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
 
 from llmdeploy.ops.cpu.codegen import Value
 from llmdeploy.ops.cpu.handler import Buffers
 from pallas_kernels.heads import Heads
+from pallas_kernels.operands import AttentionMetadata, one_token_tiles
 
 _TILE_FIELDS = 4  # in a row of `AttentionMetadata.tiles`
 _POSITION_FIELD = 2
+
+
+def tiles_over_selection(metadata: AttentionMetadata) -> AttentionMetadata:
+    """In sparse attention, each token is a tile, at the end of a sequence of its selected keys."""
+    if metadata.selection is None:
+        return metadata
+    last_column = metadata.selection.shape[1] - 1
+    metadata = one_token_tiles(metadata)
+    tiles = jnp.asarray(metadata.tiles)
+    is_position = jnp.arange(_TILE_FIELDS) == _POSITION_FIELD
+    return replace(metadata, tiles=jnp.where(is_position, jnp.minimum(tiles, last_column), tiles))
 
 
 def load_num_tiles(buffers: Buffers) -> Value:
