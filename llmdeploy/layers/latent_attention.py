@@ -1,5 +1,7 @@
 """Multi-head latent attention (MLA), with the key projection absorbed into the queries."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
@@ -21,13 +23,29 @@ def metadata(block: LatentAttention, batch: ForwardBatch, ops: Ops) -> Attention
 def forward(
     block: LatentAttention, scope: Scope, x: jax.Array, residual: jax.Array | None
 ) -> jax.Array:
-    heads = block.local_heads
-    num_tokens = len(x)
+    q, kv = project_down(block, scope, x)
+    return attend_and_project(block, scope, q, kv, residual)
+
+
+def project_down(block: LatentAttention, scope: Scope, x: jax.Array) -> list[jax.Array]:
+    """The queries, of low rank if they have one, and the latent with the key's rotary part."""
     first_q = "attn_q_a" if block.q_lora_rank else "attn_q"
     projected = scope.project(x, first_q, "attn_kv_a_mqa", norm="attn_norm")
-    q = projected[:, : -heads.head_dim]
-    latent = projected[:, -heads.head_dim : -heads.rotary_dim]
-    k_rope = projected[:, -heads.rotary_dim :]
+    return jnp.split(projected, [projected.shape[1] - block.heads.head_dim], 1)
+
+
+def with_latent_eps(block: LatentAttention, scope: Scope) -> Scope:
+    """The scope for the norms of what `project_down` returns."""
+    return replace(scope, norm_eps=block.latent_norm_eps or scope.norm_eps)
+
+
+def attend_and_project(
+    block: LatentAttention, scope: Scope, q: jax.Array, kv: jax.Array, residual: jax.Array | None
+) -> jax.Array:
+    heads = block.local_heads
+    num_tokens = len(q)
+    scope = with_latent_eps(block, scope)
+    latent, k_rope = jnp.split(kv, [heads.latent_dim], 1)
     if block.q_lora_rank:
         q = scope.project(q, "attn_q_b", norm="attn_q_a_norm")
     q = q.reshape(num_tokens, heads.num_heads, -1)

@@ -13,7 +13,6 @@ from llmdeploy.arch.state import StateSpec, kv_cache_specs
 from llmdeploy.arch.tensor_list import COLUMN_PARALLEL, ROW_PARALLEL, TensorList
 from llmdeploy.arch.tensors import Role, Shard
 from llmdeploy.arch.work import Work
-from llmdeploy.checkpoint.tensor_names import ROPE_DIVISORS
 from pallas_kernels.heads import CacheType, Heads
 
 
@@ -26,6 +25,7 @@ class LatentAttention(Block):
     q_lora_rank: int  # 0 if the queries are projected directly
     qk_nope_head_dim: int  # the part of a query head that RoPE leaves alone
     v_head_dim: int
+    latent_norm_eps: float | None = None  # if the two low-rank norms do not have the model's
 
     @property
     def anchor(self) -> str:
@@ -45,8 +45,7 @@ class LatentAttention(Block):
         num_heads = self.heads.num_heads
         latent_dim = self.heads.latent_dim
         q_size = num_heads * self.qk_head_dim
-        if self.rope.uses_divisors:
-            tensors.model_wide_vector(ROPE_DIVISORS, (self.heads.rotary_dim // 2,))
+        self.rope.declare_tensors(tensors, self.heads.rotary_dim)
         tensors.norm("attn_norm")
         if self.q_lora_rank:
             tensors.linear("attn_q_a", (self.q_lora_rank, hidden_size))

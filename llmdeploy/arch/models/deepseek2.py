@@ -3,29 +3,30 @@
 import math
 from dataclasses import replace
 
-from llmdeploy.arch.block import Layer
+from llmdeploy.arch.block import Block, Layer
 from llmdeploy.arch.blocks.latent_attention import LatentAttention
 from llmdeploy.arch.blocks.mlp import read_mlp
-from llmdeploy.arch.blocks.moe import Moe, read_moe
+from llmdeploy.arch.blocks.moe import read_scored_moe
 from llmdeploy.arch.family import ModelFamily
 from llmdeploy.arch.rope import read_rope
 from llmdeploy.arch.settings import MAX_HEAD_DIM, Settings
 from pallas_kernels.heads import Heads
 
-# Values of expert_gating_func.
-_SOFTMAX = 1
-_SIGMOID = 2
-
 
 def read_layer(settings: Settings, layer: int) -> Layer:
-    attention = _read_attention(settings)
-    moe = _read_moe(settings, layer)
+    settings.integer("expert_gating_func")  # it must be stated: older files mean softmax without it
+    return Layer((read_attention(settings), read_feed_forward(settings, layer)))
+
+
+def read_feed_forward(settings: Settings, layer: int) -> Block:
+    moe = read_scored_moe(settings, layer)
+    shared_size = moe.intermediate_size * settings.integer("expert_shared_count")
     if layer < settings.integer("leading_dense_block_count", 0):
-        return Layer((attention, read_mlp(settings, layer)))
-    return Layer((attention, moe))
+        return read_mlp(settings, layer)
+    return moe.with_shared_expert(shared_size)
 
 
-def _read_attention(settings: Settings) -> LatentAttention:
+def read_attention(settings: Settings) -> LatentAttention:
     kv_lora_rank = settings.integer("attention.kv_lora_rank")
     rotary_dim = settings.integer("rope.dimension_count")
     qk_head_dim = settings.integer("attention.key_length_mla")
@@ -60,20 +61,6 @@ def _read_attention(settings: Settings) -> LatentAttention:
         qk_nope_head_dim=qk_head_dim - rotary_dim,
         v_head_dim=settings.integer("attention.value_length_mla"),
     )
-
-
-def _read_moe(settings: Settings, layer: int) -> Moe:
-    scoring = settings.integer("expert_gating_func")
-    if scoring not in (_SOFTMAX, _SIGMOID):
-        raise settings.refusal(f"expert_gating_func {scoring} is not supported")
-    moe = read_moe(settings, layer)
-    router = replace(
-        moe.router,
-        sigmoid=scoring == _SIGMOID,
-        normalized=settings.flag("expert_weights_norm", False),
-    )
-    shared_size = moe.intermediate_size * settings.integer("expert_shared_count")
-    return replace(moe, router=router).with_shared_expert(shared_size)
 
 
 FAMILY = ModelFamily(architectures=("deepseek2",), read_layer=read_layer)
