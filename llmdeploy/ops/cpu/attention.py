@@ -192,6 +192,7 @@ class Attention(Handler):
             buffers,
             self.heads,
             self.cache_type,
+            lanes=self.isa.lanes,
             kv_head=tile.kv_head,
             slot_of=slot_of,
             prefetch=(tile.position >= self.top_k - 1) if self.top_k else None,

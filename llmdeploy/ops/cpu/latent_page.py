@@ -13,7 +13,7 @@ from llmdeploy.ops.cpu.kv_page import FEATURE_BYTES, KEYS, FloatPage, KVPage
 from llmdeploy.ops.cpu.sizes import HEAD_DIM_MULTIPLE, LINE_BYTES
 from pallas_kernels.heads import PAGE_SIZE, CacheType, Heads
 
-_SQUARE = HEAD_DIM_MULTIPLE  # keys are transposed in squares of this size
+_ROWS_AT_ONCE = 16  # that are converted and then transposed. They fill a cache line of each feature
 
 
 class LatentPage(KVPage):
@@ -23,9 +23,10 @@ class LatentPage(KVPage):
         if self._type.quantized:
             self._dequantize_row(KEYS, offset, target)
             return
-        with fn.loop(self._heads.head_dim, step=_SQUARE) as feature:
+        with fn.loop(self._heads.head_dim, step=HEAD_DIM_MULTIPLE) as feature:
             source = self._row(KEYS, offset) + feature * (self._type.bits // 8)
-            fn.store(target + feature * F32_BYTES, load_floats(source, self._type.dtype, _SQUARE))
+            floats = load_floats(source, self._type.dtype, HEAD_DIM_MULTIPLE)
+            fn.store(target + feature * F32_BYTES, floats)
 
     def prefetch(self, offset: Value) -> None:
         for line in range(0, self._row_bytes, LINE_BYTES):
@@ -45,6 +46,7 @@ def gather_latents(
     heads: Heads,
     cache_type: CacheType,
     *,
+    lanes: int,
     kv_head: Value,
     slot_of: Callable[[Value], Value],
     prefetch: Value | None,
@@ -63,32 +65,37 @@ def gather_latents(
         page = LatentPage(buffers, heads, cache_type, page=slot // PAGE_SIZE, kv_head=kv_head)
         return page, slot % PAGE_SIZE
 
-    with fn.loop(PAGE_SIZE, step=_SQUARE) as first:
-        with fn.loop(first + _SQUARE, start=first) as token:
+    with fn.loop(PAGE_SIZE, step=_ROWS_AT_ONCE) as first:
+        end = first + _ROWS_AT_ONCE
+        with fn.loop(end, start=first) as token:
             page, offset = locate(token)
             page.read(offset, rows + token * row_bytes)
             if prefetch is not None:
                 with fn.when(prefetch):
                     page, offset = locate(token + PAGE_SIZE)
                     page.prefetch(offset)
-        with fn.loop(heads.head_dim, step=_SQUARE) as feature:
-            source = rows + first * row_bytes + feature * F32_BYTES
-            square = [fn.load(source + i * row_bytes, vector(F32, _SQUARE)) for i in range(_SQUARE)]
+        with (
+            fn.loop(heads.head_dim, step=lanes) as feature,
+            fn.loop(end, start=first, step=lanes) as token,
+        ):
+            source = rows + token * row_bytes + feature * F32_BYTES
+            square = [fn.load(source + i * row_bytes, vector(F32, lanes)) for i in range(lanes)]
             for i, column in enumerate(_transpose(square)):
-                fn.store(keys + (feature + i) * FEATURE_BYTES + first * F32_BYTES, column)
+                fn.store(keys + (feature + i) * FEATURE_BYTES + token * F32_BYTES, column)
     values = rows + F32_BYTES * (heads.head_dim - heads.latent_dim)
     return FloatPage(keys, values, "float32", heads.head_dim)
 
 
 def _transpose(rows: list[Value]) -> list[Value]:
-    """Interleaving the two halves of a square, once for each bit of its size, transposes it."""
+    """For each bit of the square's size, swaps the blocks of that size across the diagonal."""
     size = len(rows)
-    interleaved = [lane for i in range(size) for lane in (i, i + size)]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
-        rows = [
-            upper.shuffle(lanes, lower)
-            for upper, lower in pairs
-            for lanes in (interleaved[:size], interleaved[size:])
-        ]
+    rows = list(rows)
+    for block in (1 << bit for bit in range(size.bit_length() - 1)):
+        upper_lanes = [size + i - block if i & block else i for i in range(size)]
+        lower_lanes = [lane + block for lane in upper_lanes]
+        for i in range(size):
+            if not i & block:
+                upper, lower = rows[i], rows[i + block]
+                rows[i] = upper.shuffle(upper_lanes, lower)
+                rows[i + block] = upper.shuffle(lower_lanes, lower)
     return rows
