@@ -27,9 +27,12 @@ def indexer_bytes(work: Work, heads: Heads, kernels: Kernels, capacity: Capacity
     return queries + selection_bytes(work, capacity) + _gathering_bytes(heads, keys, tokens)
 
 
-def deep_tokens_bytes(work: Work, heads: Heads, capacity: Capacity) -> float:
-    """The scratch with which plain XLA attends to selected keys."""
-    return _gathering_bytes(heads, work.top_k, capacity.steps[-1].tokens)
+def plain_xla_bytes(work: Work, heads: Heads, capacity: Capacity, *, dense: float) -> float:
+    """Dense attention, which needs `dense` bytes, comes first. The queries outlast it."""
+    tokens = capacity.steps[-1].tokens
+    queries = _WORD * tokens * heads.num_heads * heads.head_dim
+    deep = _WORD * tokens * work.activation_size + _gathering_bytes(heads, work.top_k, tokens)
+    return max(dense + queries, deep)
 
 
 def _gathering_bytes(heads: Heads, keys: int, tokens: int) -> float:
