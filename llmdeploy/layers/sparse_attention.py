@@ -28,10 +28,11 @@ class SparseMetadata:
 
 
 def metadata(block: SparseLatentAttention, batch: ForwardBatch, ops: Ops) -> SparseMetadata:
+    heads = block.indexer
     is_deep = (batch.num_tokens > 0) & (batch.start_position + batch.num_tokens > block.top_k)
     return SparseMetadata(
         attention=latent_attention.metadata(block, batch, ops),
-        indexer=block.indexer and attention_metadata(block.indexer, block.rope, batch, ops),
+        indexer=attention_metadata(heads, block.rope, batch, ops) if heads else None,
         live_queries=jnp.where(is_deep, batch.sequence_ends, 0).max(keepdims=True),
     )
 

@@ -30,10 +30,10 @@ def sparse_file(tmp_path_factory):
     return make
 
 
-def assert_matches(result, path):
+def assert_matches(result, path, tolerance=TOLERANCE):
     """Each generated token's logits must be those of the reference."""
     expected = SparseReference(path).logits(result.tokens)[-len(result.logits) - 1 : -1]
-    assert np.abs(np.array(result.logits) - expected).max() < TOLERANCE
+    assert np.abs(np.array(result.logits) - expected).max() < tolerance
 
 
 def assert_memory_is_as_planned(llm):
@@ -131,3 +131,13 @@ def test_impossible_settings_are_refused(tmp_path, key, value, message):
     path = sparse_models.write("tiny-glm-dsa", tmp_path / "m.gguf", metadata={key: value})
     with pytest.raises(InputError, match=message):
         llmdeploy.plan(recipe(path))
+
+
+@pytest.mark.gpu_kernels
+def test_prefill_and_decode_in_the_emulator(tmp_path, unchecked_kernels):
+    metadata = {"attention.indexer.top_k": 3}
+    path = sparse_models.write("tiny-glm-dsa", tmp_path / "m.gguf", layers=2, metadata=metadata)
+    keys = recipe(path, "pallas", "f16", context=64, parallel=1) | {"profile": "emulated"}
+    with llmdeploy.load(keys) as llm:
+        result = generate_greedy(llm, random_tokens(6), 3)
+    assert_matches(result, path, tolerance=0.05)

@@ -1,5 +1,7 @@
 """DeepSeek-V3.2: DeepSeek-V3 with sparse attention."""
 
+from dataclasses import replace
+
 from llmdeploy.arch.block import Layer
 from llmdeploy.arch.blocks.sparse_attention import SparseLatentAttention
 from llmdeploy.arch.family import ModelFamily
@@ -33,7 +35,7 @@ def read_attention(settings: Settings, *, interleaved_indexer_rope: bool) -> Spa
         latent_dim=head_dim,  # so that no values are cached
     )
     return SparseLatentAttention(
-        **vars(dense) | {"latent_norm_eps": _LATENT_NORM_EPS},
+        **vars(replace(dense, latent_norm_eps=_LATENT_NORM_EPS)),
         top_k=settings.integer("attention.indexer.top_k"),
         indexer=indexer,
     )
