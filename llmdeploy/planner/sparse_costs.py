@@ -19,6 +19,8 @@ def indexer_bytes(work: Work, heads: Heads, kernels: Kernels, capacity: Capacity
     tokens = capacity.steps[-1].tokens
     # The queries as they are projected, and again beside the key.
     queries = 2 * _WORD * tokens * (heads.num_heads + 1) * heads.head_dim
+    if work.attention:  # XLA may make attention's own queries first
+        queries += _WORD * tokens * work.attention.num_heads * work.attention.head_dim
     if kernels.family in ("cpu", "pallas"):
         is_cpu = kernels.family == "cpu"
         rows = min(tokens, sparse_sizes.CPU_SCORE_ROWS if is_cpu else sparse_sizes.GPU_SCORE_ROWS)
