@@ -82,7 +82,7 @@ class BlockModel:
         """One device's heads, for each different attention block."""
         layers = dict.fromkeys(self.layers)
         works = (work for layer in layers for work in layer.work(self.hidden_size))
-        return [work.attention for work in works if work.attention]
+        return [heads for work in works for heads in (work.attention, work.indexer) if heads]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ class RoutedExperts:
 @dataclass(frozen=True, kw_only=True)
 class Work:
     attention: Heads | None = None
+    top_k: int = 0  # in sparse attention, the most keys that a token attends to
+    indexer: Heads | None = None  # which selects those keys, unless an earlier layer's has
     recurrence: Recurrence | None = None
     intermediate_size: int = 0  # of an MLP that every token passes through
     experts: RoutedExperts | None = None

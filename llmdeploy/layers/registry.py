@@ -19,6 +19,7 @@ from llmdeploy.arch.blocks.patch_embedding import AxialPatchEmbedding, Interpola
 from llmdeploy.arch.blocks.patch_merger import MlpPatchMerger, PoolingPatchMerger
 from llmdeploy.arch.blocks.per_layer_input import PerLayerEmbedding, PerLayerInput
 from llmdeploy.arch.blocks.pooling import PoolingHead
+from llmdeploy.arch.blocks.sparse_attention import SparseLatentAttention
 from llmdeploy.arch.blocks.vision_attention import VisionAttention
 from llmdeploy.layers import (
     attention,
@@ -34,6 +35,7 @@ from llmdeploy.layers import (
     patch_merger,
     per_layer_input,
     pooling,
+    sparse_attention,
     vision_attention,
 )
 from llmdeploy.layers.batch import ForwardBatch
@@ -55,6 +57,7 @@ IMPLEMENTATIONS: dict[type[Block], Implementation] = {
     PerLayerEmbedding: Implementation(per_layer_input.embedding_forward),
     Attention: Implementation(attention.forward, attention.metadata),
     LatentAttention: Implementation(latent_attention.forward, latent_attention.metadata),
+    SparseLatentAttention: Implementation(sparse_attention.forward, sparse_attention.metadata),
     GatedDeltaNet: Implementation(delta_net.forward, delta_net.metadata),
     Mlp: Implementation(mlp.forward),
     Moe: Implementation(moe.forward),

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 
 from llmdeploy.ops.interface import XlaOps
+from pallas_kernels import reference_sparse
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
 from pallas_kernels.gemm import attention, project, sizes
@@ -58,6 +59,19 @@ class GemmOps(XlaOps):
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
         return attention.attend(self.operand_type, qkv, cache, heads, metadata, sinks, norms)
+
+    def select_keys(  # type: ignore[override]
+        self,
+        qkv: jax.Array,
+        cache: KVCache,
+        heads: Heads,
+        metadata: AttentionMetadata,
+        head_weights: jax.Array,
+        top_k: int,
+    ) -> tuple[jax.Array, KVCache]:
+        return reference_sparse.select_keys(
+            qkv, cache, heads, metadata, head_weights, top_k, self.operand_type
+        )
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         return sizes.attention_tile_tokens(heads, tokens)

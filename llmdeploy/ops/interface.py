@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import reference, reference_attention, reference_delta
+from pallas_kernels import reference, reference_attention, reference_delta, reference_sparse
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.composed import ComposedOps
 from pallas_kernels.heads import DeltaHeads, Heads
@@ -59,6 +59,32 @@ class Ops(ComposedOps, Protocol):
 
         Returns:
             float32 [tokens, num_heads * v_head_dim], and the updated cache.
+        """
+
+    def select_keys(
+        self,
+        qkv: jax.Array,
+        cache: KVCache,
+        heads: Heads,
+        metadata: AttentionMetadata,
+        head_weights: jax.Array,
+        top_k: int,
+    ) -> tuple[jax.Array, KVCache]:
+        """Sparse attention's indexer: applies RoPE, caches its keys, and finds each token's best.
+
+        A key scores sum(head_weights * relu(queries @ key)). Of equal scores, the earlier key wins.
+
+        Args:
+            qkv: float32 [tokens, (num_heads + 1) * head_dim]: each token's queries and its key. The
+                queries of a token that sees no more than `top_k` keys may hold anything.
+            cache: The indexer's own cache.
+            heads: The indexer's, as one latent head.
+            metadata: Where each token lies in its sequence and in the cache.
+            head_weights: float32 [tokens, num_heads].
+            top_k: How many keys a token attends to.
+
+        Returns:
+            An `AttentionMetadata.selection`, and the updated cache.
         """
 
     def convolve(
@@ -131,6 +157,7 @@ class XlaOps(ComposedOps):
     take_rows = staticmethod(reference.take_rows)
     project = staticmethod(reference.project)
     attend = staticmethod(reference_attention.attend)
+    select_keys = staticmethod(reference_sparse.select_keys)
     convolve = staticmethod(reference_delta.convolve)
     delta_rule = staticmethod(reference_delta.delta_rule)
 

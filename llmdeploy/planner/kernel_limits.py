@@ -96,6 +96,8 @@ def _size_requirements(
                 yield "heads", work.attention.head_dim, multiples.head_dim
                 yield "values", work.attention.v_head_dim, multiples.v_head_dim
                 yield "rotary parts", work.attention.rotary_dim, multiples.rotary_dim
+            if work.indexer:
+                yield "heads", work.indexer.head_dim, multiples.head_dim
     for name, spec in model.tensors.items():
         for weight in spec.weights if spec.is_matrix else ():
             *stack, rows, columns = weight.matrix_shape(tensors[name].type)

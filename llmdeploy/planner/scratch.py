@@ -10,7 +10,7 @@ from dataclasses import replace
 from llmdeploy.arch.tensors import Role
 from llmdeploy.arch.work import Recurrence, RoutedExperts, Work
 from llmdeploy.ops.cpu.sizes import QUANTIZED_ACTIVATION_BYTES, split_kv_scratch_bytes
-from llmdeploy.planner import gemm_costs
+from llmdeploy.planner import gemm_costs, sparse_costs
 from llmdeploy.plans.capacity import Capacity, StepShape
 from llmdeploy.plans.model_plan import Kernels, ModelPlan, ProjectorPlan
 from pallas_kernels import reference_sizes
@@ -49,6 +49,7 @@ def step_scratch_bytes(plan: ModelPlan, site: str) -> int:
             )
     between_blocks = _RESIDUAL_COPIES * model.hidden_size + step.image_embed_dim
     peak = max(peaks, default=0) + _FLOAT * step.tokens * between_blocks
+    peak += max((sparse_costs.selection_bytes(work, plan.capacity) for work in works), default=0)
     if kernels.family == "xla":
         peak += _xla_dequantized_bytes(plan, kernels)
     page_bytes = sum(
@@ -112,6 +113,10 @@ def _block_bytes(work: Work, hidden_size: int, kernels: Kernels, capacity: Capac
     peaks = [_mlp_bytes(work.intermediate_size, hidden_size, kernels, step.tokens)]
     if work.attention:
         peaks.append(_attention_bytes(work, work.attention, hidden_size, kernels, capacity))
+    if work.attention and work.top_k and kernels.family in ("xla", "gemm"):
+        peaks.append(sparse_costs.plain_xla_bytes(work, work.attention, capacity, dense=peaks[-1]))
+    if work.indexer:
+        peaks.append(sparse_costs.indexer_bytes(work, work.indexer, kernels, capacity))
     if work.recurrence:
         peaks.append(_recurrence_bytes(work, work.recurrence, hidden_size, kernels, step))
     if work.experts:

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from llmdeploy.arch.tensors import Role, TensorSpec
 from llmdeploy.arch.work import RoutedExperts, Work
+from llmdeploy.planner import sparse_costs
 from llmdeploy.planner.gemm_costs import GemmTimes, recurrence_passes
 from llmdeploy.planner.rates import Rates, gpu_passes, link_rate, peer_rate, rates_at
 from llmdeploy.plans.model_plan import ModelPlan
@@ -193,7 +194,9 @@ class StepCosts:
         seconds = gemm.elementwise_seconds(works, self._plan.model.hidden_size, tokens)
         for work in works:
             if work.attention:
-                seconds += gemm.attention_seconds(work.attention, tokens, sequences, depth)
+                keys = sparse_costs.attended_keys(work, depth)
+                seconds += gemm.attention_seconds(work.attention, tokens, sequences, keys)
+                seconds += sparse_costs.gemm_gathered_bytes(work, tokens, depth) / gemm.bandwidth
             elif work.recurrence:  # each pass of its loop goes over the state three times
                 state_bytes = self._state_bytes(work, recurrence_passes(tokens, sequences), depth)
                 seconds += 3 * state_bytes / gemm.bandwidth
@@ -212,9 +215,9 @@ class StepCosts:
 
     def _state_bytes(self, work: Work, sequences: int, depth: float) -> float:
         """What a block reads and writes of its KV cache or recurrent state."""
-        total = 0.0
+        total = sparse_costs.indexer_cache_bytes(work, self._plan.kv_cache_type, sequences, depth)
         if heads := work.attention:
-            visible = min(depth, heads.sliding_window or depth)
+            visible = min(sparse_costs.attended_keys(work, depth), heads.sliding_window or depth)
             total += sequences * visible * heads.page_bytes(self._plan.kv_cache_type) / PAGE_SIZE
         if work.recurrence:
             total += 2 * 4 * sequences * work.recurrence.state_size
@@ -258,9 +261,9 @@ class StepCosts:
 
 def _state_operations(work: Work, tokens: int, depth: float) -> float:
     """The arithmetic of attention or of a recurrence."""
-    total = 0.0
+    total = sparse_costs.indexer_operations(work, tokens, depth)
     if heads := work.attention:
-        visible = min(depth, heads.sliding_window or depth)
+        visible = min(sparse_costs.attended_keys(work, depth), heads.sliding_window or depth)
         total += 2 * tokens * heads.num_heads * (heads.head_dim + heads.v_head_dim) * visible
     if work.recurrence:
         total += 14 * tokens * work.recurrence.state_size

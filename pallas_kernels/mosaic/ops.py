@@ -23,7 +23,7 @@ from pallas_kernels.gpu_sizes import (
 )
 from pallas_kernels.heads import DeltaHeads, Heads
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.mosaic import embedding, matvec
+from pallas_kernels.mosaic import embedding, indexer, matvec
 from pallas_kernels.mosaic.activations import HEADROOM, Activations
 from pallas_kernels.mosaic.attention import attention
 from pallas_kernels.mosaic.attention_layout import AttentionLayout
@@ -170,10 +170,26 @@ class MosaicOps(ComposedOps):
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
+        config = self._attention_config(heads, len(qkv))
+        if metadata.read_only:
+            inputs = AttentionInputs(qkv, cache, metadata=metadata, norms=norms, heads=heads)
+            return attention(config, inputs, sinks), cache
         mutable_cache = jax.tree.map(jax.new_ref, cache)
         inputs = AttentionInputs(qkv, mutable_cache, metadata=metadata, norms=norms, heads=heads)
-        output = attention(self._attention_config(heads, len(qkv)), inputs, sinks)
-        return output, jax.tree.map(jax.freeze, mutable_cache)
+        return attention(config, inputs, sinks), jax.tree.map(jax.freeze, mutable_cache)
+
+    def select_keys(
+        self,
+        qkv: jax.Array,
+        cache: KVCache,
+        heads: Heads,
+        metadata: AttentionMetadata,
+        head_weights: jax.Array,
+        top_k: int,
+    ) -> tuple[jax.Array, KVCache]:
+        return indexer.select_keys(
+            self.threads, self.processors, qkv, cache, heads, metadata, head_weights, top_k
+        )
 
     def convolve(
         self,

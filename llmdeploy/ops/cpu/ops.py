@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from llmdeploy.ops.cpu import indexer
 from llmdeploy.ops.cpu.allocate import Allocate
 from llmdeploy.ops.cpu.attention import Attention
 from llmdeploy.ops.cpu.convolution import Convolution
@@ -19,6 +20,7 @@ from llmdeploy.ops.cpu.expert_groups import ExpertGroups
 from llmdeploy.ops.cpu.handler import scratch
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS, InstructionSet
 from llmdeploy.ops.cpu.matmul import Matmul
+from llmdeploy.ops.cpu.query_tiles import tiles_over_selection
 from llmdeploy.ops.cpu.sizes import TILE_QUERIES, is_worth_unpacking
 from llmdeploy.ops.interface import XlaOps
 from pallas_kernels import reference
@@ -124,8 +126,10 @@ class CpuOps(ComposedOps):
         sinks: jax.Array | None,
         norms: HeadNorms | None,
     ) -> tuple[jax.Array, KVCache]:
+        metadata = tiles_over_selection(metadata)
         arrays = _without_none(
             qkv=qkv,
+            selection=metadata.selection,
             old_data=cache.data,
             old_scales=cache.scales,
             sinks=sinks,
@@ -150,6 +154,8 @@ class CpuOps(ComposedOps):
             cache_type=cache.cache_type,
             pages_per_sequence=metadata.page_table.shape[1],
             epsilon=epsilon,
+            read_only=metadata.read_only,
+            top_k=0 if metadata.selection is None else metadata.selection.shape[1],
         )
         outputs = kernel(
             arrays,
@@ -158,7 +164,23 @@ class CpuOps(ComposedOps):
             data="old_data",
             scales="old_scales",
         )
+        if metadata.read_only:
+            return outputs["y"], cache
         return outputs["y"], KVCache(cache.cache_type, outputs["data"], outputs.get("scales"))
+
+    def select_keys(
+        self,
+        qkv: jax.Array,
+        cache: KVCache,
+        heads: Heads,
+        metadata: AttentionMetadata,
+        head_weights: jax.Array,
+        top_k: int,
+    ) -> tuple[jax.Array, KVCache]:
+        threads = self._num_threads(len(qkv))
+        return indexer.select_keys(
+            self._isa, threads, qkv, cache, heads, metadata, head_weights, top_k
+        )
 
     def convolve(
         self,

@@ -31,7 +31,17 @@ _RESIDUAL_STD = 0.1  # a large residual would hide an error in what is added to 
 _MIN_GROUP_SCORE_GAP = 1e-5  # between two groups of experts
 
 # The operations' parameters that change from step to step, by name.
-_PER_TOKEN_ARGUMENTS = ("x", "qkv", "residual", "rows", "routes", "routing", "log_decay", "beta")
+_PER_TOKEN_ARGUMENTS = (
+    "x",
+    "qkv",
+    "residual",
+    "rows",
+    "routes",
+    "routing",
+    "log_decay",
+    "beta",
+    "head_weights",
+)
 _BATCH_ARGUMENTS = ("live", "metadata", "sequences")
 
 

@@ -27,6 +27,8 @@ _BLOCK_ROWS = 128  # the most rows of weights that one thread block takes
 _MIN_COLUMNS = 64
 _SMALL_NUM_EXPERTS = 3
 _SMALL_TOP_K = 2
+# The indexer's. The longest checked sequence has more keys, and a near tie is a small part of it.
+_CHECKED_TOP_K = 768
 _MAX_WHOLE_MLP_BYTES = 128 << 20  # half of what a plan leaves unused in the GPU's pool
 
 # These select among the matmuls that a call launches.
@@ -37,6 +39,8 @@ _LAST_MATMUL = slice(-1, None)
 
 def small_versions(kernels: Kernels, call: OpCall) -> list[tuple[Kernels, OpCall]]:
     """Returns each small call with the settings under which it takes the real call's route."""
+    if "top_k" in call.arguments:
+        call = call.with_arguments(top_k=_CHECKED_TOP_K)
     if call.state_name:
         return [(kernels, with_state_for(call, SyntheticBatch.for_check(call)))]
 

@@ -79,6 +79,7 @@ class SyntheticBatch:
         starts = self._start_positions(step)
         tiles = []
         slots: list[int] = []
+        selections = []
         for sequence, (start, query_len) in enumerate(zip(starts, self.query_lens, strict=True)):
             for offset in range(0, query_len, spec.tile_tokens):
                 tile_len = min(spec.tile_tokens, query_len - offset)
@@ -86,6 +87,11 @@ class SyntheticBatch:
             positions = np.arange(start, start + query_len)
             pages = page_tables[sequence, positions // PAGE_SIZE]
             slots.extend(pages * PAGE_SIZE + positions % PAGE_SIZE)
+            if spec.selection is not None:
+                top_k = spec.selection.shape[1]
+                selections += [
+                    _random_selection(page_tables[sequence], p, top_k) for p in positions.tolist()
+                ]
 
         is_padded = num_rows == spec.slot_mapping.shape[0]  # the reference runs without padding
         cos, sin = _random_rope(heads, num_rows, seed=step)
@@ -99,6 +105,8 @@ class SyntheticBatch:
         }
         if spec.horizons is not None:  # the first sequence's tokens are an image's
             arrays["horizons"] = _padded([starts[0] + self.query_lens[0] - 1], len(page_tables))
+        if selections:
+            arrays["selection"] = _padded(selections, num_rows)
         if spec.starts is not None:
             arrays["starts"] = _padded(starts, len(page_tables))
         return replace(spec, **arrays)
@@ -153,6 +161,13 @@ def _random_rope(heads: Heads, num_rows: int, seed: int) -> tuple[np.ndarray, np
     cos = np.where(signs, np.cos(angles), 1)
     sin = np.sin(angles) * signs
     return cos.astype(np.float32), sin.astype(np.float32)
+
+
+def _random_selection(page_table: np.ndarray, position: int, top_k: int) -> np.ndarray:
+    """A token's row of `AttentionMetadata.selection`."""
+    chosen = np.sort(np.random.default_rng(position).permutation(position + 1)[:top_k])
+    chosen = np.pad(chosen, (0, top_k - len(chosen)), mode="edge")
+    return page_table[chosen // PAGE_SIZE] * PAGE_SIZE + chosen % PAGE_SIZE
 
 
 def _padded(values: Any, length: int) -> np.ndarray:

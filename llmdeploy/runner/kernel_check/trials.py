@@ -53,10 +53,11 @@ class Trial:
     def find_problem(self, compiled: jax.stages.Compiled, device: jax.Device) -> str | None:
         """Runs the trial. If it is too far from the reference, the result says how."""
         inputs = RandomInputs(self.call)
+        measure = _selection_error if self.call.operation == "select_keys" else relative_error
         errors = []
         for step, result in enumerate(_run_steps(self.call, inputs, compiled, device)):
             expected = self.expected[step][inputs.reference_rows(step)]
-            errors.append(relative_error(result[: len(expected)], expected))
+            errors.append(measure(result[: len(expected)], expected))
         error = np.max(errors)
         uses_int8 = any(tile.int8 for _, tile in summarize(self.kernels, self.call).tiles)
         if error <= (_INT8_TOLERANCE if uses_int8 else TOLERANCE):
@@ -142,6 +143,12 @@ def _run_steps(
         if name := call.state_name:
             arguments[name] = jax.tree.unflatten(jax.tree.structure(arguments[name]), state)
         yield np.array(result, np.float32)
+
+
+def _selection_error(result: np.ndarray, expected: np.ndarray) -> float:
+    """Returns the largest fraction of a token's keys that only one of the two has selected."""
+    rows = zip(result, expected, strict=True)
+    return max(len(np.setxor1d(ours, theirs)) / (2 * len(ours)) for ours, theirs in rows)
 
 
 def relative_error(result: np.ndarray, expected: np.ndarray) -> float:
