@@ -62,6 +62,8 @@ class Heads:
     latent_dim: int = 0
     # If true, and queries and keys have norms, values are RMS-normed too, without weights.
     normed_values: bool = False
+    # If true, the sliding window also limits how far ahead a query sees, as in an encoder.
+    symmetric_window: bool = False
 
     @property
     def queries_per_kv(self) -> int:

@@ -72,6 +72,8 @@ def is_visible(key: jax.Array, query: jax.Array, horizon: jax.Array, heads: Head
     visible = key <= jnp.maximum(query, horizon)
     if heads.sliding_window:
         visible = visible & (query - key < heads.sliding_window)
+    if heads.symmetric_window:
+        visible = visible & (key - query < heads.sliding_window)
     return visible
 
 

@@ -7,6 +7,7 @@ from llmdeploy.arch.models import (
     gemma3,
     gemma4,
     gemma4_vision,
+    gemma_embedding,
     glm4_moe,
     glm_dsa,
     gpt_oss,
@@ -40,6 +41,7 @@ _LANGUAGE_MODELS = [
     glm4_moe.FAMILY,
     minimax_m2.FAMILY,
     bert.FAMILY,
+    gemma_embedding.FAMILY,
 ]
 _VISION_ENCODERS = [
     qwen35_vision.FAMILY,

@@ -1,7 +1,7 @@
 """Reads LoRA adapters: llama.cpp's GGUF files, and PEFT's folders."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -15,6 +15,14 @@ from llmdeploy.checkpoint.peft_config import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE
 from llmdeploy.checkpoint.safetensors_header import read_tensor_infos
 from llmdeploy.checkpoint.source import Source, split_address
 from llmdeploy.errors import InputError
+
+# A model's file may hold these projections as one matrix, where an adapter has them apart.
+_FUSED_MATRICES = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
 
 
 class AdapterSource(Source):
@@ -53,6 +61,7 @@ class LoraPair:
     scale: float
     row_order: np.ndarray | None = None  # takes B's rows to the order of the model's GGUF
     column_order: np.ndarray | None = None  # the same for A's columns
+    first_row: int = 0  # of those that it changes, in a matrix that is fused with others
 
     @property
     def rank(self) -> int:
@@ -70,24 +79,48 @@ def locate_adapter(address: str, revision: str | None) -> AdapterSource:
     return AdapterSource(location, folder.commit, file)
 
 
-def read_lora_pairs(adapter: Adapter, model: Header) -> dict[str, LoraPair]:
-    """Returns a pair for each matrix that the adapter changes, by that matrix's name."""
+def read_lora_pairs(adapter: Adapter, model: Header) -> list[tuple[str, LoraPair]]:
+    """Returns each of the adapter's pairs, with the name of the model's matrix that it changes."""
     header = adapter.source.header()
     read = _peft_pairs if adapter.source.is_peft else _gguf_pairs
     pairs = read(header, model, adapter.scale)
     if not pairs:
         raise InputError(f"{header.name} holds no LoRA matrices")
-    for name, pair in pairs.items():
-        if name not in model.tensors:
-            raise InputError(f"{header.name} is for another model: this one has no {name}")
-        *stack, rows, columns = shape = model.tensors[name].shape
-        fits_a = math.prod(pair.a.shape) == math.prod((*stack, pair.rank, columns))
-        if not fits_a or pair.a.shape[-1] != columns or pair.b.shape != (*stack, rows, pair.rank):
-            raise InputError(
-                f"{header.name} is for another model: {pair.b.shape} times {pair.a.shape} "
-                f"does not give the shape of {name}, {shape}"
-            )
-    return pairs
+    try:
+        return [_fit_to_model(name, pair, model) for name, pair in pairs.items()]
+    except InputError as error:
+        raise InputError(f"{header.name} is for another model: {error}") from None
+
+
+def _fit_to_model(name: str, pair: LoraPair, model: Header) -> tuple[str, LoraPair]:
+    num_rows = math.prod(pair.b.shape[-2:-1])
+    if name in model.tensors:
+        shape = model.tensors[name].shape
+    else:
+        name, first_row = _find_in_fused_matrix(name, num_rows, model)
+        pair = replace(pair, first_row=first_row)
+        *stack, _, columns = model.tensors[name].shape
+        shape = (*stack, num_rows, columns)
+    # A file's [1, n] is read as a vector, so A of rank 1 is known by its size.
+    a_size = math.prod((*shape[:-2], pair.rank, shape[-1]))
+    fits_a = pair.a.shape[-1] == shape[-1] and math.prod(pair.a.shape) == a_size
+    if not fits_a or pair.b.shape[:-1] != shape[:-1] or len(shape) < 2:
+        raise InputError(f"{pair.b.shape} times {pair.a.shape} is not the shape of {name}, {shape}")
+    return name, pair
+
+
+def _find_in_fused_matrix(name: str, num_rows: int, model: Header) -> tuple[str, int]:
+    """Returns the matrix that holds `name` together with others, and its first row there."""
+    layer, _, part = name.removesuffix(".weight").rpartition(".")
+    for fused, parts in _FUSED_MATRICES.items():
+        info = model.tensors.get(f"{layer}.{fused}.weight")
+        if info and part in parts and len(info.shape) > 1:
+            # All parts after the first are of one size.
+            index = parts.index(part)
+            first_row = info.shape[-2] - num_rows * (len(parts) - index) if index else 0
+            if first_row >= 0 and num_rows < info.shape[-2]:
+                return f"{layer}.{fused}.weight", first_row
+    raise InputError(f"this one has no {name}")
 
 
 def _gguf_pairs(header: Header, model: Header, scale: float) -> dict[str, LoraPair]:

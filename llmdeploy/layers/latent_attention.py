@@ -61,4 +61,4 @@ def attend_and_project(
 
 
 def _project_each_head(scope: Scope, x: jax.Array, name: str) -> jax.Array:
-    return scope.ops_for(name).project_heads(x, scope.linear(name), scope.live)
+    return scope.ops_for_all(name).project_heads(x, scope.linear(name), scope.live)

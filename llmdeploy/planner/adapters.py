@@ -25,7 +25,8 @@ def with_adapters(header: Header, model: Model) -> tuple[Header, tuple[Adapter, 
         except InputError as error:
             raise RecipeError(("model", "adapters", i, "source"), str(error)) from None
         adapters.append(adapter)
-        ranks.update({name: pair.rank for name, pair in pairs.items()})
+        for matrix, pair in pairs:
+            ranks[matrix] += pair.rank
     tensors = dict(header.tensors)
     for matrix, rank in ranks.items():
         *stack, rows, columns = header.tensors[matrix].shape

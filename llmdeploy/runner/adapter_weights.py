@@ -22,7 +22,7 @@ class AdapterWeights(ExitStack):
         for adapter in plan.adapters:
             source = adapter.source
             reader = self.enter_context(TensorReader(source.folder(), source.header()))
-            for matrix, pair in read_lora_pairs(adapter, model).items():
+            for matrix, pair in read_lora_pairs(adapter, model):
                 for name in lora_names(matrix):
                     self._pairs.setdefault(name, []).append((reader, pair))
         if self._pairs.keys() != plan.tensors.keys() - plan.model_tensors.keys():
@@ -46,7 +46,8 @@ class AdapterWeights(ExitStack):
                 part[:] = _read(reader, pair.a).reshape(part.shape)[..., columns]
             else:
                 rows = slice(None) if pair.row_order is None else pair.row_order
-                part[:] = pair.scale * _read(reader, pair.b)[..., rows, :].swapaxes(-1, -2)
+                b = pair.scale * _read(reader, pair.b)[..., rows, :]
+                part[..., pair.first_row : pair.first_row + b.shape[-2]] = b.swapaxes(-1, -2)
             start += pair.rank
         if not np.abs(joined).max() <= np.finfo(np.float16).max:
             raise InputError(f"{name} holds NaN, or values beyond float16's range")

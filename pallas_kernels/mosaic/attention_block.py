@@ -67,6 +67,9 @@ class AttentionBlock:
         self._last_key = self.queries.last_position
         if self.queries.horizon is not None:
             self._last_key = jnp.maximum(self._last_key, self.queries.horizon)
+        if layout.heads.symmetric_window:
+            window_end = self.queries.last_position + layout.heads.sliding_window - 1
+            self._last_key = jnp.minimum(self._last_key, window_end)
 
     def assign_split(self, split: jax.Array, max_splits: int) -> None:
         """Deals the visible chunks out to the splits in turn. Short sequences use fewer splits."""

@@ -222,6 +222,8 @@ class AttentionWarp:
             last_visible = query_position
             if queries.horizon is not None:
                 last_visible = jnp.maximum(query_position, queries.horizon - thread_key)
+            if heads.symmetric_window:
+                last_visible = jnp.minimum(last_visible, query_position + heads.sliding_window - 1)
             for (octet, fragment), key_in_pair in product(enumerate(masked[i // 2]), range(2)):
                 key = 8 * octet + key_in_pair
                 is_visible = last_visible >= key

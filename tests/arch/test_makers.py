@@ -5,9 +5,17 @@ import pytest
 
 import llmdeploy
 from llmdeploy.arch.registry import MODEL_FAMILIES
+from llmdeploy.images.loading import PromptImage
 from tests.kit.editing import header_of
 from tests.kit.logits import generate_greedy, recipe
-from tests.kit.makers_models import MODELS, TOKENS
+from tests.kit.makers_models import (
+    IMAGE_GRID,
+    IMAGE_START,
+    MODELS,
+    TOKENS,
+    WITH_PROJECTOR,
+    random_pixels,
+)
 from tests.kit.steps import step_outputs
 
 CONTEXT = 192
@@ -73,6 +81,27 @@ def test_the_engine_prefills_resumes_and_decodes(made_model, unchecked_kernels, 
             planned = llm.plan.memory[pool]
             assert (actual["weights"], actual["cache"]) == (planned.weights, planned.cache)
             assert actual["scratch"] <= planned.scratch
+
+
+@pytest.mark.parametrize("name", WITH_PROJECTOR)
+def test_logits_after_an_image_are_transformers(made_model, name):
+    made = made_model(name)
+    keys = recipe(made.gguf, "cpu", "f32", context=CONTEXT, parallel=1)
+    keys["model"] |= {"projector": f"{made.folder}.mmproj.gguf", "image_tokens": 16}
+    rows, columns = IMAGE_GRID
+    image = PromptImage(random_pixels, columns, rows, digest=bytes(range(32)), start=IMAGE_START)
+    prompt = TOKENS[:IMAGE_START] + image.ids() + TOKENS[IMAGE_START:]
+    with llmdeploy.load(keys) as llm:
+        (logits,) = generate_greedy(llm, prompt, 1, [image]).logits
+    assert error_of(logits, np.load(f"{made.folder}.image.npy")) < 1e-4
+
+
+def test_a_recipe_can_add_yarn(made_model):
+    """Both models have the same weights, as the same seed made them."""
+    keys = recipe(made_model("qwen3").gguf, "cpu", context=CONTEXT, parallel=1)
+    keys["model"]["rope"] = {"scaling": "yarn", "factor": 32, "original_context": 128}
+    logits = step_outputs(llmdeploy.plan(keys), TOKENS)
+    assert error_of(logits, made_model("qwen3-yarn").output) < 1e-4
 
 
 def test_every_architecture_has_a_model_to_check(made_model):

@@ -25,6 +25,31 @@ def imported_recipe(line):
         ("-c 8192 -np 2 -kvu -no-kvu", {"serving": {"context": 4096, "parallel": 2}}),
         ("-hf a/b", {"model": {"source": "hf://a/b/m.gguf"}}),
         ("-mm p.gguf --no-mmproj", {}),
+        (
+            "--lora a.gguf,b.gguf --lora-scaled C:/c.gguf:0.5",
+            {
+                "model": {
+                    "source": "m.gguf",
+                    "adapters": [
+                        {"source": "a.gguf"},
+                        {"source": "b.gguf"},
+                        {"source": "C:/c.gguf", "scale": 0.5},
+                    ],
+                }
+            },
+        ),
+        (
+            "--rope-scaling yarn --rope-freq-scale 0.25 --yarn-orig-ctx 32768 --rope-freq-base 0",
+            {
+                "model": {
+                    "source": "m.gguf",
+                    "rope": {"scaling": "yarn", "factor": 4, "original_context": 32768},
+                }
+            },
+        ),
+        ("--embeddings -c 8192 -np 16", {}),
+        ("--embeddings --pooling cls", {"model": {"source": "m.gguf", "pooling": "cls"}}),
+        ("--rerank", {"model": {"source": "m.gguf", "pooling": "rank"}}),
         ("--dry-multiplier 0.0 --dry-base 2 --mirostat 0 --typical 1.0 --reasoning-budget -1", {}),
         ("-sys '' --no-cache-prompt", {"serving": {"prefix_cache": False}}),
         ("-ngl all -fa -b 4096 -ub 512 -fa on --jinja -c 0", {}),
@@ -122,7 +147,8 @@ def test_a_secret_is_never_written(flags):
     ("flags", "message"),
     [
         ("--nonsense", "not known"),
-        ("--lora a", "changes the model"),
+        ("--control-vector a", "changes the model"),
+        ("--lora-scaled a.gguf", "takes FILE:SCALE"),
         ("--chat-template-file t.jinja --grammar-file g", "(?s)template-file.*grammar-file"),
         ("--dry-multiplier 0.8", "--dry-multiplier cannot"),
         ("--reasoning-budget 0", "--reasoning-budget cannot"),

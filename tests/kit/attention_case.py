@@ -138,6 +138,8 @@ def attention_error(
         later_tokens_seen = 0
         if ahead and sequence == 0:
             later_tokens_seen = np.concatenate([np.arange(counts[0])[::-1] for counts in steps])
+        if heads.symmetric_window:
+            later_tokens_seen = np.minimum(later_tokens_seen, heads.sliding_window - 1)
         q, k, v = case.rotate_and_split(x)
         if selected is None:
             window = heads.sliding_window

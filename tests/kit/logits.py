@@ -41,7 +41,7 @@ class GreedyResult:
     output: RequestOutput
 
 
-def generate_greedy(llm, prompt, count):
+def generate_greedy(llm, prompt, count, images=()):
     """Generates exactly `count` tokens at temperature 0."""
     logits = []
     errors = []
@@ -58,6 +58,7 @@ def generate_greedy(llm, prompt, count):
 
     request = Request(
         prompt=prompt,
+        images=images,
         max_tokens=count,
         sampling=Sampling(temperature=0),
         on_token=on_token,

@@ -26,7 +26,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.kit.makers_models import MODELS, TOKENS, VOCAB_SIZE, TinyModel
+from tests.kit.makers_extras import add_adapter, add_projector
+from tests.kit.makers_models import (
+    MODELS,
+    TOKENS,
+    VOCAB_SIZE,
+    WITH_ADAPTER,
+    WITH_PROJECTOR,
+    TinyModel,
+)
 
 _ENCODERS = ("Bert", "XLMRoberta", "NomicBert")
 _YES_AND_NO = [VOCAB_SIZE - 1, VOCAB_SIZE - 2]
@@ -59,7 +67,12 @@ def make(name: str, output: Path) -> None:
         if tiny.pooling:
             _write_modules(each, tiny.pooling, dense)
     _convert(folder, output / f"{name}.gguf", tiny, config)
-    np.save(output / f"{name}.npy", _run(model, tiny, dense).numpy())
+    result = _run(model, tiny, dense)
+    if name in WITH_PROJECTOR:
+        add_projector(model, folder)
+    if name in WITH_ADAPTER:
+        add_adapter(model, folder)
+    np.save(output / f"{name}.npy", result.numpy())
 
 
 def _randomize_constants(model) -> None:

@@ -8,8 +8,20 @@ import random
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 VOCAB_SIZE = 512
 TOKENS = random.Random(0).choices(range(8, VOCAB_SIZE), k=150)
+# These models get the further files of `makers_extras.py`.
+WITH_ADAPTER = ("llama-3.1", "phi3", "qwen3.5")
+WITH_PROJECTOR = ("qwen3-vl", "qwen3-vl-moe")
+IMAGE_GRID = (3, 5)  # rows and columns of tokens
+IMAGE_START = 140  # among TOKENS
+
+
+def random_pixels() -> np.ndarray:
+    shape = (32 * IMAGE_GRID[0], 32 * IMAGE_GRID[1], 3)
+    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,10 @@ def test_a_long_sequence_is_split_over_the_threads(ops, window):
     assert attention_error(ops.attend, 32, heads, "f32", steps, sinks=True) < TOLERANCE["f32"]
 
 
-def test_the_tokens_of_an_image_attend_to_each_other(ops):
-    heads = Heads(4, 2, 64, 0.1, 64, interleaved_rope=False, sliding_window=100)
+@pytest.mark.parametrize("symmetric", [False, True], ids=["image", "encoder"])
+def test_tokens_attend_to_later_ones(ops, symmetric):
+    window = 9 if symmetric else 100
+    heads = Heads(4, 2, 64, 0.1, 64, False, sliding_window=window, symmetric_window=symmetric)
     assert attention_error(ops.attend, 8, heads, "f32", STEPS, ahead=True) < TOLERANCE["f32"]
 
 

@@ -54,7 +54,11 @@ class Attention(Block):
     def cached_heads(self) -> Heads:
         """`local_heads` as the KV cache is laid out for them."""
         heads = self.local_heads
-        return replace(heads, sliding_window=0) if self.keeps_all_pages else heads
+        return (
+            replace(heads, sliding_window=0, symmetric_window=False)
+            if self.keeps_all_pages
+            else heads
+        )
 
     def declare_tensors(self, tensors: TensorList) -> None:
         heads = self.heads

@@ -16,6 +16,15 @@ _LAYERS_OF_27B = 62
 
 
 def read_layer(settings: Settings, layer: int) -> Layer:
+    return layer_with(read_attention(settings, layer), settings, layer)
+
+
+def layer_with(attention: Attention, settings: Settings, layer: int) -> Layer:
+    mlp = replace(read_mlp(settings, layer), activation=GELU)
+    return Layer((attention, mlp), post_norms=("post_attention_norm", "post_ffw_norm"))
+
+
+def read_attention(settings: Settings, layer: int) -> Attention:
     heads = read_heads(settings, layer)
     if settings.num_layers == _LAYERS_OF_27B:  # its files do not state its query_pre_attn_scalar
         heads = replace(heads, scale=(settings.hidden_size // heads.num_heads) ** -0.5)
@@ -27,9 +36,7 @@ def read_layer(settings: Settings, layer: int) -> Layer:
     if sliding_window and is_sliding[layer]:
         heads = replace(heads, sliding_window=sliding_window)
         rope = sliding_rope
-    attention = Attention(heads=heads, rope=rope, qk_norm=True)
-    mlp = replace(read_mlp(settings, layer), activation=GELU)
-    return Layer((attention, mlp), post_norms=("post_attention_norm", "post_ffw_norm"))
+    return Attention(heads=heads, rope=rope, qk_norm=True)
 
 
 def scale_embedding(settings: Settings, embedding: Embedding) -> Embedding:

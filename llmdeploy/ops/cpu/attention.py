@@ -218,7 +218,7 @@ class Attention(Handler):
         first_page: Operand = 0
         if heads.sliding_window:
             first_page = (tile.position - (heads.sliding_window - 1)).at_least(0) // PAGE_SIZE
-        last_page = (tile.position + tile.num_tokens - 1).at_least(horizon) // PAGE_SIZE
+        last_page = self._last_visible(tile.position + tile.num_tokens - 1, horizon) // PAGE_SIZE
         split_start, split_end = (
             (last_page + 1 - first_page) * (split + i) // num_splits + first_page for i in (0, 1)
         )
@@ -228,6 +228,12 @@ class Attention(Handler):
             fn.call(self._attend_page.symbol, states, queries.num_queries, *page_arguments)
         with fn.when(num_splits.equals(1)):
             self._write_output(buffers, slice_index, states, num_splits=1)
+
+    def _last_visible(self, position: Value, horizon: Operand) -> Value:
+        last = position.at_least(horizon)
+        if self.heads.symmetric_window:
+            return last.at_most(position + (self.heads.sliding_window - 1))
+        return last
 
     def _initialize_states(
         self,
@@ -252,7 +258,9 @@ class Attention(Handler):
             fn.store(state.weight_sums, fn.constant(sums, 0))
             fn.store(state.max_score, fn.constant(F32, INITIAL_MAX))
             fn.store(state.position, (tile.position + offset).to(I32))
-            fn.store(state.last_visible, (tile.position + offset).at_least(horizon).to(I32))
+            fn.store(
+                state.last_visible, self._last_visible(tile.position + offset, horizon).to(I32)
+            )
             if "sinks" in buffers:
                 # A sink is the score of a key without a value. Only the first split counts it.
                 with fn.when(split.equals(0)):

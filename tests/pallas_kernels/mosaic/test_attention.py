@@ -104,8 +104,9 @@ def test_a_quantized_latent_that_ends_within_a_warp(mosaic):
     assert error < TOLERANCE["q4_0"]
 
 
-def test_the_tokens_of_an_image_see_each_other(mosaic):
-    heads = Heads(2, 1, 64, 0.125, 64, interleaved_rope=False, sliding_window=32)
+@pytest.mark.parametrize("symmetric", [False, True], ids=["image", "encoder"])
+def test_tokens_attend_to_later_ones(mosaic, symmetric):
+    heads = Heads(2, 1, 64, 0.125, 64, False, sliding_window=32, symmetric_window=symmetric)
     error = kernel_attention_error(mosaic(), heads, "f16", [[3, 2], [68, 1]], ahead=True)
     assert error < TOLERANCE["f16"]
 
