@@ -1,6 +1,6 @@
 """The gated activations of feed-forward layers, written once for every kind of kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,15 @@ class GatedActivation:
     """Computes gate * sigmoid(slope * gate + cubic * gate^3) * (up + up_offset).
 
     The defaults give SwiGLU. The tanh approximation of GELU is of this form too, with a cubic
-    term. gpt-oss uses a slope, a limit and an offset.
+    term. gpt-oss uses a slope, a limit and an offset. A network without a gate passes its one
+    projection as `gate`, and 1 as `up`.
     """
 
     slope: float = 1.0
     cubic: float = 0.0
     limit: float | None = None  # first clamps `gate` from above, and `up` from both sides
     up_offset: float = 0.0
+    squared_relu: bool = False  # max(gate, 0)^2 takes the place of gate * sigmoid(...)
 
     def __call__(
         self, gate: Any, up: Any, exp: Callable, maximum: Callable, minimum: Callable
@@ -29,8 +31,19 @@ class GatedActivation:
         if self.limit is not None:
             gate = minimum(gate, self.limit)
             up = minimum(maximum(up, -self.limit), self.limit)
-        negated_slope = gate * gate * -self.cubic - self.slope if self.cubic else -self.slope
-        activated = gate / (1.0 + exp(gate * negated_slope))
+        if self.squared_relu:
+            positive = maximum(gate, 0.0)
+            activated = positive * positive
+        else:
+            negated_slope = gate * gate * -self.cubic - self.slope if self.cubic else -self.slope
+            activated = gate / (1.0 + exp(gate * negated_slope))
         if self.up_offset:
             up = up + self.up_offset
         return activated * up
+
+    def combine(
+        self, products: Sequence[Any], exp: Callable, maximum: Callable, minimum: Callable
+    ) -> Any:
+        """The same for a kernel's products: those of gate and up, or of one ungated projection."""
+        up = products[1] if len(products) == 2 else 1.0
+        return self(products[0], up, exp, maximum, minimum)

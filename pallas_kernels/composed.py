@@ -19,16 +19,20 @@ from pallas_kernels.routing import Routing, route, weighted_sum
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mlp:
-    """A gated feed-forward network: down(activation(gate(norm(x)), up(norm(x)))).
+    """A feed-forward network: down(activation(gate(norm(x)), up(norm(x)))).
 
-    In a mixture of experts, each of the three matrices has a leading axis of experts.
+    In a mixture of experts, each matrix has a leading axis of experts.
     """
 
-    norm: RMSNorm
-    gate: Linear  # [intermediate_size, hidden_size]
+    norm: RMSNorm | None
+    gate: Linear | None  # [intermediate_size, hidden_size]; without it, up is activated
     up: Linear  # [intermediate_size, hidden_size]
     down: Linear  # [hidden_size, intermediate_size]
     activation: GatedActivation = field(metadata={"static": True})
+
+    @property
+    def input_linears(self) -> list[Linear]:
+        return [self.gate, self.up] if self.gate else [self.up]
 
 
 class ComposedOps(Protocol):
@@ -51,8 +55,8 @@ class ComposedOps(Protocol):
                 may be in pinned host memory.
             live: int32 [2]. Only the first live[0] tokens need a result.
             norm: Is applied to x first.
-            gate: Combines the outputs of two layers of equal size. Without it, the layers'
-                outputs are concatenated.
+            gate: Combines the outputs of two layers of equal size, or activates that of one.
+                Without it, the layers' outputs are concatenated.
             residual: Is added last, and has the shape of the result.
             routes: int32 [tokens, top_k]: each token's experts. The matrices are then
                 [experts, rows, columns]. A route past the last expert needs no result.
@@ -65,7 +69,7 @@ class ComposedOps(Protocol):
         self, x: jax.Array, mlp: Mlp, live: jax.Array, residual: jax.Array | None = None
     ) -> jax.Array:
         """Returns mlp(x) + residual. All three are float32 [tokens, hidden_size]."""
-        intermediate = self.project(x, [mlp.gate, mlp.up], live, norm=mlp.norm, gate=mlp.activation)
+        intermediate = self.project(x, mlp.input_linears, live, norm=mlp.norm, gate=mlp.activation)
         return self.project(intermediate, [mlp.down], live, residual=residual)
 
     def fused_moe(
@@ -85,7 +89,7 @@ class ComposedOps(Protocol):
         routes, weights = route(routing, num_local_experts)
         intermediate = self.project(
             x,
-            [experts.gate, experts.up],
+            experts.input_linears,
             live,
             norm=experts.norm,
             gate=experts.activation,

@@ -127,3 +127,40 @@ class DeltaHeads:
     def conv_dim(self) -> int:
         """The channels of the convolution: a token's queries, keys, then values."""
         return (2 * self.num_k_heads + self.num_v_heads) * self.head_dim
+
+
+@dataclass(frozen=True)
+class MambaHeads:
+    """The heads of Mamba-2, each with a state [state_size, head_dim].
+
+    A token's input is x for every head, then B for every group, then C for every group. B and C
+    act as a key and a query, which the neighbouring heads of a group share.
+    """
+
+    num_heads: int
+    num_groups: int
+    head_dim: int
+    state_size: int  # features of B and of C
+
+    @property
+    def inner_size(self) -> int:
+        """The features of x, and of the output."""
+        return self.num_heads * self.head_dim
+
+    @property
+    def group_size(self) -> int:
+        """One group's features of x."""
+        return self.inner_size // self.num_groups
+
+    @property
+    def b_column(self) -> int:
+        return self.inner_size
+
+    @property
+    def c_column(self) -> int:
+        return self.b_column + self.num_groups * self.state_size
+
+    @property
+    def conv_dim(self) -> int:
+        """The channels of the convolution: a token's whole input."""
+        return self.c_column + self.num_groups * self.state_size

@@ -66,7 +66,7 @@ def join_products(
             y += linear.bias if routes is None else linear.bias[routes]
         results.append(y)
     if gate:
-        return gate(results[0], results[1], jnp.exp, jnp.maximum, jnp.minimum)
+        return gate.combine(results, jnp.exp, jnp.maximum, jnp.minimum)
     return jnp.concatenate(results, -1)
 
 

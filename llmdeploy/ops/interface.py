@@ -10,10 +10,18 @@ from typing import Any, ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import reference, reference_attention, reference_delta, reference_sparse
+from pallas_kernels import (
+    reference,
+    reference_attention,
+    reference_conv,
+    reference_delta,
+    reference_mamba,
+    reference_sparse,
+)
 from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.composed import ComposedOps
-from pallas_kernels.heads import DeltaHeads, Heads
+from pallas_kernels.conv_form import ConvForm
+from pallas_kernels.heads import DeltaHeads, Heads, MambaHeads
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import AttentionMetadata, HeadNorms, KVCache, SequenceTable
 from pallas_kernels.reference_sizes import TILE_TOKENS
@@ -92,24 +100,23 @@ class Ops(ComposedOps, Protocol):
         x: jax.Array,
         weight: jax.Array,
         states: jax.Array,
-        heads: DeltaHeads,
+        form: ConvForm,
         sequences: SequenceTable,
-        epsilon: float,
+        bias: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """The delta net's causal depthwise convolution, SiLU, and L2 norm of queries and keys.
+        """A causal depthwise convolution over time, with the steps around it that `form` names.
 
         Args:
-            x: float32 [tokens, conv_dim].
-            weight: float32 [conv_dim, kernel size]. The last column multiplies the current token.
-            states: float32 [slots, kernel size - 1 + draft tokens, conv_dim]: each sequence's
+            x: float32 [tokens, columns].
+            weight: float32 [channels, kernel size]. The last column multiplies the current token.
+            states: float32 [slots, kernel size - 1 + draft tokens, channels]: each sequence's
                 latest inputs, oldest first. A sequence at position 0 starts from zeros.
-            heads: How the channels divide into queries, keys and values.
+            form: Which columns of x are convolved, and the activation, gates and norms.
             sequences: Which tokens form a sequence.
-            epsilon: Is added to the sum of squares in the L2 norms.
+            bias: float32 [channels]: is added to the convolution's sums.
 
         Returns:
-            float32 [tokens, 2 * num_k_heads + num_v_heads, head_dim]. Keys have length 1, and
-            queries 1 / sqrt(head_dim). Then the updated states.
+            float32 [tokens, channels], and the updated states.
         """
 
     def delta_rule(
@@ -128,7 +135,7 @@ class Ops(ComposedOps, Protocol):
             output = q @ S
 
         Args:
-            qkv: What `convolve` returned.
+            qkv: float32 [tokens, 2 * num_k_heads + num_v_heads, head_dim], from `convolve`.
             log_decay: float32 [tokens, num_v_heads].
             beta: float32 [tokens, num_v_heads].
             states: float32 [slots, num_v_heads, head_dim, head_dim]. Each family orders a slot's
@@ -138,6 +145,37 @@ class Ops(ComposedOps, Protocol):
 
         Returns:
             float32 [tokens, num_v_heads, head_dim], and the updated states.
+        """
+
+    def selective_scan(
+        self,
+        x: jax.Array,
+        dt: jax.Array,
+        states: jax.Array,
+        heads: MambaHeads,
+        sequences: SequenceTable,
+        *,
+        a: jax.Array,
+        d: jax.Array,
+        z: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Mamba-2's recurrence. For each token and head, with its state S:
+
+            S = exp(dt * a) * S + outer(B, dt * x)
+            output = (C @ S + d * x) * SiLU(z)
+
+        Args:
+            x: float32 [tokens, conv_dim]: x, B and C, from `convolve`.
+            dt: float32 [tokens, num_heads]: the time steps, after their softplus.
+            states: float32 [slots, num_heads, state_size, head_dim], as in `delta_rule`.
+            heads: The numbers and sizes of the heads and their groups.
+            sequences: Which tokens form a sequence, and the slot of its state.
+            a: float32 [num_heads], negative.
+            d: float32 [num_heads].
+            z: float32 [tokens, columns], whose first `inner_size` columns are the gate, if any.
+
+        Returns:
+            float32 [tokens, inner_size], and the updated states.
         """
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
@@ -158,8 +196,9 @@ class XlaOps(ComposedOps):
     project = staticmethod(reference.project)
     attend = staticmethod(reference_attention.attend)
     select_keys = staticmethod(reference_sparse.select_keys)
-    convolve = staticmethod(reference_delta.convolve)
+    convolve = staticmethod(reference_conv.convolve)
     delta_rule = staticmethod(reference_delta.delta_rule)
+    selective_scan = staticmethod(reference_mamba.selective_scan)
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
         return min(TILE_TOKENS, ceil_div(tokens, sequences))

@@ -11,7 +11,8 @@ from llmdeploy.runner.kernel_check.synthetic_batch import SyntheticBatch
 from llmdeploy.spec.profile import Profile
 from pallas_kernels.heads import PAGE_SIZE
 
-_DELTA_RULE_FLOPS = 8  # for each token and each element of the state
+# For each token and each element of the state.
+_STATE_FLOPS = {"delta_rule": 8, "selective_scan": 5, "convolve": 2}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def minimum_work(call: OpCall) -> CallWork:
     if "cache" in arguments:
         return _attention_work(call)
     if "states" in arguments:
-        return _delta_rule_work(call)
+        return _recurrence_work(call)
     if not call.matrices:  # the input is read, and a result of its size is written
         return CallWork(bytes=2 * total_bytes(arguments[call.input_name]), flops=0)
     if "rows" in arguments:  # an embedding lookup
@@ -58,13 +59,13 @@ def _matmul_work(call: OpCall) -> CallWork:
     )
 
 
-def _delta_rule_work(call: OpCall) -> CallWork:
+def _recurrence_work(call: OpCall) -> CallWork:
     batch = SyntheticBatch.for_timing(call)
     states = call.arguments["states"]
     state_size = math.prod(states.shape[1:])
     return CallWork(
         bytes=2 * states.dtype.itemsize * state_size * batch.num_sequences,  # read, then written
-        flops=_DELTA_RULE_FLOPS * state_size * batch.num_tokens,
+        flops=_STATE_FLOPS[call.operation] * state_size * batch.num_tokens,
     )
 
 

@@ -13,8 +13,8 @@ Where to read:
     gemm_route.py    matmul for large steps: dequantize, then cuBLAS
     routing.py       top-k routing for mixtures of experts
     attention.py     FlashAttention over the paged KV cache
-    convolution.py   the causal convolution of gated delta nets
-    delta_rule.py    their recurrence
+    convolution.py   the causal convolution of recurrent layers
+    recurrence.py    the loop over tokens of delta_rule.py and of Mamba-2's selective_scan.py
     emulator/        runs all of these on the CPU, and checks them for races
 
 Words used throughout:

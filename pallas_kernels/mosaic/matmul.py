@@ -55,9 +55,9 @@ def matmul(
     projection = replace(projection, x=x)
     columns = x.columns // tiling.num_heads if isinstance(tiling, DenseTiling) else x.columns
 
-    block_rows = _WARPGROUP_ROWS if projection.gate else tile.rows
+    block_rows = _WARPGROUP_ROWS if projection.matrices_per_segment == 2 else tile.rows
     row_tiles_per_warp = block_rows // _WARPGROUP_ROWS
-    accumulators_per_warp = 2 if projection.gate else row_tiles_per_warp
+    accumulators_per_warp = projection.matrices_per_segment * row_tiles_per_warp
     row_blocks = projection.num_row_blocks(block_rows)
     token_tiles = tiling.num_tiles(tile.tokens)
     splits_to_fill_gpu = ceil_div(config.blocks_to_fill_gpu, row_blocks * token_tiles)

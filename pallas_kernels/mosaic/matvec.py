@@ -118,7 +118,7 @@ def matvec(
         split_k = SplitK(
             num_groups * row_blocks,
             num_splits=partition.num_splits,
-            values_per_thread=2 if projection.gate else 1,
+            values_per_thread=projection.matrices_per_segment,
         )
     x_scale = projection.x.float16_scale
 

@@ -46,7 +46,7 @@ class ColumnPartition:
         chunk_columns = _chunk_columns(projection.linears, num_tokens)
         num_chunks = ceil_div(projection.x.columns, chunk_columns)
         total_per_warp = ceil_div(num_chunks, WARPS * max_splits)
-        num_matrices = 2 if projection.gate else 1
+        num_matrices = projection.matrices_per_segment
         max_per_warp = max(1, config.tile.columns // num_matrices // chunk_columns)
         iterations = ceil_div(total_per_warp, max_per_warp)
         chunks_per_warp = ceil_div(total_per_warp, iterations)

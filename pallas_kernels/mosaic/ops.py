@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.compiler_options import GPU_COMPILER_OPTIONS
 from pallas_kernels.composed import ComposedOps, Mlp
+from pallas_kernels.conv_form import ConvForm
 from pallas_kernels.fragments import K_STEP
 from pallas_kernels.gpu_sizes import (
     DECODE_TOKENS,
@@ -21,7 +22,7 @@ from pallas_kernels.gpu_sizes import (
     dequantized_weight_bytes,
     is_hopper_or_later,
 )
-from pallas_kernels.heads import DeltaHeads, Heads
+from pallas_kernels.heads import DeltaHeads, Heads, MambaHeads
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.mosaic import embedding, indexer, matvec
 from pallas_kernels.mosaic.activations import HEADROOM, Activations
@@ -36,6 +37,7 @@ from pallas_kernels.mosaic.matvec import ExpertChoices
 from pallas_kernels.mosaic.projection import Projection
 from pallas_kernels.mosaic.rope import AttentionInputs
 from pallas_kernels.mosaic.routing import route, supports_router
+from pallas_kernels.mosaic.selective_scan import selective_scan
 from pallas_kernels.mosaic.threads import Threads
 from pallas_kernels.mosaic.token_tiles import DenseTiling, ExpertTiling
 from pallas_kernels.operands import (
@@ -196,13 +198,13 @@ class MosaicOps(ComposedOps):
         x: jax.Array,
         weight: jax.Array,
         states: jax.Array,
-        heads: DeltaHeads,
+        form: ConvForm,
         sequences: SequenceTable,
-        epsilon: float,
+        bias: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        threads = self._delta_net_threads(len(x))
+        threads = self._recurrent_threads(len(x))
         return convolve(
-            threads, x, states, weight=weight, heads=heads, sequences=sequences, epsilon=epsilon
+            threads, x, states, weight=weight, bias=bias, form=form, sequences=sequences
         )
 
     def delta_rule(
@@ -215,13 +217,30 @@ class MosaicOps(ComposedOps):
         sequences: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
         return delta_rule(
-            self._delta_net_threads(len(qkv)),
+            self._recurrent_threads(len(qkv)),
             qkv,
             states,
             log_decay=log_decay,
             beta=beta,
             heads=heads,
             sequences=sequences,
+        )
+
+    def selective_scan(
+        self,
+        x: jax.Array,
+        dt: jax.Array,
+        states: jax.Array,
+        heads: MambaHeads,
+        sequences: SequenceTable,
+        *,
+        a: jax.Array,
+        d: jax.Array,
+        z: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        threads = self._recurrent_threads(len(x))
+        return selective_scan(
+            threads, x, states, dt=dt, a=a, d=d, z=z, heads=heads, sequences=sequences
         )
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
@@ -279,7 +298,8 @@ class MosaicOps(ComposedOps):
         key = tile_key(self.architecture, f"attention-{heads.head_dim}", num_tokens)
         return self._config(self.tile(key))
 
-    def _delta_net_threads(self, num_tokens: int) -> Threads:
+    def _recurrent_threads(self, num_tokens: int) -> Threads:
+        """All convolutions and recurrences share the delta net's tile settings."""
         return self._config(self.tile(tile_key(self.architecture, DELTA_NET, num_tokens))).threads
 
     def _config(self, tile: Tile) -> KernelConfig:
@@ -291,7 +311,7 @@ class MosaicOps(ComposedOps):
 
 def _gate_up_projection(x: jax.Array, mlp: Mlp, live: jax.Array) -> Projection:
     normed = Activations.padded(x, mlp.norm)
-    return Projection(normed, [mlp.gate, mlp.up], live, gate=mlp.activation, is_intermediate=True)
+    return Projection(normed, mlp.input_linears, live, gate=mlp.activation, is_intermediate=True)
 
 
 def _down_projection(

@@ -30,7 +30,8 @@ class Projection:
     """The operands of a fused matmul: y = combine(x @ W.T * scale + bias for each W) + residual.
 
     Without `gate`, the products are concatenated, as for Q, K and V, and each is one *segment* of
-    the output. With it, the gate and up products are combined into a single segment.
+    the output. With it, the gate and up products are combined into a single segment, or the
+    one product of an ungated network is activated.
     """
 
     x: Activations
@@ -45,6 +46,10 @@ class Projection:
     def segment_sizes(self) -> list[int]:
         linears = self.linears[:1] if self.gate else self.linears
         return [linear.matrix.rows for linear in linears]
+
+    @property
+    def matrices_per_segment(self) -> int:
+        return len(self.linears) if self.gate else 1
 
     @property
     def output_size(self) -> int:
@@ -128,7 +133,7 @@ class Segment:
         threads, projection = self.threads, self.projection
         value = products[0]
         if projection.gate:
-            value = projection.gate(value, products[1], jnp.exp, jnp.maximum, jnp.minimum)
+            value = projection.gate.combine(products, jnp.exp, jnp.maximum, jnp.minimum)
         if output.residual is not None:
             value += output.residual
         if projection.is_intermediate:

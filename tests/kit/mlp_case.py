@@ -58,8 +58,9 @@ def mlp_error(
 ):
     """Returns the worst token's relative error in a dense MLP or, with `router`, a mixture.
 
-    `types` are those of the gate, up and down matrices. `held` is the range of experts on this
-    device, `gain` scales the norm's weights, and `sizes` is (hidden_size, intermediate_size).
+    `types` are those of the gate, up and down matrices, or only of up and down for a squared ReLU.
+    `held` is the range of experts on this device, `gain` scales the norm's weights, and `sizes` is
+    (hidden_size, intermediate_size).
     """
     rng = np.random.default_rng(2)
     live = live or tokens
@@ -68,9 +69,11 @@ def mlp_error(
     leading = (len(local_experts),) if router else ()
     up_shape = (*leading, intermediate_size, hidden_size)
     down_shape = (*leading, hidden_size, intermediate_size)
+    is_gated = len(types) == 3
+    shapes = (up_shape, up_shape, down_shape) if is_gated else (up_shape, down_shape)
     layers = [
         _random_linear(layout, name, shape, rng, has_bias=router is not None)
-        for name, shape in zip(types, (up_shape, up_shape, down_shape), strict=True)
+        for name, shape in zip(types, shapes, strict=True)
     ]
     linears, weights, biases = zip(*layers, strict=True)
     x, residual = rng.standard_normal((2, tokens, hidden_size), np.float32)
@@ -79,11 +82,15 @@ def mlp_error(
     normed = x[:live] / np.sqrt(np.mean(np.float64(x[:live]) ** 2, 1, keepdims=True)) * norm.weight
 
     def exact_mlp(row, expert=()):
+        if not is_gated:
+            up = weights[0][expert] @ row + biases[0][expert]
+            return weights[1][expert] @ np.maximum(up, 0) ** 2 + biases[1][expert]
         gate, up = (weights[i][expert] @ row + biases[i][expert] for i in range(2))
         silu = gate * (1 + np.tanh(gate / 2)) / 2  # this form cannot overflow
         return weights[2][expert] @ (silu * up) + biases[2][expert]
 
-    mlp = Mlp(norm, *linears, GatedActivation())
+    gate = linears[0] if is_gated else None
+    mlp = Mlp(norm, gate, *linears[-2:], GatedActivation(squared_relu=not is_gated))
     live_counts = np.int32([live, 0])
     expected = np.float64(residual[:live])
     if not router:

@@ -8,8 +8,10 @@ from pallas_kernels.formats import FORMATS
 from pallas_kernels.gemm import sizes
 from pallas_kernels.heads import CACHE_TYPES, Heads
 from pallas_kernels.lanes import lanes
+from pallas_kernels.router import Router
 from tests.kit.attention_case import TOLERANCE, attention_error
 from tests.kit.matmul_case import matmul_error
+from tests.kit.mlp_case import mlp_error
 
 OPS = GemmOps()
 FLOAT16_ERROR = 1e-3  # the relative error of a product of float16 operands
@@ -61,6 +63,11 @@ def test_norms_epilogues_and_experts(case, tokens, monkeypatch):
         OPS.project, lanes, rows=80, columns=256, tokens=tokens + 1, live=tokens, **case
     )
     assert error < 2 * FLOAT16_ERROR
+
+
+def test_experts_without_a_gate():
+    options = {"router": Router(2), "experts": 3, "sizes": (64, 96)}
+    assert mlp_error(OPS, lanes, ["Q8_0"] * 2, tokens=40, **options) < 2 * FLOAT16_ERROR
 
 
 @pytest.mark.quick

@@ -67,6 +67,14 @@ def test_a_mixture_of_experts(ops):
     assert error < 2 * tolerance(ops, "Q4_0")
 
 
+@pytest.mark.parametrize(
+    "mixture", [{}, {"router": Router(top_k=2), "experts": 4}], ids=["mlp", "moe"]
+)
+def test_a_squared_relu_needs_no_gate(ops, mixture):
+    error = mlp_error(ops, lanes, ["Q4_0"] * 2, tokens=3, sizes=(64, 96), **mixture)
+    assert error < 2 * tolerance(ops, "Q4_0")
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("ops", ["avx2", "neon-dot"], indirect=True)
 def test_an_unpacked_tile_with_a_fused_norm(ops):

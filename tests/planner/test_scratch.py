@@ -16,7 +16,7 @@ from llmdeploy.runner.sites import Devices, Sites
 )
 def test_scratch_does_not_grow_with_the_layers(model_file, name, kernels):
     recipe = {
-        "model": {"source": model_file(name, layers=24)},
+        "model": {"source": model_file(name, layers=20)},
         "kernels": kernels,
         "serving": {"context": 1024, "parallel": 8, "speculative": {"type": "ngram"}},
     }

@@ -17,8 +17,10 @@ A Python `if` or `for` is resolved while generating, so it specializes or unroll
       query_tiles.py           which queries a task has
       kv_page.py               writes and dequantizes a page of the KV cache
       online_softmax.py        attends to one page
-    convolution.py             the delta net's convolution
-    delta_rule.py              the delta net's recurrence
+    convolution.py             the causal convolution of recurrent layers
+    recurrence.py              takes a strip of a state through a sequence's tokens
+      delta_rule.py            the gated delta net's update
+      selective_scan.py        Mamba-2's update
     allocate.py                memory for caches
 
     codegen/, floats.py        write LLVM IR with Python's operators

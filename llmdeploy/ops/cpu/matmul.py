@@ -158,7 +158,7 @@ class _TileTask:
             self._expert = fn.integer(0)
             self._start = fn.integer(0)
             self._end = fn.load_int32(buffers["live"], 0)
-        num_products = 2 if matmul.gate else 1
+        num_products = len(matmul.formats) if matmul.gate else 1
         self._products = [fn.stack(_OUTPUT_BYTES * self._batch_size) for _ in range(num_products)]
         self._token_addresses = fn.stack(I64_BYTES * self._batch_size)
         self._prefetch_hint = fn.variable(I64)
@@ -256,10 +256,10 @@ class _TileTask:
 
     def _store_output(self, products: list[Value], offset: Value) -> None:
         fn = self._fn
-        y = fn.load(products[0], _OUTPUT_VECTOR)
+        values = [fn.load(product, _OUTPUT_VECTOR) for product in products]
+        y = values[0]
         if self._matmul.gate:
-            up = fn.load(products[1], _OUTPUT_VECTOR)
-            y = self._matmul.gate(y, up, Value.exp, Value.at_least, Value.at_most)
+            y = self._matmul.gate.combine(values, Value.exp, Value.at_least, Value.at_most)
         if "residual" in self._buffers:
             y += fn.load(self._buffers["residual"] + offset, _OUTPUT_VECTOR)
         fn.store(self._buffers["y"] + offset, y)

@@ -21,13 +21,15 @@ from llmdeploy.ops.cpu.handler import scratch
 from llmdeploy.ops.cpu.isa import INSTRUCTION_SETS, InstructionSet
 from llmdeploy.ops.cpu.matmul import Matmul
 from llmdeploy.ops.cpu.query_tiles import tiles_over_selection
+from llmdeploy.ops.cpu.selective_scan import SelectiveScan
 from llmdeploy.ops.cpu.sizes import TILE_QUERIES, is_worth_unpacking
 from llmdeploy.ops.interface import XlaOps
 from pallas_kernels import reference
 from pallas_kernels.activation import GatedActivation
 from pallas_kernels.arithmetic import ceil_div, round_up
 from pallas_kernels.composed import ComposedOps
-from pallas_kernels.heads import DeltaHeads, Heads
+from pallas_kernels.conv_form import ConvForm
+from pallas_kernels.heads import DeltaHeads, Heads, MambaHeads
 from pallas_kernels.lanes import TILE_ROWS
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.operands import (
@@ -38,7 +40,6 @@ from pallas_kernels.operands import (
     RMSNorm,
     SequenceTable,
 )
-from pallas_kernels.reference_delta import advance_conv_states
 
 _MAX_DECODE_TOKENS = 4  # a step of up to so many tokens is limited by memory bandwidth
 
@@ -187,29 +188,34 @@ class CpuOps(ComposedOps):
         x: jax.Array,
         weight: jax.Array,
         states: jax.Array,
-        heads: DeltaHeads,
+        form: ConvForm,
         sequences: SequenceTable,
-        epsilon: float,
+        bias: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        history, states = advance_conv_states(x, states, sequences, weight.shape[1] - 1)
-        arrays = {
-            "x": x,
-            "weight": weight,
-            "history": history,
-            "live": sequences.live,
-            "sequences": sequences.table,
-            "token_sequences": sequences.token_sequences,
-        }
+        channels, kernel_size = weight.shape
+        arrays = _without_none(
+            x=x,
+            weight=weight,
+            bias=bias,
+            old_states=states,
+            live=sequences.live,
+            sequences=sequences.table,
+            token_sequences=sequences.token_sequences,
+            rejected=sequences.num_rejected,
+        )
         kernel = Convolution(
             self._isa,
             threads=self._num_threads(len(x)),
             inputs=tuple(arrays),
-            heads=heads,
-            kernel_size=weight.shape[1],
-            epsilon=epsilon,
+            form=form,
+            columns=x.shape[1],
+            channels=channels,
+            kernel_size=kernel_size,
+            state_length=states.shape[1],
         )
-        outputs = kernel(arrays, y=jax.ShapeDtypeStruct(x.shape, jnp.float32))
-        return outputs["y"].reshape(len(x), -1, heads.head_dim), states
+        y = jax.ShapeDtypeStruct((len(x), channels), jnp.float32)
+        outputs = kernel(arrays, y=y, states="old_states")
+        return outputs["y"], outputs["states"]
 
     def delta_rule(
         self,
@@ -220,15 +226,7 @@ class CpuOps(ComposedOps):
         heads: DeltaHeads,
         sequences: SequenceTable,
     ) -> tuple[jax.Array, jax.Array]:
-        arrays = _without_none(
-            qkv=qkv,
-            log_decay=log_decay,
-            beta=beta,
-            old_states=states,
-            live=sequences.live,
-            sequences=sequences.table,
-            kept=sequences.num_kept,
-        )
+        arrays = _recurrence_arrays(states, sequences, qkv=qkv, log_decay=log_decay, beta=beta)
         kernel = DeltaRule(
             self._isa, threads=self._num_threads(len(qkv)), inputs=tuple(arrays), heads=heads
         )
@@ -237,6 +235,30 @@ class CpuOps(ComposedOps):
             y=jax.ShapeDtypeStruct((len(qkv), heads.num_v_heads, heads.head_dim), jnp.float32),
             states="old_states",
         )
+        return outputs["y"], outputs["states"]
+
+    def selective_scan(
+        self,
+        x: jax.Array,
+        dt: jax.Array,
+        states: jax.Array,
+        heads: MambaHeads,
+        sequences: SequenceTable,
+        *,
+        a: jax.Array,
+        d: jax.Array,
+        z: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        arrays = _recurrence_arrays(states, sequences, x=x, dt=dt, a=a, d=d, z=z)
+        kernel = SelectiveScan(
+            self._isa,
+            threads=self._num_threads(len(x)),
+            inputs=tuple(arrays),
+            heads=heads,
+            z_columns=0 if z is None else z.shape[1],
+        )
+        y = jax.ShapeDtypeStruct((len(x), heads.inner_size), jnp.float32)
+        outputs = kernel(arrays, y=y, states="old_states")
         return outputs["y"], outputs["states"]
 
     def tile_tokens(self, heads: Heads, tokens: int, sequences: int) -> int:
@@ -254,6 +276,18 @@ class CpuOps(ComposedOps):
 
 def _without_none(**arrays: jax.Array | None) -> dict[str, jax.Array]:
     return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _recurrence_arrays(
+    states: jax.Array, sequences: SequenceTable, **inputs: jax.Array | None
+) -> dict[str, jax.Array]:
+    return _without_none(
+        **inputs,
+        old_states=states,
+        live=sequences.live,
+        sequences=sequences.table,
+        kept=sequences.num_kept,
+    )
 
 
 def _linear_arrays(linear: Linear) -> dict[str, jax.Array]:

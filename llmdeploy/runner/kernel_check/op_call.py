@@ -69,7 +69,7 @@ class OpCall:
             if heads.sliding_window:
                 operands.append(f"window {heads.sliding_window}")
         elif heads := self.arguments.get("heads"):
-            operands.append(f"{heads.num_v_heads} heads of {heads.head_dim}")
+            operands.append(f"{self.arguments['states'].shape[1]} heads of {heads.head_dim}")
         tokens = "1 token" if self.num_tokens == 1 else f"{self.num_tokens} tokens"
         return f"{self.operation}({', '.join(operands)}) for {tokens}"
 

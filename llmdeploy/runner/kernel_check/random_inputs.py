@@ -41,6 +41,8 @@ _PER_TOKEN_ARGUMENTS = (
     "log_decay",
     "beta",
     "head_weights",
+    "dt",
+    "z",
 )
 _BATCH_ARGUMENTS = ("live", "metadata", "sequences")
 
@@ -82,7 +84,10 @@ class RandomInputs:
     def initial_arguments(self) -> dict[str, Any]:
         """The weights, the static arguments, and the state before the first step."""
         names = self._specs.keys() - {*_PER_TOKEN_ARGUMENTS, *_BATCH_ARGUMENTS}
-        return {name: self._initial_value(self._specs[name], _seeded_rng(name)) for name in names}
+        values = {name: self._initial_value(self._specs[name], _seeded_rng(name)) for name in names}
+        if "a" in values:  # a state must decay
+            values["a"] = -np.abs(values["a"])
+        return values
 
     def step_arguments(self, step: int) -> dict[str, Any]:
         """Returns the other arguments, which are new in each step."""
@@ -144,7 +149,7 @@ class RandomInputs:
             num_experts = self._call.matrices[0].shape[0]
             shuffled_experts = rng.random((self._num_distinct, num_experts)).argsort()
             return shuffled_experts[:, : shape[1]]
-        if name == "beta":
+        if name in ("beta", "dt"):
             return rng.random(shape)
         if name == "log_decay":
             return rng.random(shape) * -0.5

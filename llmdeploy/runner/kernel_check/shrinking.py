@@ -178,6 +178,7 @@ def _with_few_experts(call: OpCall) -> OpCall:
     linears = {
         name: _resize_linear(getattr(mlp, name), num_experts=_SMALL_NUM_EXPERTS)
         for name in ("gate", "up", "down")
+        if getattr(mlp, name)
     }
     routing = call.arguments["routing"]
     router = Router(top_k=min(routing.router.top_k, _SMALL_TOP_K))
@@ -212,8 +213,8 @@ def _resize_mlp(
     input_size = input_size or x.shape[1]
     mlp = replace(
         mlp,
-        norm=replace(mlp.norm, weight=_with_shape(mlp.norm.weight, input_size)),
-        gate=_resize_linear(mlp.gate, rows=intermediate_size, columns=input_size),
+        norm=mlp.norm and replace(mlp.norm, weight=_with_shape(mlp.norm.weight, input_size)),
+        gate=mlp.gate and _resize_linear(mlp.gate, rows=intermediate_size, columns=input_size),
         up=_resize_linear(mlp.up, rows=intermediate_size, columns=input_size),
         down=_resize_linear(mlp.down, rows=output_size, columns=intermediate_size),
     )

@@ -1,4 +1,4 @@
-"""A made-up batch of sequences, and the tables that describe it to attention or a delta net."""
+"""A made-up batch of sequences, and the tables that describe it to attention or a recurrence."""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -25,7 +25,7 @@ lazy from llmdeploy.runner.kernel_check.late_copy import late_copies  # it impor
 TOLERANCE = 0.01
 _INT8_TOLERANCE = 0.05
 # The arguments that, in a real step, the kernel just before may still be writing.
-_ACTIVATION_ARGUMENTS = ("x", "qkv", "residual", "routing")
+_ACTIVATION_ARGUMENTS = ("x", "qkv", "residual", "routing", "dt")
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,12 @@ def test_fused_moe(mosaic, architecture, num_sms, settings, tokens, local_expert
     assert error < (INT8_ERROR if "int8" in settings else FLOAT16_ERROR)
 
 
+@pytest.mark.parametrize("tokens", [1, 13])
+def test_experts_without_a_gate(mosaic, tokens):
+    options = {"router": Router(2), "experts": 3, "sizes": (64, 160)}
+    assert mlp_error(mosaic(), fragments, ["Q5_0", "Q8_0"], tokens, **options) < FLOAT16_ERROR
+
+
 def test_more_choices_than_a_warp_has_lanes(mosaic):
     options = {"router": Router(33), "experts": 34, "sizes": (64, 32)}
     assert mlp_error(mosaic(), fragments, ["Q8_0"] * 3, 1, **options) < FLOAT16_ERROR

@@ -150,6 +150,13 @@ def test_a_feed_forward_network(mosaic, route, gain):
     assert error < route.tolerance
 
 
+@on_routes(*ROUTES)
+def test_a_squared_relu_needs_no_gate(mosaic, route):
+    types = ["Q5_0", "Q8_0"]
+    error = mlp_error(route.ops(mosaic), fragments, types, route.num_tokens, sizes=(64, 160))
+    assert error < route.tolerance
+
+
 @on_routes("matvec", "mma", "int8", "gemm")
 def test_activations_past_the_headroom_are_not_clipped(mosaic, route):
     tokens = route.num_tokens
