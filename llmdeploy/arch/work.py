@@ -11,10 +11,12 @@ from pallas_kernels.heads import Heads
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrence:
-    """A causal convolution, then a state that every token reads and updates."""
+    """A causal convolution, then any state that every token reads and updates."""
 
-    state_size: int  # float32 values for each sequence
-    head_dim: int
+    state_size: int = 0  # float32 values for each sequence
+    operations_per_value: int = 0  # the time of a token's update, in operations of attention
+    head_dim: int = 0  # neighbouring columns of the state that decay together
+    run_lengths: tuple[int, ...]  # of the features that a kernel cuts into whole vectors or warps
     conv_dim: int
     conv_kernel_size: int
 
@@ -25,6 +27,7 @@ class RoutedExperts:
     num_local_experts: int  # fewer than `num_experts` under expert parallelism
     top_k: int
     intermediate_size: int
+    input_size: int  # and the size of an expert's output: the hidden size, or a latent one
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from llmdeploy.arch.blocks.mlp import Mlp
-from llmdeploy.layers.scope import Scope, activate
+from llmdeploy.layers.scope import Scope
 from llmdeploy.layers.tensor_parallel import (
     all_reduce,
     on_first_device,
@@ -24,25 +24,24 @@ def forward_on_device(
     gate, up, down = (f"ffn_{name}{block.suffix}" for name in ("gate", "up", "down"))
     # Quantizing on loading pads a matrix to whole blocks.
     padding = scope.linear(down).matrix.columns - block.intermediate_size // block.tp_size
-    if block.norm and block.gated and not block.layer_norm and not padding:
+    inputs = (gate, up) if block.gated else (up,)
+    if block.norm and not block.layer_norm and not block.exact_gelu and not padding:
         weights = MlpWeights(
             norm=scope.rms_norm(block.norm),
-            gate=scope.linear(gate),
+            gate=scope.linear(gate) if block.gated else None,
             up=scope.linear(up),
             down=scope.linear(down),
             activation=block.activation,
         )
-        return scope.ops_for_all(gate, up, down).feed_forward(x, weights, scope.live, residual)
+        return scope.ops_for_all(*inputs, down).feed_forward(x, weights, scope.live, residual)
 
     rms_norm = None
     if block.norm and block.layer_norm:
         x = scope.layer_norm(block.norm, x)
     else:
         rms_norm = block.norm
-    if block.gated:
-        intermediate = scope.project(x, gate, up, norm=rms_norm, gate=block.activation)
-    elif block.exact_gelu:
+    if block.exact_gelu:
         intermediate = jax.nn.gelu(scope.project(x, up, norm=rms_norm), approximate=False)
     else:
-        intermediate = activate(block.activation, scope.project(x, up, norm=rms_norm))
+        intermediate = scope.project(x, *inputs, norm=rms_norm, gate=block.activation)
     return scope.project(jnp.pad(intermediate, ((0, 0), (0, padding))), down, residual=residual)

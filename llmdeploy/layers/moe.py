@@ -63,11 +63,17 @@ def _routed_experts(
     selection_bias = scope.weights.get("exp_probs_b.bias")
     routing = Routing(block.router, router_logits, selection_bias, first_expert)
     experts = MlpWeights(
-        norm=scope.rms_norm(block.norm),
-        gate=scope.linear("ffn_gate_exps"),
+        norm=None if block.latent_size else scope.rms_norm(block.norm),
+        gate=scope.linear("ffn_gate_exps") if block.gated else None,
         up=scope.linear("ffn_up_exps"),
         down=scope.linear("ffn_down_exps"),
         activation=block.activation,
     )
-    ops = scope.ops_for_all("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-    return ops.fused_moe(x, experts, routing, scope.live, addend)
+    inputs = ("ffn_gate_exps", "ffn_up_exps") if block.gated else ("ffn_up_exps",)
+    ops = scope.ops_for_all(*inputs, "ffn_down_exps")
+    if not block.latent_size:
+        return ops.fused_moe(x, experts, routing, scope.live, addend)
+    latent = scope.project(x, "ffn_latent_down", norm=block.norm)
+    # The last projection is linear, so each device can apply it to its own partial sum.
+    latent = ops.fused_moe(latent, experts, routing, scope.live)
+    return scope.project(latent, "ffn_latent_up", residual=addend)

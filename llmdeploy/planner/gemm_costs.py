@@ -98,7 +98,9 @@ class GemmTimes:
         for work in works:
             values = work.intermediate_size
             if work.experts:
-                values += work.experts.top_k * (work.experts.intermediate_size + hidden_size)
+                values += work.experts.top_k * (
+                    work.experts.intermediate_size + work.experts.input_size
+                )
             bytes_moved += _BYTES_PER_INTERMEDIATE_VALUE * values
         return self.padded_step(tokens).tokens * bytes_moved / self.bandwidth
 
@@ -107,7 +109,7 @@ class GemmTimes:
         if self.padded_step(tokens).tokens > sizes.MAX_FUSED_TOKENS:
             launches *= 3  # dequantizing and scaling have launches of their own
         seconds = self._launch_seconds(launches)
-        if tokens > 1 and any(work.recurrence for work in works):
+        if tokens > 1 and any(work.recurrence and work.recurrence.state_size for work in works):
             passes = recurrence_passes(tokens, sequences)
             seconds += passes * self._launch_seconds(_RECURRENCE_LAUNCHES)
         return seconds
@@ -119,7 +121,7 @@ class GemmTimes:
 
 
 def recurrence_passes(tokens: int, sequences: int) -> int:
-    """The delta rule loops over tiles of tokens, each within one sequence."""
+    """A recurrence loops over tiles of tokens, each within one sequence."""
     return max(sequences, tokens // TILE_TOKENS)
 
 
@@ -150,7 +152,7 @@ def attention_bytes(heads: Heads, kernels: Kernels, capacity: Capacity) -> float
     return max(prefill, decode) + masks
 
 
-def experts_bytes(experts: RoutedExperts, hidden_size: int, kernels: Kernels, tokens: int) -> float:
+def experts_bytes(experts: RoutedExperts, kernels: Kernels, tokens: int) -> float:
     operand = _operand_bytes(kernels)
     tile = sizes.expert_tile_tokens(tokens, experts.top_k, experts.num_local_experts)
     pairs = tokens * experts.top_k  # of a token and one of its experts
@@ -162,14 +164,14 @@ def experts_bytes(experts: RoutedExperts, hidden_size: int, kernels: Kernels, to
         tiles = sizes.expert_tiles_per_batch(experts.num_local_experts, tile, rows, columns)
         return tiles * (matrix + activations)
 
-    up = pairs * 4 * intermediate_size + batch_bytes(2 * intermediate_size, hidden_size)
-    down = pairs * (operand * intermediate_size + 4 * hidden_size)
-    return max(up, down + batch_bytes(hidden_size, intermediate_size))
+    up = pairs * 4 * intermediate_size + batch_bytes(2 * intermediate_size, experts.input_size)
+    down = pairs * (operand * intermediate_size + 4 * experts.input_size)
+    return max(up, down + batch_bytes(experts.input_size, intermediate_size))
 
 
-def pinned_experts_bytes(
-    experts: RoutedExperts, hidden_size: int, kernels: Kernels, tokens: int
-) -> float:
+def pinned_experts_bytes(experts: RoutedExperts, kernels: Kernels, tokens: int) -> float:
     """Experts in host memory are multiplied one at a time, with a copy of the input for each."""
-    activations = 4 * tokens * experts.top_k * (hidden_size + 2 * experts.intermediate_size)
-    return activations + 2 * dequantized_bytes(kernels, hidden_size * experts.intermediate_size)
+    activations = 4 * tokens * experts.top_k * (experts.input_size + 2 * experts.intermediate_size)
+    return activations + 2 * dequantized_bytes(
+        kernels, experts.input_size * experts.intermediate_size
+    )

@@ -91,7 +91,9 @@ def _size_requirements(
     for layer in dict.fromkeys(model.layers):
         for work in layer.work(model.hidden_size):
             if work.recurrence:
-                yield "states", work.recurrence.head_dim, multiples.head_dim
+                for length in work.recurrence.run_lengths:
+                    yield "states", length, multiples.head_dim
+                yield "states", work.recurrence.head_dim, multiples.columns
             if work.attention:
                 yield "heads", work.attention.head_dim, multiples.head_dim
                 yield "values", work.attention.v_head_dim, multiples.v_head_dim

@@ -44,9 +44,7 @@ def step_scratch_bytes(plan: ModelPlan, site: str) -> int:
         peaks.append(_cublas_route_bytes(plan, works))
     if kernels.family == "gemm" and any(tensor.pinned for tensor in plan.tensors.values()):
         for experts in {work.experts for work in _all_works(plan) if work.experts}:
-            peaks.append(
-                gemm_costs.pinned_experts_bytes(experts, model.hidden_size, kernels, step.tokens)
-            )
+            peaks.append(gemm_costs.pinned_experts_bytes(experts, kernels, step.tokens))
     between_blocks = _RESIDUAL_COPIES * model.hidden_size + step.image_embed_dim
     peak = max(peaks, default=0) + _FLOAT * step.tokens * between_blocks
     peak += max((sparse_costs.selection_bytes(work, plan.capacity) for work in works), default=0)
@@ -118,9 +116,9 @@ def _block_bytes(work: Work, hidden_size: int, kernels: Kernels, capacity: Capac
     if work.indexer:
         peaks.append(sparse_costs.indexer_bytes(work, work.indexer, kernels, capacity))
     if work.recurrence:
-        peaks.append(_recurrence_bytes(work, work.recurrence, hidden_size, kernels, step))
+        peaks.append(_recurrence_bytes(work, work.recurrence, kernels, step))
     if work.experts:
-        peaks.append(_experts_bytes(work.experts, hidden_size, kernels, step.tokens))
+        peaks.append(_experts_bytes(work.experts, kernels, step.tokens))
     return max(peaks)
 
 
@@ -146,7 +144,7 @@ def _attention_bytes(
 
 
 def _recurrence_bytes(
-    work: Work, recurrence: Recurrence, hidden_size: int, kernels: Kernels, step: StepShape
+    work: Work, recurrence: Recurrence, kernels: Kernels, step: StepShape
 ) -> float:
     copies = 2  # before and after the convolution
     if kernels.family in ("xla", "gemm"):
@@ -154,9 +152,8 @@ def _recurrence_bytes(
     conv_rows = copies * step.tokens + 3 * step.sequences * recurrence.conv_kernel_size
     activations = _FLOAT * (conv_rows * recurrence.conv_dim + step.tokens * work.activation_size)
     if kernels.family == "gemm":
-        return activations + gemm_costs.dequantized_bytes(
-            kernels, hidden_size * recurrence.conv_dim
-        )
+        weights = max(rows * columns for rows, columns in work.largest_matrices)
+        return activations + gemm_costs.dequantized_bytes(kernels, weights)
     return activations
 
 
@@ -167,18 +164,16 @@ def _mlp_bytes(intermediate_size: int, hidden_size: int, kernels: Kernels, token
     return activations
 
 
-def _experts_bytes(
-    experts: RoutedExperts, hidden_size: int, kernels: Kernels, tokens: int
-) -> float:
+def _experts_bytes(experts: RoutedExperts, kernels: Kernels, tokens: int) -> float:
     if kernels.family == "gemm":
-        return gemm_costs.experts_bytes(experts, hidden_size, kernels, tokens)
+        return gemm_costs.experts_bytes(experts, kernels, tokens)
     pairs = tokens * experts.top_k  # of a token and one of its experts
     intermediate = experts.intermediate_size * _BYTES_PER_INTERMEDIATE[kernels.family]
     output_copies = 2 if kernels.family == "xla" else 1
-    total = pairs * (intermediate + _FLOAT * hidden_size * output_copies)
+    total = pairs * (intermediate + _FLOAT * experts.input_size * output_copies)
     if kernels.family == "pallas":  # float16 activations, sorted into whole tiles for each expert
         sorted_rows = estimated_sorted_rows(experts.num_local_experts, pairs)
-        total += 2 * sorted_rows * max(experts.intermediate_size, hidden_size / 2)
+        total += 2 * sorted_rows * max(experts.intermediate_size, experts.input_size / 2)
     return total
 
 

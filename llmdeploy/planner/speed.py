@@ -266,7 +266,7 @@ def _state_operations(work: Work, tokens: int, depth: float) -> float:
         visible = min(sparse_costs.attended_keys(work, depth), heads.sliding_window or depth)
         total += 2 * tokens * heads.num_heads * (heads.head_dim + heads.v_head_dim) * visible
     if work.recurrence:
-        total += 14 * tokens * work.recurrence.state_size
+        total += work.recurrence.operations_per_value * tokens * work.recurrence.state_size
     return total
 
 

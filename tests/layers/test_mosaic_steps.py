@@ -57,16 +57,12 @@ def plan_with_small_steps(path):
     return plan.model_copy(update={"capacity": capacity})
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_prefill_and_decode_match_the_reference(name, mosaic, tmp_path):
-    path = tmp_path / "small.gguf"
-    write_small_model(name, path)
+def mosaic_logits(path, ops, tokens):
+    """Prefills 11 tokens, and decodes a twelfth."""
     plan = plan_with_small_steps(path)
-    ops = mosaic()
     sites = Sites(plan, Devices(jax.devices("cpu")[0], jax.devices()))
     weights = load_weights(sites, (plan.source.folder(), plan.source.header()))
     state = jax.tree.map(jnp.zeros_like, state_specs(plan))
-    tokens = list(range(40, 52))
     logits = []
     for shape, start, end in ((PREFILL, 0, 11), (DECODE, 11, 12)):
         num_tokens = end - start
@@ -77,4 +73,14 @@ def test_prefill_and_decode_match_the_reference(name, mosaic, tmp_path):
         inputs = batch.pack([chunk], shape, 1)
         step_logits, state = run_step(weights, state, inputs, np.zeros(16, np.int32))
         logits.append(step_logits[:num_tokens])
-    assert np.abs(np.concatenate(logits) - Reference(path).logits(tokens)).max() < 0.05
+    return np.concatenate(logits)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_prefill_and_decode_match_the_reference(name, mosaic, tmp_path):
+    path = tmp_path / "small.gguf"
+    write_small_model(name, path)
+    tokens = list(range(40, 52))
+    assert (
+        np.abs(mosaic_logits(path, mosaic(), tokens) - Reference(path).logits(tokens)).max() < 0.05
+    )

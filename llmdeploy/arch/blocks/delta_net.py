@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from llmdeploy.arch.block import Block, TensorParallel
+from llmdeploy.arch.blocks.recurrent import conv_state, recurrent_state
 from llmdeploy.arch.state import StateSpec
 from llmdeploy.arch.tensor_list import ROW_PARALLEL, TensorList
 from llmdeploy.arch.tensors import Role, Shard
@@ -58,15 +59,9 @@ class GatedDeltaNet(Block):
 
     def state(self, cache_type: CacheType, draft_tokens: int) -> dict[str, StateSpec]:
         heads = self.local_heads
-        state = {
-            # The convolution's last inputs, with room to go back over rejected draft tokens.
-            "conv": StateSpec((self.conv_kernel_size - 1 + draft_tokens, heads.conv_dim)),
-            "recurrent": StateSpec((heads.num_v_heads, heads.head_dim, heads.head_dim)),
-        }
-        if draft_tokens:
-            # The updates of draft tokens, which wait until it is known whether they were accepted.
-            state["pending"] = StateSpec((draft_tokens, heads.conv_dim + 2 * heads.num_v_heads))
-        return state
+        shape = (heads.num_v_heads, heads.head_dim, heads.head_dim)
+        conv = conv_state(heads.conv_dim, self.conv_kernel_size, draft_tokens)
+        return conv | recurrent_state(shape, heads.conv_dim + 2 * heads.num_v_heads, draft_tokens)
 
     def work(self, hidden_size: int) -> Work:
         heads = self.local_heads
@@ -74,7 +69,9 @@ class GatedDeltaNet(Block):
         return Work(
             recurrence=Recurrence(
                 state_size=value_size * heads.head_dim,
+                operations_per_value=14,
                 head_dim=heads.head_dim,
+                run_lengths=(heads.head_dim,),
                 conv_dim=heads.conv_dim,
                 conv_kernel_size=self.conv_kernel_size,
             ),

@@ -14,6 +14,7 @@ from pallas_kernels.activation import GatedActivation
 SILU = GatedActivation()
 # The tanh approximation, since (1 + tanh(y)) / 2 = sigmoid(2y).
 GELU = GatedActivation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+SQUARED_RELU = GatedActivation(squared_relu=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,9 @@ class Moe(Block):
     intermediate_size: int  # of one expert
     router: Router
     activation: GatedActivation = SILU
+    gated: bool = True
+    # If set, the routed experts work on a projection of this size, which another turns back.
+    latent_size: int = 0
     norm: str = "ffn_norm"
     router_has_norm: bool = False  # the router's input has a norm of its own, as in Gemma 4
     shared_expert: Mlp | None = None
@@ -47,6 +50,7 @@ class Moe(Block):
         shared_expert = Mlp(
             intermediate_size=intermediate_size,
             activation=self.activation,
+            gated=self.gated,
             norm=self.norm,
             suffix="_shexp",
         )
@@ -60,7 +64,11 @@ class Moe(Block):
             tensors.vector(bias, (self.num_experts,), optional=True, placeholder=0)
         if self.router_has_norm:
             tensors.vector("ffn_gate_inp.scale", (hidden_size,))
-        self._declare_experts(tensors.part(tp_size=self.tp_size, role=Role.EXPERTS))
+        if self.latent_size:
+            tensors.linear("ffn_latent_down", (self.latent_size, hidden_size))
+            tensors.linear("ffn_latent_up", (hidden_size, self.latent_size), bias=False)
+        experts = tensors.part(tp_size=self.tp_size, role=Role.EXPERTS)
+        self._declare_experts(replace(experts, hidden_size=self.latent_size or hidden_size))
         if self.shared_expert:
             self.shared_expert.declare_tensors(tensors.part(tp_size=self.shared_expert.tp_size))
             tensors.vector("ffn_gate_inp_shexp.weight", (hidden_size,), optional=True)
@@ -69,9 +77,8 @@ class Moe(Block):
         up_shard = EXPERT_PARALLEL if self.expert_parallel else COLUMN_PARALLEL
         down_shard = EXPERT_PARALLEL if self.expert_parallel else ROW_PARALLEL
         up = (self.intermediate_size, up_shard)
-        tensors.stacked_or_separate(
-            "ffn_gate_up_exps", {"ffn_gate_exps": up, "ffn_up_exps": up}, stack=(self.num_experts,)
-        )
+        inputs = {"ffn_gate_exps": up, "ffn_up_exps": up} if self.gated else {"ffn_up_exps": up}
+        tensors.stacked_or_separate("ffn_gate_up_exps", inputs, stack=(self.num_experts,))
         down_shape = (self.num_experts, tensors.hidden_size, self.intermediate_size)
         tensors.linear("ffn_down_exps", down_shape, down_shard, is_output=True)
 
@@ -85,6 +92,7 @@ class Moe(Block):
                 num_local_experts=self.num_local_experts,
                 top_k=self.router.top_k,
                 intermediate_size=self.intermediate_size // parts_of_an_expert,
+                input_size=self.latent_size or hidden_size,
             ),
             # One all-reduce serves the routed experts and the shared one.
             all_reduces=max(int(self.tp_size > 1), shared.all_reduces),
@@ -108,7 +116,7 @@ def has_experts(settings: Settings) -> bool:
 
 def read_moe(settings: Settings, layer: int) -> Moe:
     num_experts = settings.integer("expert_count")
-    top_k = settings.integer("expert_used_count")
+    top_k = settings.integer("expert_used_count", layer=layer)
     intermediate_size = settings.integer("expert_feed_forward_length", 0, layer)
     intermediate_size = intermediate_size or read_mlp(settings, layer).intermediate_size
     num_groups = settings.integer("expert_group_count", 0) or 1

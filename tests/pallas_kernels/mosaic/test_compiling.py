@@ -11,6 +11,7 @@ from functools import cache
 import pytest
 
 from llmdeploy.spec.machine import has_plugin
+from tests.kit import hybrid_models
 from tests.kit.processes import ROOT, environment
 
 pytestmark = [
@@ -38,7 +39,7 @@ MAX_LAUNCHES_PER_LAYER = {
 
 
 @pytest.fixture(scope="module")
-def reports(model_file):
+def reports(model_file, tmp_path_factory):
     """Gives a job's reports by name. A process can compile for only one architecture."""
     models = [model_file(name, 2) for name in ("llama-3-8b", "gpt-oss-20b")]
     jobs = {
@@ -55,6 +56,10 @@ def reports(model_file):
     jobs["wgmma"] = ["h200", "--tokens", 2048, "--only", "^MXFP4 wgmma"]
     jobs["int8"] = ["rtx-4090", "--tokens", 2048, "--only", "(Q4_K|Q6_K|Q8_0|MXFP4) int8"]
     jobs["xla"] = ["h200", models[0], "--tokens", 1, 256, "--set", "kernels=xla"]
+    folder = tmp_path_factory.mktemp("hybrids")
+    hybrids = [hybrid_models.write(name, folder) for name in hybrid_models.PUBLISHED_SIZES]
+    for name, (card, _) in CARDS.items():
+        jobs[f"hybrids {name}"] = [card, *hybrids, "--tokens", 1, 2048, "--set", *SERVING]
 
     def run(arguments):
         command = [sys.executable, "-m", "tests.kit.compile_for_card", *map(str, arguments)]
@@ -128,6 +133,16 @@ def test_kernels_that_update_a_state_make_no_constant_loads(reports):
     for kernel in ("delta_rule", "attention"):
         assert [cubin["constant_loads"] for cubin in cubins(reports("qwen"), kernel)] == [0]
     assert all(cubin["constant_loads"] for cubin in cubins(reports("qwen"), "matvec"))
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+def test_hybrid_models_compile_without_spills(reports, architecture):
+    steps = reports(f"hybrids {architecture}")
+    assert cubins(steps, "selective_scan")
+    for report in steps:
+        assert_no_spills_or_warnings(report)
+        assert report["updated_in_place"] >= report["planned"]["cache"]
+        assert report["temporary_bytes"] <= report["planned"]["scratch"]
 
 
 def test_cache_copies_work_in_place(reports):
