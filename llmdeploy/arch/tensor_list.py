@@ -164,7 +164,7 @@ class TensorList:
             return Weight(self.prefix + name, shape)
         shard = replace(shard, axis=shard.axis % len(shape))
         local_shape = list(shape)
-        local_shape[shard.axis] //= self.tp_size
+        local_shape[shard.axis] = shard.local_length(shape[shard.axis], self.tp_size)
         return Weight(self.prefix + name, tuple(local_shape), shard=shard, tp_size=self.tp_size)
 
     def _add(

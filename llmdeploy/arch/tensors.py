@@ -29,6 +29,7 @@ class Shard:
     # An axis may consist of several segments, such as the queries, keys and values of a fused
     # matrix. These are their relative lengths. Each device takes an equal part of each segment.
     segments: tuple[int, ...] = (1,)
+    replicated: tuple[int, ...] = ()  # the indices of segments that every device takes whole
 
     def segment_lengths(self, length: int) -> list[int]:
         return [length * segment // sum(self.segments) for segment in self.segments]
@@ -37,7 +38,16 @@ class Shard:
         """The indices that device `rank` holds, of an axis whose whole length is `length`."""
         ends = np.cumsum(self.segment_lengths(length))
         segments = np.split(np.arange(length), ends[:-1])
-        return np.hstack([segment.reshape(tp_size, -1)[rank] for segment in segments])
+        return np.hstack(
+            [
+                segment if i in self.replicated else segment.reshape(tp_size, -1)[rank]
+                for i, segment in enumerate(segments)
+            ]
+        )
+
+    def local_length(self, length: int, tp_size: int) -> int:
+        whole = sum(self.segment_lengths(length)[i] for i in self.replicated)
+        return whole + (length - whole) // tp_size
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class LoraOps(ComposedOps):
             return project(x, linears, norm=norm, gate=gate, residual=residual)
         low_rank = project(x, all_a, norm=norm)
         parts = iter(jnp.split(low_rank, list(accumulate(a.matrix.rows for a in all_a[:-1])), -1))
-        if len(linears) == 1 and pairs[0]:
+        if len(linears) == 1 and pairs[0] and not gate:
             added = project(low_rank, [pairs[0][1]], residual=residual)
             return project(x, linears, norm=norm, residual=added)
 
@@ -52,6 +52,5 @@ class LoraOps(ComposedOps):
         ]
         y = project(x, linears, norm=norm) + jnp.concatenate(changes, -1)
         if gate:
-            gate_values, up_values = jnp.split(y, 2, -1)
-            y = gate(gate_values, up_values, jnp.exp, jnp.maximum, jnp.minimum)
+            y = gate.combine(jnp.split(y, len(linears), -1), jnp.exp, jnp.maximum, jnp.minimum)
         return y if residual is None else y + residual

@@ -11,6 +11,7 @@ from llmdeploy.arch.blocks.delta_net import GatedDeltaNet
 from llmdeploy.arch.blocks.embedding import BertEmbedding, Embedding
 from llmdeploy.arch.blocks.latent_attention import LatentAttention
 from llmdeploy.arch.blocks.lm_head import LmHead
+from llmdeploy.arch.blocks.mamba2 import Mamba2
 from llmdeploy.arch.blocks.mlp import Mlp
 from llmdeploy.arch.blocks.moe import Moe
 from llmdeploy.arch.blocks.mtp import MtpInput
@@ -19,6 +20,7 @@ from llmdeploy.arch.blocks.patch_embedding import AxialPatchEmbedding, Interpola
 from llmdeploy.arch.blocks.patch_merger import MlpPatchMerger, PoolingPatchMerger
 from llmdeploy.arch.blocks.per_layer_input import PerLayerEmbedding, PerLayerInput
 from llmdeploy.arch.blocks.pooling import PoolingHead
+from llmdeploy.arch.blocks.short_conv import ShortConv
 from llmdeploy.arch.blocks.sparse_attention import SparseLatentAttention
 from llmdeploy.arch.blocks.vision_attention import VisionAttention
 from llmdeploy.layers import (
@@ -27,6 +29,7 @@ from llmdeploy.layers import (
     embedding,
     latent_attention,
     lm_head,
+    mamba2,
     mlp,
     moe,
     mtp,
@@ -35,6 +38,8 @@ from llmdeploy.layers import (
     patch_merger,
     per_layer_input,
     pooling,
+    recurrent,
+    short_conv,
     sparse_attention,
     vision_attention,
 )
@@ -58,7 +63,9 @@ IMPLEMENTATIONS: dict[type[Block], Implementation] = {
     Attention: Implementation(attention.forward, attention.metadata),
     LatentAttention: Implementation(latent_attention.forward, latent_attention.metadata),
     SparseLatentAttention: Implementation(sparse_attention.forward, sparse_attention.metadata),
-    GatedDeltaNet: Implementation(delta_net.forward, delta_net.metadata),
+    GatedDeltaNet: Implementation(delta_net.forward, recurrent.metadata),
+    Mamba2: Implementation(mamba2.forward, recurrent.metadata),
+    ShortConv: Implementation(short_conv.forward, recurrent.metadata),
     Mlp: Implementation(mlp.forward),
     Moe: Implementation(moe.forward),
     ParallelFeedForward: Implementation(parallel_feed_forward.forward),
