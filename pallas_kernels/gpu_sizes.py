@@ -23,6 +23,7 @@ TILE_TOKEN_CHOICES = (8, 16, 32, 64, TYPICAL_TILE_TOKENS, MAX_TILE_TOKENS)
 # With these multiples, a model's sizes suit every kernel.
 COLUMN_MULTIPLE = 1  # matrices of any width are padded with zeros
 HEAD_DIM_MULTIPLE = 32  # also of a delta net's heads
+MAX_HEAD_DIM_PER_WARP = 128  # one warp's registers cannot hold a larger head's queries and outputs
 V_HEAD_DIM_MULTIPLE = 16 * WARPS  # the warps share out a large head in runs of 16 features
 ROTARY_DIM_MULTIPLE = 4  # a thread rotates two neighbouring features, which must lie in one half
 

@@ -1,6 +1,7 @@
 """The shapes of one layer's attention heads and of its paged KV cache. Imports no JAX."""
 
 from dataclasses import dataclass
+from typing import Any
 
 PAGE_SIZE = 64  # tokens in a page of the KV cache
 CACHE_BLOCK = 32  # features that share a scale in a quantized KV cache
@@ -116,12 +117,22 @@ class Heads:
 class DeltaHeads:
     """The heads of a gated delta net, a linear attention with a state in place of a KV cache.
 
-    Value head v uses query and key head v % num_k_heads, and has a state [head_dim, head_dim].
+    Each value head has a state [head_dim, head_dim], and uses one query head and one key head.
     """
 
     num_k_heads: int  # key heads, and as many query heads
     num_v_heads: int
     head_dim: int  # features of a query, a key or a value
+    # If true, neighbouring value heads share a key head. If false, they take the key heads in turn.
+    grouped: bool = False
+
+    @property
+    def values_per_key(self) -> int:
+        return self.num_v_heads // self.num_k_heads
+
+    def key_head(self, v_head: Any) -> Any:
+        """For any kind of integer: Python's, an array, or a value of a kernel."""
+        return v_head // self.values_per_key if self.grouped else v_head % self.num_k_heads
 
     @property
     def conv_dim(self) -> int:

@@ -40,7 +40,7 @@ def _solve_chunk(
     num_tokens = len(qkv)
     qkv, log_decay, beta = (x.swapaxes(0, 1) for x in (qkv, log_decay, beta))
     q, k, v = jnp.split(qkv, [heads.num_k_heads, 2 * heads.num_k_heads])
-    q, k = (jnp.tile(x, (heads.num_v_heads // heads.num_k_heads, 1, 1)) for x in (q, k))
+    q, k = (x[heads.key_head(jnp.arange(heads.num_v_heads))] for x in (q, k))
     decay_of_state, decay_between = chunk_decays(log_decay)
     beta = beta[..., None]
     corrections = beta * (v - decay_of_state * einsum("htk,hkv->htv", k, state))

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 from llmdeploy.arch.tensors import FusedRows, Role, Shape, Shard, TensorSpec, Weight
@@ -136,6 +137,22 @@ class TensorList:
             parts[name] = FusedRows(start, outputs), shard
             start += outputs
         self.fused_linear(fused_name, (*stack, start, self.hidden_size), parts)
+
+    def interleaved(
+        self, name: str, repeats: int, projections: Mapping[str, tuple[Shape, Shard]]
+    ) -> None:
+        """Projections of the hidden state that take turns in one matrix, `repeats` times over.
+
+        Each is given by the lengths of its runs of rows in one turn.
+        """
+        period = sum(sum(lengths) for lengths, _ in projections.values())
+        parts = {}
+        start = 0
+        for projection, (lengths, shard) in projections.items():
+            runs = tuple(starmap(range, pairwise(accumulate(lengths, initial=start))))
+            parts[projection] = FusedRows(0, repeats * period, period, runs), shard
+            start += sum(lengths)
+        self.fused_linear(name, (repeats * period, self.hidden_size), parts)
 
     def _bias(self, name: str, matrix_shape: Shape, shard: Shard | None) -> None:
         shape = matrix_shape[:-1]

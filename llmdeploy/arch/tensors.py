@@ -56,19 +56,21 @@ class FusedRows:
 
     start: int
     count: int
-    # Two projections may alternate within those rows, `run_length` rows at a time.
-    run_length: int = 0
-    is_second: bool = False
+    # Projections may take turns within those rows, in a pattern that repeats after `period` rows.
+    period: int = 0
+    runs: tuple[range, ...] = ()  # this one's, within a period
 
     def indices(self) -> np.ndarray:
+        """With several runs, the first of every period come first, and so on."""
         rows = np.arange(self.start, self.start + self.count)
-        if not self.run_length:
+        if not self.period:
             return rows
-        return rows.reshape(-1, 2, self.run_length)[:, int(self.is_second)].reshape(-1)
+        periods = rows.reshape(-1, self.period)
+        return np.concatenate([periods[:, run].reshape(-1) for run in self.runs])
 
     @property
     def size(self) -> int:
-        return self.count // 2 if self.run_length else self.count
+        return self.count // self.period * sum(map(len, self.runs)) if self.period else self.count
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def _router_logits(block: Moe, scope: Scope, x: jax.Array) -> jax.Array:
     # Here `ffn_gate_inp.scale` is the weight of the router's norm, and not the matrix's scale.
     norm = RMSNorm(scope.weights["ffn_gate_inp.scale"], scope.norm_eps)
     router = replace(scope.linear("ffn_gate_inp"), scale=None)
-    logits = scope.ops_for("ffn_gate_inp").project(x, [router], scope.live, norm=norm)
+    logits = scope.ops_for_all("ffn_gate_inp").project(x, [router], scope.live, norm=norm)
     return logits * x.shape[1] ** -0.5
 
 

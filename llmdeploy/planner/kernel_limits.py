@@ -96,7 +96,11 @@ def _size_requirements(
                 yield "states", work.recurrence.head_dim, multiples.columns
             if work.attention:
                 yield "heads", work.attention.head_dim, multiples.head_dim
-                yield "values", work.attention.v_head_dim, multiples.v_head_dim
+                if (
+                    work.attention.latent_dim
+                    or work.attention.head_dim > gpu_sizes.MAX_HEAD_DIM_PER_WARP
+                ):
+                    yield "values", work.attention.v_head_dim, multiples.v_head_dim
                 yield "rotary parts", work.attention.rotary_dim, multiples.rotary_dim
             if work.indexer:
                 yield "heads", work.indexer.head_dim, multiples.head_dim

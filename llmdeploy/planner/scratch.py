@@ -4,6 +4,7 @@ XLA lays them out, so these are counts of what each kernel family makes for a bl
 check them against XLA's own analysis.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -46,7 +47,11 @@ def step_scratch_bytes(plan: ModelPlan, site: str) -> int:
         for experts in {work.experts for work in _all_works(plan) if work.experts}:
             peaks.append(gemm_costs.pinned_experts_bytes(experts, kernels, step.tokens))
     between_blocks = _RESIDUAL_COPIES * model.hidden_size + step.image_embed_dim
+    if inputs := model.layer_inputs:  # they last through the step, and making them takes copies
+        between_blocks += inputs.num_layers * inputs.size
+        peaks.append(3 * _FLOAT * step.tokens * inputs.num_layers * inputs.size)
     peak = max(peaks, default=0) + _FLOAT * step.tokens * between_blocks
+    peak += _adapter_bytes(plan, site, works)
     peak += max((sparse_costs.selection_bytes(work, plan.capacity) for work in works), default=0)
     if kernels.family == "xla":
         peak += _xla_dequantized_bytes(plan, kernels)
@@ -60,7 +65,7 @@ def step_scratch_bytes(plan: ModelPlan, site: str) -> int:
     logits = 0
     if site == plan.head_site:
         peak = max(peak, _head_bytes(plan, kernels, step))
-        logits = _FLOAT * model.vocab_size * step.logit_rows
+        logits = _FLOAT * model.head.output_size * step.logit_rows
     return round(peak) + logits + _SMALL_ARRAYS[kernels.family]
 
 
@@ -75,6 +80,20 @@ def encoder_scratch_bytes(plan: ProjectorPlan) -> int:
     if plan.cache_type == "f32":  # that goes with the reference kernels, which fuse little
         in_chunk *= 4
     return _FLOAT * (kept + in_chunk)
+
+
+def _adapter_bytes(plan: ModelPlan, site: str, works: set[Work]) -> int:
+    """With LoRA, a block's projections come unfused, and beside them what the adapters add."""
+    top_k = max((work.experts.top_k for work in works if work.experts), default=1)
+    rows_by_block: Counter[tuple[int | None, Role]] = Counter()
+    for name in plan.model.lora_ranks:
+        spec = plan.model.tensors[name]
+        if plan.tensors[name].site == site and spec.role != Role.HEAD:
+            uses = top_k if spec.role == Role.EXPERTS else math.prod(spec.shape[:-2])
+            rows = sum(weight.shape[-2] for weight in spec.weights)
+            rows_by_block[spec.layer, spec.role] += uses * rows
+    # An adapter on only one matrix of a gated pair unfuses both.
+    return 4 * _FLOAT * plan.capacity.steps[-1].tokens * max(rows_by_block.values(), default=0)
 
 
 def _all_works(plan: ModelPlan) -> list[Work]:
@@ -208,11 +227,12 @@ def _xla_dequantized_bytes(plan: ModelPlan, kernels: Kernels) -> int:
 
 def _head_bytes(plan: ModelPlan, kernels: Kernels, step: StepShape) -> float:
     """What the head and then the sampler need beside the logits."""
-    weights = plan.model.vocab_size * plan.model.hidden_size
+    output_size = plan.model.head.output_size
+    weights = output_size * plan.model.hidden_size
     dequantized: float = 0
     if kernels.family == "gemm" and step.logit_rows > MAX_FUSED_TOKENS:
         dequantized = gemm_costs.dequantized_bytes(kernels, weights)
     elif kernels.family == "pallas":
         dequantized = dequantized_weight_bytes(step.logit_rows, weights, kernels.dequantized_bytes)
     sampled_rows = step.logit_rows if kernels.on_gpu else 1  # a CPU samples row by row
-    return max(dequantized, _LOGIT_COPIES * _FLOAT * plan.model.vocab_size * sampled_rows)
+    return max(dequantized, _LOGIT_COPIES * _FLOAT * output_size * sampled_rows)

@@ -34,7 +34,7 @@ class _MatrixGroup:
     site: str
     pinned: bool
     type: str
-    is_head: bool
+    only_logit_rows: bool  # they skip a prompt's other tokens, as the head does
     experts: RoutedExperts | None
 
     @property
@@ -56,7 +56,10 @@ class StepCosts:
         self._rates = {site: rates_at(plan, site, ideal) for site in plan.sites}
         model = plan.model
         works_by_layer = [tuple(layer.work(model.hidden_size)) for layer in model.layers]
-        self._layers = Counter(zip(works_by_layer, plan.layer_sites, strict=True))
+        kinds_of_layer = list(zip(works_by_layer, plan.layer_sites, strict=True))
+        num_writing = model.num_writing_layers
+        self._layers = Counter(kinds_of_layer)
+        self._skipping_layers = Counter(kinds_of_layer[num_writing:])
         # On one device.
         self._bytes: Counter[_MatrixGroup] = Counter()
         self._weights: Counter[_MatrixGroup] = Counter()
@@ -69,7 +72,7 @@ class StepCosts:
                 site=tensor.site,
                 pinned=tensor.pinned,
                 type=tensor.type,
-                is_head=spec.name == model.head.anchor,
+                only_logit_rows=spec.name == model.head.anchor or (spec.layer or 0) >= num_writing,
                 experts=experts,
             )
             weight_format = FORMATS[tensor.type]
@@ -79,14 +82,9 @@ class StepCosts:
 
     @cached_property
     def _multiplied(self) -> list[TensorSpec]:
-        """An embedding is only looked up, unless it is the head too."""
         model = self._plan.model
         specs = (model.tensors[name] for name in self._plan.tensors if name in model.tensors)
-        return [
-            spec
-            for spec in specs
-            if spec.is_matrix and (spec.role != Role.EMBEDDING or model.head.tied)
-        ]
+        return list(filter(model.multiplies, specs))
 
     def speed(self, prompt: int, gen: int, depth: int, streams: int) -> Speed:
         """As `bench` measures it: all streams prefill, and then all decode."""
@@ -133,7 +131,7 @@ class StepCosts:
             if rates.gemm:
                 reading, computing = self._gemm_matmul_seconds(rates.gemm, group, tokens)
             else:
-                rows = logit_rows if group.is_head else tokens
+                rows = logit_rows if group.only_logit_rows else tokens
                 reading, computing = self._matmul_seconds(rates, group, rows)
             _add(seconds, rates, reading, computing, over_link=group.pinned)
         for (works, site), count in self._layers.items():
@@ -148,10 +146,11 @@ class StepCosts:
                 reading = state_bytes / rates.bandwidth
                 computing = operations / rates.attention_operations
                 launching = rates.layer_launch_seconds(works)
-            _add(seconds, rates, count * reading, count * computing, over_link=False)
+            skipped = self._skipping_layers[works, site] * (1 - logit_rows / tokens)
+            _add(seconds, rates, count * reading, (count - skipped) * computing, over_link=False)
             seconds["launch overhead"] += count * launching
         if not self._ideal:
-            logits = logit_rows * self._plan.model.vocab_size
+            logits = logit_rows * self._plan.model.head.output_size
             head_rates = self._rates[self._plan.head_site]
             seconds["launch overhead"] += head_rates.step_overhead_seconds(logits)
             seconds["transfers between devices"] += self._transfer_seconds(tokens)
@@ -177,7 +176,7 @@ class StepCosts:
         step = gemm.padded_step(tokens)
         touched = group.touched_fraction(tokens)
         passes = 1.0
-        rows = step.logit_rows if group.is_head else step.tokens
+        rows = step.logit_rows if group.only_logit_rows else step.tokens
         if group.experts and group.active_fraction < 1:
             passes, rows = gemm.expert_passes(tokens, group.experts, touched)
         imbalance = self._expert_imbalance(group, tokens)

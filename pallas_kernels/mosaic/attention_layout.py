@@ -7,6 +7,7 @@ from pallas_kernels.arithmetic import ceil_div
 from pallas_kernels.gpu_sizes import (
     DECODE_TOKENS,
     HEAD_DIM_MULTIPLE,
+    MAX_HEAD_DIM_PER_WARP,
     THREADS,
     V_HEAD_DIM_MULTIPLE,
     WARPS,
@@ -16,7 +17,6 @@ from pallas_kernels.mosaic.launch import KernelConfig
 
 WarpAxis = Literal["queries", "keys", "features"]
 
-_MAX_HEAD_DIM_PER_WARP = 128  # one warp's registers cannot hold a larger head's queries and outputs
 _MIN_STAGES = 2
 # By warp axis, the fewest keys that are worth a block of their own.
 _MIN_KEYS_PER_SPLIT = {"queries": 1, "keys": 128, "features": 256}
@@ -54,7 +54,7 @@ class AttentionLayout:
             stage_keys=min(tile.columns, PAGE_SIZE),
             num_stages=tile.stages,
         )
-        if heads.head_dim > _MAX_HEAD_DIM_PER_WARP:
+        if heads.head_dim > MAX_HEAD_DIM_PER_WARP:
             assert heads.v_head_dim % V_HEAD_DIM_MULTIPLE == 0
             layout = replace(layout, warp_axis="features")
         elif is_decode:

@@ -55,7 +55,7 @@ def delta_rule(
         qkv, log_decay, beta = refs
         v_head = lax.div(strip_start, head_dim)
         row = token * heads.conv_dim
-        query_start = row + lax.rem(v_head, heads.num_k_heads) * head_dim
+        query_start = row + heads.key_head(v_head) * head_dim
         return _TokenInputs(
             q=load_quarter(threads, qkv, query_start, head_dim),
             k=load_quarter(threads, qkv, query_start + keys_size, head_dim),

@@ -1,12 +1,16 @@
 """Every architecture against transformers, on tiny models that llama.cpp's script has converted."""
 
+import math
+
 import numpy as np
 import pytest
 
 import llmdeploy
 from llmdeploy.arch.registry import MODEL_FAMILIES
+from llmdeploy.checkpoint.folders import LocalFolder
+from llmdeploy.checkpoint.safetensors_header import read_tensor_infos
 from llmdeploy.images.loading import PromptImage
-from tests.kit.editing import header_of
+from tests.kit.editing import header_of, rewrite
 from tests.kit.logits import generate_greedy, recipe
 from tests.kit.makers_models import (
     IMAGE_GRID,
@@ -94,6 +98,24 @@ def test_logits_after_an_image_are_transformers(made_model, name):
     with llmdeploy.load(keys) as llm:
         (logits,) = generate_greedy(llm, prompt, 1, [image]).logits
     assert error_of(logits, np.load(f"{made.folder}.image.npy")) < 1e-4
+
+
+def test_qwen3_nexts_first_files_have_one_input_matrix(made_model, tmp_path):
+    """It is the checkpoint's own, as llama.cpp's script once left it."""
+    made = made_model("qwen3-next")
+    folder = LocalFolder(made.folder)
+    tensors = {}
+    for name, info in read_tensor_infos(folder, "model.safetensors").items():
+        if name.endswith("in_proj_qkvz.weight"):
+            path = folder.fetch(info.file)
+            values = np.fromfile(path, np.float32, math.prod(info.shape), offset=info.offset)
+            layer = f"blk.{name.split('.')[2]}"
+            tensors[f"{layer}.ssm_in.weight"] = values.reshape(info.shape)
+            tensors |= dict.fromkeys([f"{layer}.attn_qkv.weight", f"{layer}.attn_gate.weight"])
+    path = rewrite(made.gguf, tmp_path / "model.gguf", tensors=tensors)
+    plan = llmdeploy.plan(recipe(path, "cpu", context=CONTEXT, parallel=1))
+    assert "blk.0.ssm_in.weight" in plan.tensors
+    assert error_of(step_outputs(plan, TOKENS), made.output) < 1e-4
 
 
 def test_a_recipe_can_add_yarn(made_model):

@@ -36,8 +36,8 @@ def test_the_ranks_hold_equal_shares_and_every_index_once(tp_size):
     ("rows", "expected"),
     [
         (FusedRows(start=3, count=4), [3, 4, 5, 6]),
-        (FusedRows(start=3, count=8, run_length=2), [3, 4, 7, 8]),
-        (FusedRows(start=3, count=8, run_length=2, is_second=True), [5, 6, 9, 10]),
+        (FusedRows(start=3, count=8, period=4, runs=(range(2),)), [3, 4, 7, 8]),
+        (FusedRows(start=3, count=8, period=4, runs=(range(2, 3), range(3, 4))), [5, 9, 6, 10]),
     ],
     ids=["stacked", "first of two alternating", "second of two alternating"],
 )

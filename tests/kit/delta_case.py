@@ -156,7 +156,8 @@ def _recurrence_error(run, exact_step, random_inputs, state_shape, steps, drafts
 def _exact_step(heads, state, qkv, log_decay, beta):
     """Returns one token's output and the state after it."""
     q, k, v = np.split(qkv, [heads.num_k_heads, 2 * heads.num_k_heads])
-    q, k = (np.tile(x, (heads.num_v_heads // heads.num_k_heads, 1)) for x in (q, k))
+    times = heads.values_per_key
+    q, k = (x.repeat(times, 0) if heads.grouped else np.tile(x, (times, 1)) for x in (q, k))
     state = state * np.exp(log_decay)[:, None, None]
     correction = v - np.einsum("hk,hkv->hv", k, state)
     state = state + np.einsum("h,hk,hv->hkv", beta, k, correction)

@@ -80,6 +80,11 @@ def _randomize_constants(model) -> None:
     for values in model.state_dict().values():
         if values.is_floating_point() and (values.ndim == 1 or not values.any()):
             values += 0.1 * torch.randn_like(values)
+    if type(model).__name__.startswith("Gemma4"):
+        # It does not scale its scores. With norms near 1, they would magnify every rounding error.
+        for name, values in model.state_dict().items():
+            if name.endswith("q_norm.weight"):
+                values *= 0.2
 
 
 def _pack_experts(model) -> dict[str, torch.Tensor]:

@@ -213,6 +213,7 @@ MODELS = {
     "granite-hybrid": causal_lm("GraniteMoeHybrid", GRANITE_4),
     "granite-hybrid-moe": causal_lm("GraniteMoeHybrid", GRANITE_4 | GRANITE_MOE),
     "nemotron-h": causal_lm("NemotronH", NEMOTRON),
+    "nemotron-nano": causal_lm("NemotronH", NEMOTRON | dict(mamba_head_dim=80, mamba_num_heads=16)),
     "nemotron-h-moe": causal_lm("NemotronH", NEMOTRON_MOE),
     "nemotron-h-latent": causal_lm("NemotronH", NEMOTRON_MOE | dict(moe_latent_size=128)),
     "lfm2": causal_lm("Lfm2", LFM2 | dict(block_auto_adjust_ff_dim=False, block_ff_dim=512)),

@@ -25,13 +25,19 @@ def dense(layers, hidden_size, intermediate_size, heads, kv_heads, head_dim):
 
 
 def experts(count, used, size, shared_size=0):
-    settings = {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": size}
+    settings = {
+        "expert_count": count,
+        "expert_used_count": used,
+        "expert_feed_forward_length": size,
+    }
     return settings | ({"expert_shared_feed_forward_length": shared_size} if shared_size else {})
 
 
 def ssm(inner_size, heads, groups):
     sizes = {"inner_size": inner_size, "time_step_rank": heads, "group_count": groups}
-    return {f"ssm.{key}": size for key, size in (sizes | {"state_size": 128, "conv_kernel": 4}).items()}
+    return {
+        f"ssm.{key}": size for key, size in (sizes | {"state_size": 128, "conv_kernel": 4}).items()
+    }
 
 
 def sparse_latent(q_rank, qk_head_dim, v_head_dim, indexer_heads):
@@ -60,13 +66,14 @@ QWEN_VL = {"rope.dimension_sections": [24, 20, 20, 0], "n_deepstack_layers": 3}
 GRANITE = {"embedding_scale": 12.0, "residual_scale": 0.22, "logit_scale": 8.0,
            "attention.scale": 0.015625}
 NEMOTRON = {"attention.layer_norm_epsilon": 1e-5, "rope.scaling.finetuned": False}
+E2B_MLP_SIZES = [6144] * 15 + [12288] * 20
 LFM2_HEADS = [0, 0, 8, 0, 0, 8, 0, 0, 8, 0, 8, 0, 8, 0, 8, 0]
 
 PUBLISHED = {
     "smollm3-3b": Published("smollm3", 128256, dense(12, 2048, 11008, 16, 4, 128)),
     "gemma3-4b": Published("gemma3", 262208, dense(12, 2560, 10240, 8, 4, 256) | {
         "attention.sliding_window": 1024}),
-    "gemma4-e2b": Published("gemma4", 262144, dense(35, 1536, [6144] * 15 + [12288] * 20, 8, 1, 512) | {
+    "gemma4-e2b": Published("gemma4", 262144, dense(35, 1536, E2B_MLP_SIZES, 8, 1, 512) | {
         "attention.key_length_swa": 256, "attention.value_length_swa": 256,
         "rope.dimension_count": 512, "rope.dimension_count_swa": 256,
         "attention.sliding_window": 512, "attention.shared_kv_layers": 20,

@@ -16,7 +16,7 @@ def test_the_delta_rule_matches_float64(ops, drafts):
 @pytest.mark.quick
 @pytest.mark.parametrize("ops", ["xla", "portable"], indirect=True)
 def test_a_state_carries_over_from_prefill_to_decode(ops):
-    assert delta_error(ops.delta_rule, DeltaHeads(1, 2, 16), [[5], [1]]) < 1e-4
+    assert delta_error(ops.delta_rule, DeltaHeads(2, 4, 16, grouped=True), [[5], [1]]) < 1e-4
 
 
 @pytest.mark.parametrize(

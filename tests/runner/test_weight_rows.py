@@ -122,8 +122,8 @@ def test_alternating_projections_are_split_by_heads(store):
     num_heads, head_dim = 4, 3
     num_rows = 2 * num_heads * head_dim
     tensor = store(num_rows, 64)
-    query_rows = FusedRows(0, num_rows, run_length=head_dim)
-    gate_rows = FusedRows(0, num_rows, run_length=head_dim, is_second=True)
+    query_rows = FusedRows(0, num_rows, 2 * head_dim, (range(head_dim),))
+    gate_rows = FusedRows(0, num_rows, 2 * head_dim, (range(head_dim, 2 * head_dim),))
     query, gate = tensor.fused_shares(
         {"query": (query_rows, COLUMN_PARALLEL), "gate": (gate_rows, COLUMN_PARALLEL)}
     )

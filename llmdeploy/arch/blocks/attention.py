@@ -111,8 +111,9 @@ class Attention(Block):
 
     def _query_and_gate(self, q_size: int) -> dict[str, tuple[FusedRows, Shard]]:
         """In the file, the rows of each head's query are followed by those of its gate."""
-        query = FusedRows(0, 2 * q_size, run_length=self.heads.head_dim)
-        gate = replace(query, is_second=True)
+        head_dim = self.heads.head_dim
+        query = FusedRows(0, 2 * q_size, period=2 * head_dim, runs=(range(head_dim),))
+        gate = replace(query, runs=(range(head_dim, 2 * head_dim),))
         return {"attn_q": (query, COLUMN_PARALLEL), "attn_gate": (gate, COLUMN_PARALLEL)}
 
     def state(self, cache_type: CacheType, draft_tokens: int) -> dict[str, StateSpec]:

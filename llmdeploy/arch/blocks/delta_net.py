@@ -1,4 +1,4 @@
-"""The gated delta net, Qwen3.5's linear attention."""
+"""The gated delta net, Qwen's linear attention."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -35,21 +35,39 @@ class GatedDeltaNet(Block):
     def declare_tensors(self, tensors: TensorList) -> None:
         heads = self.heads
         value_size = heads.num_v_heads * heads.head_dim
-        # The value heads come in runs, each of which uses every key head once. A device takes its
-        # own key heads' part of each run.
-        runs = (1,) * (heads.num_v_heads // heads.num_k_heads)
+        # Unless grouped, the value heads come in runs, each of which uses every key head once. A
+        # device takes its own key heads' part of each run.
+        runs = (heads.values_per_key,) if heads.grouped else (1,) * heads.values_per_key
         by_value_heads = Shard(axis=0, segments=runs)
         by_qkv_heads = Shard(axis=0, segments=(1, 1, *runs))
 
         tensors.norm("attn_norm")
-        tensors.stacked_or_separate(
-            "attn_qkv_gate",
-            {"attn_qkv": (heads.conv_dim, by_qkv_heads), "attn_gate": (value_size, by_value_heads)},
-        )
         one_for_each_head = (heads.num_v_heads, by_value_heads)
-        tensors.stacked_or_separate(
-            "ssm_beta_alpha", {"ssm_beta": one_for_each_head, "ssm_alpha": one_for_each_head}
-        )
+        if tensors.has("ssm_in.weight") and heads.grouped:  # Qwen3-Next's first files
+            group_size = heads.values_per_key * heads.head_dim
+            qkv_lengths = (heads.head_dim, heads.head_dim, group_size)
+            inputs = {
+                "attn_qkv": (qkv_lengths, by_qkv_heads),
+                "attn_gate": ((group_size,), by_value_heads),
+            }
+            tensors.interleaved("ssm_in", heads.num_k_heads, inputs)
+        else:
+            tensors.stacked_or_separate(
+                "attn_qkv_gate",
+                {
+                    "attn_qkv": (heads.conv_dim, by_qkv_heads),
+                    "attn_gate": (value_size, by_value_heads),
+                },
+            )
+        if heads.grouped:
+            group = ((heads.values_per_key,), by_value_heads)
+            tensors.interleaved(
+                "ssm_ba", heads.num_k_heads, {"ssm_beta": group, "ssm_alpha": group}
+            )
+        else:
+            tensors.stacked_or_separate(
+                "ssm_beta_alpha", {"ssm_beta": one_for_each_head, "ssm_alpha": one_for_each_head}
+            )
         tensors.vector("ssm_conv1d.weight", (heads.conv_dim, self.conv_kernel_size), by_qkv_heads)
         tensors.vector("ssm_dt.bias", (heads.num_v_heads,), by_value_heads, placeholder=0)
         tensors.vector("ssm_a", (heads.num_v_heads,), by_value_heads, placeholder=-0.1)

@@ -14,6 +14,9 @@ from llmdeploy.arch.settings import Settings
 
 
 def read_layer(settings: Settings, layer: int) -> Layer:
+    # Granite 4's files have the sizes of Mamba-2 even if no layer is one.
+    for key in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"):
+        settings.integer(f"ssm.{key}", 0)
     return layer_with(read_attention(settings, layer), settings, layer)
 
 

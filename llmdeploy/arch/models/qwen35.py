@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: gated delta nets, with gated attention in every fourth layer."""
+"""Qwen3-Next, Qwen3.5 and 3.6: gated delta nets, with gated attention in every fourth layer."""
 
 from dataclasses import replace
 
@@ -33,6 +33,8 @@ def _read_delta_net(settings: Settings) -> GatedDeltaNet:
         num_k_heads=settings.integer("ssm.group_count"),
         num_v_heads=settings.integer("ssm.time_step_rank"),
         head_dim=settings.integer("ssm.state_size"),
+        # llama.cpp's converter reorders the value heads of the later models.
+        grouped=settings.header.architecture == "qwen3next",
     )
     settings.require("ssm.inner_size", heads.num_v_heads * heads.head_dim)
     conv_kernel_size = settings.integer("ssm.conv_kernel")
@@ -50,5 +52,5 @@ def _read_feed_forward(settings: Settings, layer: int) -> Mlp | Moe:
 
 
 FAMILY = ModelFamily(
-    architectures=("qwen35", "qwen35moe"), read_layer=read_layer, supports_mtp=True
+    architectures=("qwen3next", "qwen35", "qwen35moe"), read_layer=read_layer, supports_mtp=True
 )

@@ -37,7 +37,7 @@ class DeltaRule(Recurrence):
         head_bytes = F32_BYTES * heads.head_dim
         qkv = buffers["qkv"] + token * (F32_BYTES * heads.conv_dim)
         q_address, k_address = (
-            qkv + (head % heads.num_k_heads + first_head) * head_bytes
+            qkv + (heads.key_head(head) + first_head) * head_bytes
             for first_head in (0, heads.num_k_heads)
         )
         v = fn.load(qkv + 2 * heads.num_k_heads * head_bytes + F32_BYTES * column, floats)

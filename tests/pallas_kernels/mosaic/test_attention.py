@@ -27,6 +27,8 @@ def test_every_cache_type(mosaic, cache_type):
         (Heads(3, 1, 64, 0.125, 64, interleaved_rope=False, sliding_window=8), PREFILL),
         (Heads(2, 1, 64, 0.125, 64, interleaved_rope=False, sliding_window=8), DECODE),
         (Heads(2, 2, 128, 0.09, 128, interleaved_rope=True), [[40], [1]]),
+        (Heads(1, 1, 32, 0.18, 32, interleaved_rope=False), [[20], [1]]),
+        (Heads(1, 1, 96, 0.1, 96, interleaved_rope=False), [[20], [1]]),
         (Heads(2, 1, 256, 0.06, 64, interleaved_rope=False), [[5], [1]]),
         (Heads(18, 1, 576, 0.04, 64, interleaved_rope=True, latent_dim=512), [[2]]),
     ],
