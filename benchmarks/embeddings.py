@@ -4,7 +4,7 @@
 
 Both servers run the same GGUF file, and are timed at the client, with the texts in one request and
 then in requests of one text. PYTHON has sentence-transformers, which is timed in its own process,
-without HTTP. A figure is the median of three rounds, in texts a second.
+without HTTP. A figure is the median of the rounds, in texts a second.
 """
 
 import argparse
@@ -24,7 +24,6 @@ from llmdeploy.quantize.convert import prepare_gguf
 from llmdeploy.text.tokenizer import Tokenizer
 from tests.kit.processes import raw
 
-ROUNDS = 3
 NUM_SINGLE_TEXTS = 100
 PEER_SLOTS = 32
 SENTENCE_TRANSFORMERS = """
@@ -71,6 +70,7 @@ def main():
     parser.add_argument("--peer", required=True)
     parser.add_argument("--python")
     parser.add_argument("--weights", help="as quantization.weights")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     recipe = {"model": {"source": args.source}, "quantization": {"weights": args.weights}}
     plan = llmdeploy.plan(recipe)
@@ -101,7 +101,7 @@ def main():
             "One by one": [[text] for text in texts[:NUM_SINGLE_TEXTS]],
         }
         for case, batches in cases.items():
-            rounds = [[timer(batches) for timer in timers.values()] for _ in range(ROUNDS)]
+            rounds = [[timer(batches) for timer in timers.values()] for _ in range(args.rounds)]
             seconds = map(statistics.median, zip(*rounds, strict=True))
             print_row(case, *(f"{sum(map(len, batches)) / each:.0f}" for each in seconds))
 

@@ -12,7 +12,7 @@ from llmdeploy.arch.lora import lora_ranks
 from llmdeploy.arch.registry import MODEL_FAMILIES, VISION_FAMILIES
 from llmdeploy.arch.settings import Metadata, Settings
 from llmdeploy.arch.vision import VisionConfig, VisionFamily, VisionSettings
-from llmdeploy.checkpoint.header import Header
+from llmdeploy.checkpoint.header import MAX_TEXT_LENGTH, Header
 from llmdeploy.checkpoint.tensor_names import EMBEDDING, LM_HEAD
 from llmdeploy.errors import InputError, RecipeError
 
@@ -60,7 +60,7 @@ def read_model_config(
         metadata=settings.values_read,
         lora_ranks=lora_ranks(header),
         vocab_size=vocab_size,
-        trained_context_length=settings.integer("context_length"),
+        trained_context_length=_trained_context_length(settings),
         suppressed_tokens=_suppressed_tokens(settings, vocab_size),
         has_mtp_layer=with_mtp_layer,
         layer_inputs=read_inputs(settings, vocab_size) if read_inputs else None,
@@ -74,6 +74,14 @@ def read_model_config(
     unused_layers = range(len(layers), settings.num_stored_layers)
     _check_tensors(settings, model, ignored=tuple(map(model.layer_prefix, unused_layers)))
     return model
+
+
+def _trained_context_length(settings: Settings) -> int:
+    context_length = settings.integer("context_length")
+    max_length = settings.any_key(MAX_TEXT_LENGTH, context_length)
+    if type(max_length) is not int or max_length < 1:
+        raise settings.refusal(f"{MAX_TEXT_LENGTH} must be a positive whole number")
+    return min(context_length, max_length)
 
 
 def _suppressed_tokens(settings: Settings, vocab_size: int) -> tuple[int, ...]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import gguf
 
+# A key of our own, for an embedding model that was trained on shorter texts than its context.
+MAX_TEXT_LENGTH = "sentence_transformers.max_seq_length"
 GIT_LFS_POINTER = "it is a Git LFS pointer; run `git lfs pull` to get the model"
 
 

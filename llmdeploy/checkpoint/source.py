@@ -51,11 +51,20 @@ def inspect_source(recipe: Recipe) -> tuple[Source, Header]:
     source = locate_source(recipe.model.source, recipe.model.revision, quantization.weights)
     stored = source.header()
     is_safetensors = source.file is None
-    mix = mix_to_apply(stored, source.file, quantization.weights)
+    weights = quantization.weights
+    if is_safetensors and not weights and _is_float32_encoder(stored):
+        weights = "F16"  # It is faster, and llama.cpp's converter makes the same.
+    mix = mix_to_apply(stored, source.file, weights)
     types = choose_tensor_types(stored, quantization, mix=mix, is_safetensors=is_safetensors)
     tensors = {name: replace(info, type=types[name]) for name, info in stored.tensors.items()}
     convert = is_safetensors or tensors != stored.tensors
     return replace(source, convert=convert, mix=mix), replace(stored, tensors=tensors)
+
+
+def _is_float32_encoder(header: Header) -> bool:
+    """Gemma's is left alone, since its makers warn against float16."""
+    is_bert = header.architecture in ("bert", "nomic-bert")
+    return is_bert and all(info.type == "F32" for info in header.tensors.values())
 
 
 def locate_source(address: str, revision: str | None, weights: str | None) -> Source:

@@ -25,7 +25,7 @@ def forward_on_device(
     # Quantizing on loading pads a matrix to whole blocks.
     padding = scope.linear(down).matrix.columns - block.intermediate_size // block.tp_size
     inputs = (gate, up) if block.gated else (up,)
-    if block.norm and not block.layer_norm and not block.exact_gelu and not padding:
+    if block.norm and not block.layer_norm and not padding:
         weights = MlpWeights(
             norm=scope.rms_norm(block.norm),
             gate=scope.linear(gate) if block.gated else None,
@@ -40,8 +40,5 @@ def forward_on_device(
         x = scope.layer_norm(block.norm, x)
     else:
         rms_norm = block.norm
-    if block.exact_gelu:
-        intermediate = jax.nn.gelu(scope.project(x, up, norm=rms_norm), approximate=False)
-    else:
-        intermediate = scope.project(x, *inputs, norm=rms_norm, gate=block.activation)
+    intermediate = scope.project(x, *inputs, norm=rms_norm, gate=block.activation)
     return scope.project(jnp.pad(intermediate, ((0, 0), (0, padding))), down, residual=residual)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from llmdeploy.arch.blocks.mlp import EXACT_GELU
 from llmdeploy.arch.blocks.patch_merger import MlpPatchMerger, PoolingPatchMerger
 from llmdeploy.layers.scope import Scope
 from pallas_kernels.operands import RMSNorm
@@ -20,7 +21,7 @@ def deepstack_forward(scope: Scope, x: jax.Array, patches_per_token: int) -> jax
 
 
 def _mlp(scope: Scope, x: jax.Array, first: str, second: str) -> jax.Array:
-    return scope.project(jax.nn.gelu(scope.project(x, first), approximate=False), second)
+    return scope.project(scope.project(x, first, gate=EXACT_GELU), second)
 
 
 def pooling_forward(

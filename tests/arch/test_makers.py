@@ -51,7 +51,8 @@ def test_logits_are_transformers(made_model, name):
 @pytest.mark.parametrize("name", POOLING_MODELS)
 def test_embeddings_and_scores_are_transformers(made_model, name):
     made = made_model(name)
-    plan = llmdeploy.plan(recipe(source_of(name, made), context=CONTEXT, parallel=1))
+    keys = recipe(source_of(name, made), context=CONTEXT, parallel=1)
+    plan = llmdeploy.plan(keys, ["quantization.weights=F32"])
     (actual,) = step_outputs(plan, TOKENS, chunk_tokens=CONTEXT, logit_rows=1)
     expected = made.output
     if MODELS[name].output == "embedding":

@@ -85,7 +85,7 @@ def test_a_sentence_transformers_folder_gives_its_pooling_and_its_length(tmp_pat
     }
     header = header_of(tmp_path, BERT, ENCODER, files)
     assert header.metadata["bert.pooling_type"] == 2
-    assert header.metadata["bert.context_length"] == 128
+    assert header.metadata["sentence_transformers.max_seq_length"] == 128
     assert list(header.tensors) == ["token_embd.weight"]
     assert set(files) < set(header.files)  # A change to any of them makes a new conversion.
 

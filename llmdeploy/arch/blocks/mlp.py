@@ -12,6 +12,7 @@ from llmdeploy.arch.work import Work
 from pallas_kernels.activation import GatedActivation
 
 SILU = GatedActivation()
+EXACT_GELU = GatedActivation(exact_gelu=True)
 # The tanh approximation, since (1 + tanh(y)) / 2 = sigmoid(2y).
 GELU = GatedActivation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 SQUARED_RELU = GatedActivation(squared_relu=True)
@@ -26,7 +27,6 @@ class Mlp(Block):
     intermediate_size: int
     activation: GatedActivation = SILU
     gated: bool = True
-    exact_gelu: bool = False  # replaces `activation` in a network that is not gated
     fused_gate_up: bool = False  # the file's `ffn_up` holds the gate's rows, then its own
     norm: str | None = "ffn_norm"
     layer_norm: bool = False  # the norm is a LayerNorm with a bias, instead of an RMS norm

@@ -3,7 +3,7 @@
 from llmdeploy.arch.block import Layer
 from llmdeploy.arch.blocks.attention import Attention, read_heads
 from llmdeploy.arch.blocks.embedding import POSITIONS, TOKEN_TYPES, BertEmbedding, Embedding
-from llmdeploy.arch.blocks.mlp import Mlp
+from llmdeploy.arch.blocks.mlp import EXACT_GELU, SILU, Mlp
 from llmdeploy.arch.family import ModelFamily
 from llmdeploy.arch.rope import read_rope
 from llmdeploy.arch.settings import Settings
@@ -20,7 +20,7 @@ def read_layer(settings: Settings, layer: int) -> Layer:
     mlp = Mlp(
         intermediate_size=settings.integer("feed_forward_length"),
         gated=is_nomic,
-        exact_gelu=not is_nomic,
+        activation=SILU if is_nomic else EXACT_GELU,
         norm=None,
     )
     return Layer((attention, mlp), stream_norms=("attn_output_norm", "layer_output_norm"))

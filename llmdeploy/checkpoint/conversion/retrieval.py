@@ -9,6 +9,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from llmdeploy.checkpoint.conversion.declaration import Settings, Tensors
 from llmdeploy.checkpoint.folders import Folder
+from llmdeploy.checkpoint.header import MAX_TEXT_LENGTH
 from llmdeploy.checkpoint.hf_config import HfConfig, read_json_config
 from llmdeploy.checkpoint.lazy_tensor import stored
 from llmdeploy.checkpoint.safetensors_header import SINGLE_FILE, read_tensor_infos
@@ -80,7 +81,10 @@ def read_retrieval_head(
         _add_pooling(head, modules[0])
         for name, module in zip(_DENSE_NAMES, modules[1:], strict=False):
             _add_dense(head, module, name, tensors)
-    head.settings["context_length"] = _max_length(head, settings["context_length"])
+    # It cannot replace context_length, from which llama.cpp takes the number of BERT's positions.
+    max_length = _max_length(head, settings["context_length"])
+    if max_length < settings["context_length"]:
+        head.metadata[MAX_TEXT_LENGTH] = max_length
     return head
 
 

@@ -18,8 +18,8 @@ V_HEAD_DIM_MULTIPLE = MAX_LANES
 _MIN_TOKENS_FOR_INT16 = 16
 _MIN_TOKENS_TO_UNPACK_GRID = 16
 _MIN_TOKENS_TO_UNPACK_PLANES = 32
-# The instruction sets whose int16 dot product has twice the rate of their float32 one.
-_SETS_WITH_INT16_DOT = ("avx512-vnni",)
+# The instruction sets whose int16 dot product has up to twice the rate of their float32 one.
+_SETS_WITH_INT16_DOT = ("avx2", "avx512-vnni")
 
 # About how many bytes of scratch a matmul needs for each activation, with quantized weights.
 # `activation_block_bytes` gives 1.14 to 1.32, by the weight type. Float weights need 4, or 2.13

@@ -32,7 +32,7 @@ def test_every_cache_type(mosaic, cache_type):
         (Heads(2, 1, 256, 0.06, 64, interleaved_rope=False), [[5], [1]]),
         (Heads(18, 1, 576, 0.04, 64, interleaved_rope=True, latent_dim=512), [[2]]),
     ],
-    ids=["window-prefill", "window-decode", "128", "256", "latent-576"],
+    ids=["window-prefill", "window-decode", "128", "32", "96", "256", "latent-576"],
 )
 def test_sinks_windows_and_head_sizes(mosaic, heads, steps):
     error = kernel_attention_error(mosaic(), heads, "f16", steps, sinks=True)

@@ -59,6 +59,10 @@ class Avx2(InstructionSet):
         entries = fn.constant(indices.type, table * (self.lanes // 4))  # a copy in each 128 bits
         return fn.call(self._byte_shuffle, entries, indices, returns=indices.type).view(I32)
 
+    def int16_dot(self, total: Value, weights: Value, activations: Value) -> Value:
+        operands = (weights.view(I16), activations.view(I16))
+        return total + total.fn.call("llvm.x86.avx2.pmadd.wd", *operands, returns=total.type)
+
     def pause(self, fn: Function) -> None:
         fn.call("llvm.x86.sse2.pause", returns=VOID)
 
