@@ -6,14 +6,14 @@ the two in `layers/registry.py`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from llmdeploy.arch.state import StateSpec
 from llmdeploy.arch.tensor_list import TensorList
 from llmdeploy.arch.tensors import Role
 from llmdeploy.arch.work import Work
-from pallas_kernels.heads import CacheType
+from pallas_kernels.heads import CACHE_TYPES, CacheType
 
 # Every kernel family takes matrices whose rows and columns are multiples of this.
 SHARD_MULTIPLE = 32
@@ -80,6 +80,23 @@ class Layer:
         """The matrix at whose site the layer keeps its state."""
         attention = [block for block in self.blocks if block.role == Role.ATTENTION]
         return (attention or self.blocks)[0].anchor
+
+    @property
+    def has_state(self) -> bool:
+        return any(block.state(CACHE_TYPES["f16"], draft_tokens=0) for block in self.blocks)
+
+    def split_before_feed_forward(self) -> tuple[Layer, Layer]:
+        """Its first block and its others, as two layers that together do the same."""
+        first = replace(self._with_blocks(slice(1)), has_output_scale=False)
+        return first, self._with_blocks(slice(1, None))
+
+    def _with_blocks(self, part: slice) -> Layer:
+        return replace(
+            self,
+            blocks=self.blocks[part],
+            post_norms=self.post_norms[part],
+            stream_norms=self.stream_norms[part],
+        )
 
     @property
     def shared_inputs(self) -> list[str]:

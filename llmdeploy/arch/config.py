@@ -120,10 +120,13 @@ class ModelConfig(BlockModel):
         """The features that a vision encoder must give for each token."""
         return self.hidden_size * (1 + self.num_deepstack_layers)
 
-    @property
+    @cached_property
     def num_writing_layers(self) -> int:
         """The layers after these leave no state, so they can skip tokens that need no logits."""
-        return 1 + max(i for i, layer in enumerate(self.layers) if layer.kv_source is None)
+        if self.pooling_head or self.num_deepstack_layers >= len(self.layers):
+            return len(self.layers)
+        with_state = (i for i, layer in reversed(list(enumerate(self.layers))) if layer.has_state)
+        return 1 + max(next(with_state, 0), self.num_deepstack_layers)
 
     def multiplies(self, spec: TensorSpec) -> bool:
         """Whether a step reads all of it. A table is only looked up, unless it is the head."""

@@ -66,7 +66,7 @@ def read_model_config(
         layer_inputs=read_inputs(settings, vocab_size) if read_inputs else None,
         num_deepstack_layers=settings.integer("n_deepstack_layers", 0),
     )
-    if model.pooling_head and model.num_writing_layers < len(layers):
+    if model.pooling_head and any(layer.kv_source is not None for layer in layers):
         raise settings.refusal("layers that share a KV cache cannot be pooled")
     if refuse_unread:
         settings.require("attention.causal", not family.is_encoder)

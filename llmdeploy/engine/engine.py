@@ -50,7 +50,9 @@ def make_scheduler(plan: ModelPlan) -> Scheduler:
     def predict(num_tokens: int, num_sequences: int, depth: int) -> float:
         return sum(costs.seconds(num_tokens, num_sequences, depth).values())
 
-    return Scheduler(plan.capacity, kv_cache, StepBudget(predict, plan.capacity.steps[-1].tokens))
+    capacity = plan.capacity
+    budget = StepBudget(predict, capacity.steps[-1].tokens, has_one_slot=capacity.parallel == 1)
+    return Scheduler(capacity, kv_cache, budget)
 
 
 class Engine(EngineLoop):

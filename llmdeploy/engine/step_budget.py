@@ -24,7 +24,8 @@ Predictor = Callable[[int, int, int], float]
 
 
 class StepBudget:
-    def __init__(self, predict: Predictor, max_tokens: int) -> None:
+    def __init__(self, predict: Predictor, max_tokens: int, *, has_one_slot: bool = False) -> None:
+        self._has_one_slot = has_one_slot
         self._predict = cache(predict)
         self._max_tokens = max_tokens
         self._sizes = _sizes_up_to(max_tokens)
@@ -38,6 +39,8 @@ class StepBudget:
         Cutting a prompt elsewhere can change the last bits of its logits. So a request that is
         alone goes by the prediction only, and its seed gives the same text every time.
         """
+        if self._has_one_slot:  # no other request could use the time between steps
+            return self._max_tokens
         depth = _rounded_depth(prompt.num_computed_tokens)
         seconds = TARGET_SECONDS if is_alone else TARGET_SECONDS / self._correction
         seconds -= self._decode_seconds(decoding)

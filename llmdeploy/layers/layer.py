@@ -47,7 +47,7 @@ def run_layer(
         if layer.stream_norms:
             x = scope.layer_norm(layer.stream_norms[i], x)
         new_state.append(block_scope.state)
-    if scope.has("layer_output_scale"):
+    if layer.has_output_scale and scope.has("layer_output_scale"):
         x *= scope.weights["layer_output_scale.weight"]
     if layer.kv_source is not None:  # the cache is another layer's
         new_state[0] = {}

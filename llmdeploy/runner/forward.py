@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from llmdeploy.arch.block import Block
+from llmdeploy.arch.block import Block, Layer
 from llmdeploy.arch.blocks.per_layer_input import LAYER_INPUT
 from llmdeploy.arch.tensors import Role
 from llmdeploy.layers.batch import ForwardBatch
@@ -69,8 +69,11 @@ class Forward:
             self._layer_inputs = run_block(self.model.layer_inputs, scope, x)
         return x
 
-    def layer(self, i: int, x: jax.Array, state: LayerState) -> tuple[jax.Array, LayerState]:
-        layer = self.model.layers[i]
+    def layer(
+        self, i: int, x: jax.Array, state: LayerState, part: Layer | None = None
+    ) -> tuple[jax.Array, LayerState]:
+        """Runs layer i, or only `part` of it."""
+        layer = part or self.model.layers[i]
         site = self._plan.layer_sites[i]
         if self._layer_inputs is not None:
             self._shared[LAYER_INPUT] = self._layer_inputs[:, i]

@@ -49,10 +49,28 @@ def step(
         layer_state = states[owners[i]]
         if layer.kv_source is not None:
             layer_state = (states[layer.kv_source][0], *layer_state[1:])
-        x, states[owners[i]] = forward.layer(i, x, layer_state)
+        if i == model.num_writing_layers - 1 and _can_skip_feed_forward(plan, shape, i):
+            mixer, feed_forward = layer.split_before_feed_forward()
+            x, mixer_state = forward.layer(i, x, layer_state[:1], mixer)
+            x, _ = forward.layer(i, forward.keep_only_logit_rows(x), layer_state[1:], feed_forward)
+            states[i] = (*mixer_state, *layer_state[1:])
+        else:
+            x, states[owners[i]] = forward.layer(i, x, layer_state)
     if model.has_mtp_layer:
         states[last] = _update_mtp_layer(forward, embedded, x, states[last])
     return forward.head(x), list(states.values())
+
+
+def _can_skip_feed_forward(plan: ModelPlan, shape: StepShape, i: int) -> bool:
+    """Whether layer i, the last with a state, runs its other blocks only for the logits' rows.
+
+    That saves a few percent of a prefill. On a GPU it would add kernels to compile to every step.
+    """
+    model = plan.model
+    if plan.kernels.on_gpu or model.pooling_head or i < model.num_deepstack_layers:
+        return False
+    _, rest = model.layers[i].split_before_feed_forward()
+    return shape.logit_rows < shape.tokens and bool(rest.blocks) and not rest.has_state
 
 
 def _update_mtp_layer(

@@ -1,4 +1,4 @@
-"""Random models with Mamba-2 or short convolutions: small ones, and layers of published sizes.
+"""Small random models with Mamba-2 or short convolutions.
 
 A pattern has a letter for each layer: M for Mamba-2, C for a convolution and * for attention. In
 Nemotron, - is an MLP and E a mixture of experts.
@@ -7,8 +7,6 @@ Nemotron, - is an MLP and E a mixture of experts.
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
-
-from gguf import GGMLQuantizationType as Q
 
 from pallas_kernels.heads import MambaHeads
 from tests.kit import make_gguf
@@ -133,34 +131,13 @@ SMALL = {
     "lfm2": (partial(lfm2, pattern="C*"), _DENSE),
     "lfm2-moe": (partial(lfm2, pattern="C*"), _MOE),
 }
-_LARGE = replace(_DENSE, heads=32, kv_heads=8, vocab=65536, context=131072)
-PUBLISHED_SIZES = {
-    "nemotron-nano-9b": (
-        partial(nemotron_h, pattern="M-*", heads=MambaHeads(128, 8, 80, 128)),
-        replace(_LARGE, dim=4480, heads=40, head_dim=128, ff=15680)),
-    "nemotron-3-nano": (
-        partial(nemotron_h, pattern="ME*", heads=MambaHeads(64, 8, 64, 128)),
-        replace(_LARGE, dim=2688, kv_heads=2, head_dim=128, ff=3712, experts=128, experts_used=6,
-                expert_ff=1856)),
-    "nemotron-3-super": (
-        partial(nemotron_h, pattern="ME*", heads=MambaHeads(128, 8, 64, 128), latent=1024),
-        replace(_LARGE, dim=4096, kv_heads=2, head_dim=128, ff=5376, experts=512, experts_used=22,
-                expert_ff=2688)),
-    "granite-4-h-tiny": (
-        partial(granite_hybrid, pattern="M*", heads=MambaHeads(48, 1, 64, 128)),
-        replace(_LARGE, dim=1536, heads=12, kv_heads=4, head_dim=128, ff=1024, experts=64,
-                experts_used=6, expert_ff=512)),
-    "lfm2-1.2b": (partial(lfm2, pattern="C*"), replace(_LARGE, dim=2048, ff=8192)),
-}
 # fmt: on
 
 
 def write(name, folder):
-    """A small model has F32 weights. One of published sizes is a Q8_0 header over a sparse file."""
-    weight_type = Q.F32 if name in SMALL else Q.Q8_0
-    build, dims = (SMALL | PUBLISHED_SIZES)[name]
-    model = make_gguf.Model(build, dims, "llama-bpe", recipe=lambda *_: weight_type)
+    build, dims = SMALL[name]
+    model = make_gguf.Model(build, dims, "llama-bpe")
     path = folder / f"{name}.gguf"
     with patch.dict(make_gguf.MODELS, {name: model}):
-        make_gguf.write(name, path, fill=name in SMALL)
+        make_gguf.write(name, path, fill=True)
     return path

@@ -11,8 +11,9 @@ from functools import cache
 import pytest
 
 from llmdeploy.spec.machine import has_plugin
-from tests.kit import hybrid_models
+from tests.kit import published_shapes
 from tests.kit.processes import ROOT, environment
+from tests.kit.published_settings import PUBLISHED
 
 pytestmark = [
     pytest.mark.gpu_kernels,
@@ -56,10 +57,11 @@ def reports(model_file, tmp_path_factory):
     jobs["wgmma"] = ["h200", "--tokens", 2048, "--only", "^MXFP4 wgmma"]
     jobs["int8"] = ["rtx-4090", "--tokens", 2048, "--only", "(Q4_K|Q6_K|Q8_0|MXFP4) int8"]
     jobs["xla"] = ["h200", models[0], "--tokens", 1, 256, "--set", "kernels=xla"]
-    folder = tmp_path_factory.mktemp("hybrids")
-    hybrids = [hybrid_models.write(name, folder) for name in hybrid_models.PUBLISHED_SIZES]
-    for name, (card, _) in CARDS.items():
-        jobs[f"hybrids {name}"] = [card, *hybrids, "--tokens", 1, 2048, "--set", *SERVING]
+    folder = tmp_path_factory.mktemp("published")
+
+    def published_job(architecture, name):
+        path = published_shapes.write(name, folder / f"{name}.gguf")
+        return [CARDS[architecture][0], path, "--tokens", 1, 2048, "--set", *SERVING]
 
     def run(arguments):
         command = [sys.executable, "-m", "tests.kit.compile_for_card", *map(str, arguments)]
@@ -70,7 +72,7 @@ def reports(model_file, tmp_path_factory):
         assert process.returncode == 0, process.stderr[-3000:]
         return list(map(json.loads, process.stdout.splitlines()))
 
-    return cache(lambda name: run(jobs[name]))
+    return cache(lambda name, model=None: run(published_job(name, model) if model else jobs[name]))
 
 
 def assert_no_spills_or_warnings(report):
@@ -136,9 +138,10 @@ def test_kernels_that_update_a_state_make_no_constant_loads(reports):
 
 
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
-def test_hybrid_models_compile_without_spills(reports, architecture):
-    steps = reports(f"hybrids {architecture}")
-    assert cubins(steps, "selective_scan")
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_models_compile_without_spills(reports, architecture, name):
+    steps = reports(architecture, name)
+    assert len(steps) == 2
     for report in steps:
         assert_no_spills_or_warnings(report)
         assert report["updated_in_place"] >= report["planned"]["cache"]

@@ -11,7 +11,10 @@ pytestmark = pytest.mark.gpu_kernels
 @pytest.mark.parametrize("drafts", [False, True])
 def test_states_carry_over_from_step_to_step(mosaic, drafts):
     steps = [[5, 0, 3], [1, 2, 1]]
-    assert delta_error(mosaic().delta_rule, DeltaHeads(2, 4, 64, grouped=bool(drafts)), steps, drafts) < 1e-4
+    assert (
+        delta_error(mosaic().delta_rule, DeltaHeads(2, 4, 64, grouped=bool(drafts)), steps, drafts)
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize("drafts", [False, True])
