@@ -1,5 +1,6 @@
 """The shapes of one layer's attention heads and of its paged KV cache. Imports no JAX."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,9 +131,11 @@ class DeltaHeads:
     def values_per_key(self) -> int:
         return self.num_v_heads // self.num_k_heads
 
-    def key_head(self, v_head: Any) -> Any:
+    def key_head(self, v_head: Any, divide: Callable = lambda a, b: (a // b, a % b)) -> Any:
         """For any kind of integer: Python's, an array, or a value of a kernel."""
-        return v_head // self.values_per_key if self.grouped else v_head % self.num_k_heads
+        if self.grouped:
+            return divide(v_head, self.values_per_key)[0]
+        return divide(v_head, self.num_k_heads)[1]
 
     @property
     def conv_dim(self) -> int:

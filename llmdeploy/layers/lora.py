@@ -1,6 +1,7 @@
 """Adds LoRA adapters to the matrix multiplications of any kernel family."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -34,7 +35,7 @@ class LoraOps(ComposedOps):
         def project(x: jax.Array, linears: Sequence[Linear], **options: Any) -> jax.Array:
             return self._ops.project(x, linears, live, routes=routes, **options)
 
-        pairs = [self._pairs.get(id(linear.matrix)) for linear in linears]
+        pairs = [self._pair_of(linear) for linear in linears]
         all_a = [pair[0] for pair in pairs if pair]
         if not all_a:
             return project(x, linears, norm=norm, gate=gate, residual=residual)
@@ -54,3 +55,10 @@ class LoraOps(ComposedOps):
         if gate:
             y = gate.combine(jnp.split(y, len(linears), -1), jnp.exp, jnp.maximum, jnp.minimum)
         return y if residual is None else y + residual
+
+    def _pair_of(self, linear: Linear) -> tuple[Linear, Linear] | None:
+        """NVFP4's scale is part of its weights. Any other, such as Gemma's, is of the result."""
+        pair = self._pairs.get(id(linear.matrix))
+        if pair is None or linear.matrix.format.name == "NVFP4":
+            return pair
+        return pair[0], replace(pair[1], scale=linear.scale)

@@ -38,8 +38,8 @@ class Pooler:
     ) -> PoolingRequest:
         if not self.head.is_reranker:
             raise InputError("this model gives embeddings, and has no classifier to rerank with")
-        pairs = (self._tokenizer.encode_pair(query, text, max_tokens) for text in documents)
-        return self._request(PooledText(*pair) for pair in pairs)
+        self._prompt_processor.check_text_size(query)
+        return self._request(self._encode_pair(query, text, max_tokens) for text in documents)
 
     def run(self, request: PoolingRequest) -> np.ndarray:
         if not request.texts:
@@ -56,8 +56,13 @@ class Pooler:
 
     def _encode(self, text: TextOrIds, max_tokens: int | None) -> PooledText:
         if isinstance(text, str):
+            self._prompt_processor.check_text_size(text)
             return PooledText(self._tokenizer.encode_input(text, max_tokens))
         return PooledText(self._prompt_processor.validate_token_ids(text)[:max_tokens])
+
+    def _encode_pair(self, query: str, document: str, max_tokens: int | None) -> PooledText:
+        self._prompt_processor.check_text_size(document)
+        return PooledText(*self._tokenizer.encode_pair(query, document, max_tokens))
 
     def _request(self, texts: Iterable[PooledText]) -> PoolingRequest:
         checked = []

@@ -29,7 +29,7 @@ def prepare_gguf(model_plan: ModelPlan) -> GgufToLoad:
     header = source.header()
     if not source.convert:
         return source.folder(), header
-    types = {name: tensor.type for name, tensor in model_plan.tensors.items()}
+    types = {name: tensor.type for name, tensor in model_plan.model_tensors.items()}
     if types.keys() != header.tensors.keys():
         raise InputError(f"{header.name} has changed since it was planned")
     path = _convert_once(source, header, types, num_threads=model_plan.kernels.threads)

@@ -55,7 +55,7 @@ def delta_rule(
         qkv, log_decay, beta = refs
         v_head = lax.div(strip_start, head_dim)
         row = token * heads.conv_dim
-        query_start = row + heads.key_head(v_head) * head_dim
+        query_start = row + heads.key_head(v_head, _truncating_divmod) * head_dim
         return _TokenInputs(
             q=load_quarter(threads, qkv, query_start, head_dim),
             k=load_quarter(threads, qkv, query_start + keys_size, head_dim),
@@ -80,3 +80,8 @@ def delta_rule(
         load_token=load_token,
         run_token=run_token,
     )
+
+
+def _truncating_divmod(a: jax.Array, b: int) -> tuple[jax.Array, jax.Array]:
+    """Python's rounding would cost instructions, for a sign that an index never has."""
+    return lax.div(a, b), lax.rem(a, b)

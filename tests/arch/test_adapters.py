@@ -94,6 +94,19 @@ def test_two_adapters_equal_their_sum_in_the_weights(model_file, tmp_path, name,
             assert actual["scratch"] <= llm.plan.memory[pool].scratch
 
 
+def test_an_adapter_applies_to_a_model_that_is_quantized_first(tiny, tmp_path):
+    name = "blk.1.ffn_up.weight"
+    adapter, changes = write_adapter(tmp_path / "a.gguf", tiny, [name], rank=2)
+    summed = rewrite(
+        tiny, tmp_path / "sum.gguf", tensors={name: stored_tensors(tiny)[name] + changes[name]}
+    )
+    tokens = random_tokens(20)
+    expected = Reference(summed).logits(tokens)
+    plan = llmdeploy.plan(with_adapters(tiny, {"source": adapter}), ["quantization.weights=F16"])
+    error = np.abs(step_outputs(plan, tokens) - expected).max()
+    assert error < 0.05 * np.abs(Reference(tiny).logits(tokens) - expected).max()
+
+
 @pytest.mark.quick
 def test_an_adapter_is_found_beside_its_recipe_and_pinned(tiny, tmp_path):
     write_adapter(tmp_path / "style.gguf", tiny, ["blk.0.attn_q.weight"], rank=4)

@@ -88,6 +88,32 @@ def test_the_engine_prefills_resumes_and_decodes(made_model, unchecked_kernels, 
             assert actual["scratch"] <= planned.scratch
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"kernels": "gemm"},
+        {"split": "tensor"},
+        {"placement": [{"regex": "attn_[qkv]", "to": "cpu"}]},
+    ],
+    ids=["gemm", "tensor split", "placed"],
+)
+def test_the_engine_embeds_on_emulated_gpus(made_model, keys):
+    made = made_model("gemma-embedding")
+    keys = recipe(made.gguf, "cpu", context=CONTEXT) | {"profile": "emulated"} | keys
+    with llmdeploy.load(keys) as llm:
+        vectors = llm.embed([TOKENS[:70], TOKENS, TOKENS[:3]])
+    assert vectors[1] @ made.output > 0.9999
+
+
+@pytest.mark.gpu_kernels
+@pytest.mark.parametrize("name", ["phi4-mini", "qwen3-next", "gemma4-e-wide", "minimax-m2"])
+def test_the_pallas_kernels_give_transformers_logits(made_model, mosaic, name):
+    made = made_model(name)
+    keys = recipe(made.gguf, "pallas", "f16", context=CONTEXT, parallel=1) | {"profile": "rtx-3090"}
+    (logits,) = step_outputs(llmdeploy.plan(keys), TOKENS[:3], 4, mosaic(), logit_rows=1)
+    assert error_of(logits, made.output[2]) < 0.02
+
+
 @pytest.mark.parametrize("name", WITH_PROJECTOR)
 def test_logits_after_an_image_are_transformers(made_model, name):
     made = made_model(name)

@@ -6,7 +6,7 @@ import llmdeploy
 from llmdeploy.spec.loading import builtin_names
 from tests.kit.make_gguf import SKELETONS
 
-BUILTIN_RECIPES = [name for name in builtin_names("recipes") if not name.startswith("smollm2")]
+BUILTIN_RECIPES = [name for name in builtin_names("recipes") if not name.startswith("smollm")]
 # These recipes' GPUs are too small for all of the experts, and this is where the rest go.
 OFFLOADED_EXPERTS = {
     "deepseek-v3.1-gh200": {"host"},

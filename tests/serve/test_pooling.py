@@ -145,6 +145,8 @@ def test_reranking_has_jinas_form_and_teis(reranker):
         ("embedder", "/v1/completions", {"prompt": "a"}, "is an embedding model"),
         ("reranker", "/v1/rerank", {"query": "a", "documents": [TOO_LONG]}, "truncate"),
         ("reranker", "/v1/rerank", {"query": "a", "documents": []}, "not empty"),
+        ("reranker", "/v1/rerank", {"query": "a" * 9000, "texts": ["b"] * 2000}, "query's length"),
+        ("embedder", "/v1/embeddings", {"input": "a" * 3_000_000, "truncate": True}, "bytes"),
         ("reranker", "/v1/embeddings", {"input": "a"}, "is a reranker"),
         ("running", "/v1/embeddings", {"input": "a"}, "generates text"),
     ],

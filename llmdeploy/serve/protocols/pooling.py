@@ -13,6 +13,7 @@ from llmdeploy.llm.api import LLM
 from llmdeploy.llm.pooler import Pooler, shortened
 from llmdeploy.llm.request_model import FailFastList, RequestModel
 from llmdeploy.serve.job import MAX_PROMPT_TOKENS
+from llmdeploy.serve.json_body import MAX_BODY_BYTES
 from llmdeploy.serve.response_writer import LazyList, RawJson
 from llmdeploy.text.json_values import Json
 
@@ -129,7 +130,12 @@ class RerankBody(PoolingBody):
         return documents or self.texts
 
     def _tokenize(self, pooler: Pooler) -> PoolingRequest:
-        return pooler.rerank_request(self.query, self._all_texts(), self._max_tokens(pooler))
+        texts = self._all_texts()
+        if len(self.query) * len(texts) > MAX_BODY_BYTES:  # it is tokenized with each of them
+            raise InputError(
+                f"the query's length times the documents is limited to {MAX_BODY_BYTES:,}"
+            )
+        return pooler.rerank_request(self.query, texts, self._max_tokens(pooler))
 
     def response(self, request: PoolingRequest, model_name: str) -> Any:
         texts = self._all_texts()
