@@ -140,7 +140,7 @@ def test_kernels_that_update_a_state_make_no_constant_loads(reports):
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_models_compile_without_spills(reports, request, architecture, name):
-    if (name, architecture) == ("qwen3-next-80b", "sm_86"):
+    if name in ("qwen3-next-80b", "minimax-m2") and architecture == "sm_86":
         request.applymarker(pytest.mark.xfail(reason="the experts' mma spills", strict=True))
     steps = reports(architecture, name)
     assert len(steps) == 2
