@@ -1,16 +1,18 @@
 """Reads an architecture's settings from GGUF metadata, and refuses any that nothing has read."""
 
 import math
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+from gguf import PoolingType
 
 from llmdeploy.checkpoint.header import Header
 from llmdeploy.errors import InputError
+from llmdeploy.spec.recipe import Pooling
 
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 1024
-POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3, "rank": 4}  # the values of GGUF's pooling_type
+POOLING_TYPES = {name: int(PoolingType[name.upper()]) for name in get_args(Pooling)}
 # Settings that may stay unread: they repeat what the shapes say, or change nothing in the families
 # that ignore them. A family for which one does matter must read it.
 _INFORMATIVE = {

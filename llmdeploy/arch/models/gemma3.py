@@ -31,12 +31,17 @@ def read_attention(settings: Settings, layer: int) -> Attention:
     heads = replace(heads, scale=settings.number("attention.scale", 0) or heads.scale)
     rope = read_rope(settings)
     sliding_window = settings.integer("attention.sliding_window", 0)
-    sliding_rope = Rope(theta=settings.number("rope.freq_base_swa", 1e4), uses_divisors=False)
+    sliding_rope = read_sliding_rope(settings)
     is_sliding = settings.layer_pattern("attention.sliding_window_pattern", default_period=6)
     if sliding_window and is_sliding[layer]:
         heads = replace(heads, sliding_window=sliding_window)
         rope = sliding_rope
     return Attention(heads=heads, rope=rope, qk_norm=True)
+
+
+def read_sliding_rope(settings: Settings) -> Rope:
+    """Sliding-window layers have their own theta, and no scaling."""
+    return Rope(theta=settings.number("rope.freq_base_swa", 1e4), uses_divisors=False)
 
 
 def scale_embedding(settings: Settings, embedding: Embedding) -> Embedding:

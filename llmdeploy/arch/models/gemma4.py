@@ -10,8 +10,8 @@ from llmdeploy.arch.blocks.moe import has_experts, read_moe
 from llmdeploy.arch.blocks.parallel_feed_forward import ParallelFeedForward
 from llmdeploy.arch.blocks.per_layer_input import PerLayerEmbedding, PerLayerInput
 from llmdeploy.arch.family import ModelFamily
-from llmdeploy.arch.models.gemma3 import scale_embedding
-from llmdeploy.arch.rope import Rope, read_rope
+from llmdeploy.arch.models.gemma3 import read_sliding_rope, scale_embedding
+from llmdeploy.arch.rope import read_rope
 from llmdeploy.arch.settings import Settings
 
 _PER_LAYER_SIZE = "embedding_length_per_layer_input"
@@ -51,7 +51,7 @@ def _read_attention(settings: Settings, layer: int) -> Attention:
         read_heads(settings, layer, key_suffix="_swa"),
         sliding_window=settings.integer("attention.sliding_window"),
     )
-    sliding_rope = Rope(theta=settings.number("rope.freq_base_swa", 1e4), uses_divisors=False)
+    sliding_rope = read_sliding_rope(settings)
     if settings.layer_pattern("attention.sliding_window_pattern", default_period=6)[layer]:
         heads = sliding_heads
         rope = sliding_rope
